@@ -1,0 +1,1 @@
+"""Train, distil and evaluate Duo diffusion language models."""

@@ -1,0 +1,30 @@
+"""What all settings share."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+_CREDENTIALS = re.compile(
+    r"://[^/]*:[^/]*@|https?://[^/]*@|://.*[?&][\w-]*(signature|sig|token|credential|secret|key|password)=",
+    re.IGNORECASE,
+)
+
+
+class Settings(BaseModel):
+    """Frozen, and refusing unknown keys: a typing mistake must not cost a run."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+
+def without_credentials(url: str) -> str:
+    """URLs end up in manifests and logs, so they may not carry secrets."""
+    if _CREDENTIALS.search(url):
+        raise ValueError(
+            "the URL holds a password, token or signature, which would be written to manifests and logs; "
+            "pass credentials through the environment instead"
+        )
+    return url
+
+
+Url = Annotated[str, AfterValidator(without_credentials)]

@@ -1,0 +1,1 @@
+"""The equations of uniform-state diffusion and of its Gaussian twin."""

@@ -1,0 +1,39 @@
+"""Failures whose message is the whole story: the command line prints it without a traceback."""
+
+
+class DuoScaleError(Exception):
+    """Something went wrong that duo-scale can explain."""
+
+    exit_code = 1
+
+
+class UserError(DuoScaleError):
+    """A mistake in what was asked for. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class SourceMissingError(UserError):
+    """A source of text does not exist."""
+
+
+class StoreError(DuoScaleError):
+    """The store could not be read or written."""
+
+
+class DamagedError(DuoScaleError):
+    """A stored object is missing or does not match its checksum."""
+
+
+class NonFiniteError(DuoScaleError):
+    """The loss or its gradient is NaN or infinite."""
+
+
+class SupersededError(DuoScaleError):
+    """A newer launch has taken the run over."""
+
+
+class StoppedError(DuoScaleError):
+    """The work was asked to stop, and saved what it had."""
+
+    exit_code = 130

@@ -1,0 +1,1 @@
+"""Backends that start workers and hand them tasks."""

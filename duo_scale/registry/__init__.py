@@ -1,0 +1,1 @@
+"""Runs, their checkpoints and results, and where each came from."""

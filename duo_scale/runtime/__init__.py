@@ -1,0 +1,1 @@
+"""What a process knows of its surroundings: peers, devices, compiler and progress."""

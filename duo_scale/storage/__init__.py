@@ -1,0 +1,1 @@
+"""Objects and checksummed records under one URL."""

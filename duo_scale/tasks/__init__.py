@@ -1,0 +1,1 @@
+"""Units of work that every backend runs in the same way."""
