@@ -1,0 +1,85 @@
+"""Several sources as one stream of documents."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from duo_scale.config.source import BUILTIN, Source
+from duo_scale.data.sources.builtin import BuiltinReader
+from duo_scale.data.sources.files import FileReader
+from duo_scale.data.sources.refusals import option
+from duo_scale.errors import UserError
+
+
+class Document(NamedTuple):
+    """A text, and the de-tokeniser that is still to be applied to it."""
+
+    text: str
+    detokenizer: str | None
+
+
+class Reader(Protocol):
+    """One kind of source."""
+
+    def identity(self) -> dict[str, Any]:
+        """JSON that changes whenever the content could."""
+
+    def records(self) -> Iterator[str]:
+        """The text of every record, blank ones included."""
+
+    def fraction_read(self) -> float:
+        """How far `records` has come."""
+
+    def size(self) -> int | None:
+        """Bytes to read, where they are known in advance."""
+
+
+class Corpus:
+    """The non-blank documents of some sources, in order. Each iteration streams them afresh."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._parts = [(source, _reader_for(source)) for source in sources]
+        sizes = [reader.size() for _, reader in self._parts]
+        self._weights = [size or 1 for size in sizes] if None not in sizes else [1] * len(sizes)
+        self._finished = 0
+        self.blank = 0
+
+    def signature(self) -> list[dict[str, Any]]:
+        """Cheap JSON that changes whenever the documents could."""
+        return [
+            source.model_dump(mode="json", exclude={"url"}, exclude_defaults=True) | reader.identity()
+            for source, reader in self._parts
+        ]
+
+    def __iter__(self) -> Iterator[Document]:
+        self.blank = self._finished = 0
+        for source, reader in self._parts:
+            yield from self._documents(source, reader)
+            self._finished += 1
+
+    def fraction_read(self) -> float:
+        """An estimate from 0 to 1 of how far the latest iteration has come."""
+        current = self._finished
+        if current == len(self._parts):
+            return 1.0
+        partial = self._weights[current] * self._parts[current][1].fraction_read()
+        return (sum(self._weights[:current]) + partial) / sum(self._weights)
+
+    def _documents(self, source: Source, reader: Reader) -> Iterator[Document]:
+        rows, strip, detokenizer = 0, source.strip, source.detokenizer
+        for text in reader.records():
+            rows += 1
+            if not text or text.isspace():
+                self.blank += 1
+            else:
+                yield Document(text.strip() if strip else text, detokenizer)
+        if source.expected_rows not in (None, rows):
+            raise UserError(
+                f"{source.url} has {rows:,} rows, not the {source.expected_rows:,} expected. "
+                f"Check that it is the right data, or change {option('expected_rows')}."
+            )
+
+
+def _reader_for(source: Source) -> Reader:
+    if source.url.startswith(BUILTIN):
+        return BuiltinReader(source)
+    return FileReader(source)

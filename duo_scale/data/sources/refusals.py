@@ -1,0 +1,27 @@
+"""The size limit, and the wording that all readers' errors share."""
+
+from collections.abc import Sequence
+
+from duo_scale.errors import UserError
+
+MAX_CHARACTERS = 16 * 2**20
+
+
+def option(name: str, example: str = "") -> str:
+    """An option, as both the command line and a recipe spell it."""
+    flag = f"--{name.replace('_', '-')} {example}".rstrip()
+    return f"`{flag}` (recipe key `{name}`)"
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    """Some names for a message, kept short even when they are really a row of text."""
+    shown = [repr(name if len(name) <= 50 else name[:47] + "...") for name in names[:most]]
+    return ", ".join(shown + ["..."] * (len(names) > most)) or "nothing"
+
+
+def refusal(name: str, number: int, cause: object, unit: str = "line") -> UserError:
+    return UserError(f"{name}, {unit} {number}: {cause}")
+
+
+def too_long(what: str, fix: str = "Split it into smaller documents.") -> str:
+    return f"{what} is longer than the limit of {MAX_CHARACTERS:,} characters (16 MiB). {fix}"
