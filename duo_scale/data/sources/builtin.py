@@ -20,7 +20,7 @@ _MODULES = """
     concurrent configparser contextlib difflib doctest email enum fileinput fractions ftplib functools
     graphlib gzip heapq http imaplib importlib inspect ipaddress json logging lzma mailbox mimetypes numbers
     optparse os pathlib pdb pkgutil platform poplib pydoc queue random re sched selectors shelve shutil site
-    smtplib socket socketserver ssl statistics subprocess tarfile tempfile textwrap threading timeit tkinter
+    smtplib socket socketserver ssl statistics subprocess tarfile tempfile textwrap threading timeit
     traceback turtle typing unittest urllib uuid wave weakref wsgiref xml xmlrpc zipfile
 """
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from duo_scale.config.source import BUILTIN, Source
+from duo_scale.config.source import BUILTIN, HUB, Source
 from duo_scale.data.sources.builtin import BuiltinReader
 from duo_scale.data.sources.files import FileReader
+from duo_scale.data.sources.hub import HubReader
 from duo_scale.data.sources.refusals import option
 from duo_scale.errors import UserError
 
@@ -82,4 +83,6 @@ class Corpus:
 def _reader_for(source: Source) -> Reader:
     if source.url.startswith(BUILTIN):
         return BuiltinReader(source)
+    if source.url.startswith(HUB):
+        return HubReader(source)
     return FileReader(source)

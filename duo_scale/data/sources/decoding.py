@@ -51,18 +51,23 @@ def decode(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
 
 def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
     """Lines without their endings. Form feeds and Unicode's separators are text, not endings."""
-    unfinished, number = "", 1
+    unfinished: list[str] = []
+    length, number = 0, 1
     for chunk in chunks:
         # Files joined with `cat` keep their byte-order marks.
-        lines = (unfinished + chunk).replace("\n\ufeff", "\n").split("\n")
-        lines[0] = lines[0].removeprefix("\ufeff")
-        if len(lines[0]) > MAX_CHARACTERS:
+        first, *lines = chunk.replace("\n\ufeff", "\n").split("\n")
+        unfinished.append(first)
+        length += len(first)
+        if length > MAX_CHARACTERS:
             raise refusal(name, number, too_long("the line"))
-        unfinished = lines.pop()
-        number += len(lines)
-        yield from lines
-    if unfinished:
-        yield unfinished
+        if lines:
+            yield "".join(unfinished).removeprefix("\ufeff")
+            number += len(lines)
+            unfinished = [lines.pop()]
+            length = len(unfinished[0])
+            yield from lines
+    if length:
+        yield "".join(unfinished).removeprefix("\ufeff")
 
 
 def is_utf8_beyond_ascii(head: bytes) -> bool:

@@ -1,30 +1,111 @@
-"""Files, folders and globs."""
+"""The files of a source, one after another."""
 
+import io
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from duo_scale.config.source import Source
-from duo_scale.data.sources.decoding import decode, split_lines
-from duo_scale.data.sources.locate import locate
-from duo_scale.data.sources.plain import read_plain
+from duo_scale.data.sources.formats import Entry, needs_seeking, read_entry
+from duo_scale.data.sources.locate import File, locate
+from duo_scale.errors import SourceMissingError, StoreError, UserError
+
+_BLOCK_BYTES = 8 * 2**20
 
 
 class FileReader:
+    """A file, a folder or a glob, local or remote."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._files = locate(source.url)
+        sizes = [file.size for file in self._files]
+        self._size = None if None in sizes else sum(filter(None, sizes))
+        self._finished_bytes = 0
+        self._open: _OpenFile | None = None
 
     def identity(self) -> dict[str, Any]:
         return {"files": [file.stamp() for file in self._files]}
 
     def records(self) -> Iterator[str]:
+        self._finished_bytes = 0
         for file in self._files:
-            with open(file.path, "rb") as stream:
-                chunks = decode(stream, file.label, self._source.encoding)
-                yield from read_plain(split_lines(chunks, file.label), file.label, self._source)
+            entry = Entry(file.label, file.name, discovered=file.in_folder, alone=len(self._files) == 1)
+            self._open = _OpenFile(file, seeks=needs_seeking(file.name, self._source))
+            with closing(self._open):
+                yield from read_entry(io.BufferedReader(self._open), entry, self._source)
+            self._open = None
+            self._finished_bytes += file.size or 0
+        self._finished_bytes = 0
 
     def fraction_read(self) -> float:
-        return 0.0
+        read = self._finished_bytes + (self._open.bytes_read if self._open else 0)
+        return read / self._size if self._size else 0.0
 
     def size(self) -> int | None:
-        return None
+        return self._size
+
+
+class _OpenFile(io.RawIOBase):
+    """Counts the bytes read, and keeps a failure of the disk or network apart from damage to the file."""
+
+    def __init__(self, file: File, seeks: bool) -> None:
+        self._file = file
+        self._handle: Any = io.BytesIO()
+        self.bytes_read = 0
+        with self._explaining_failures():
+            self._handle, self._seekable = _open(file, seeks)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._seekable
+
+    def readinto(self, buffer: Any) -> int:
+        with self._explaining_failures():
+            data = self._handle.read(len(buffer))
+        buffer[: len(data)] = data
+        self.bytes_read = min(self.bytes_read + len(data), self._file.size or 0)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._handle.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._handle.tell()
+
+    def close(self) -> None:
+        if not self.closed:
+            self._handle.close()
+        super().close()
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise SourceMissingError(f"{self._file.label} no longer exists.") from error
+        except PermissionError as error:
+            raise UserError(f"{self._file.label} cannot be read: permission is denied.") from error
+        except Exception as error:  # Each file system has exceptions of its own.
+            raise StoreError(f"Reading {self._file.label} failed: {error!r}. Try again.") from error
+
+
+def _open(file: File, seeks: bool) -> tuple[Any, bool]:
+    """A binary handle, and whether it can seek."""
+    if file.filesystem is None:
+        return open(file.path, "rb", buffering=0), True
+    if file.on_web and not (seeks and _serves_ranges(file)):
+        return file.filesystem.open(file.path, "rb", block_size=0), False
+    return file.filesystem.open(file.path, "rb", block_size=_BLOCK_BYTES), True
+
+
+def _serves_ranges(file: File) -> bool:
+    """Many servers do without saying so. With ranges, one member of a huge zip costs only its own bytes."""
+    try:
+        with file.filesystem.open(file.path, "rb", cache_type="none") as handle:
+            handle.seek(1)
+            return len(handle.read(1)) == 1
+    except ValueError:
+        return False

@@ -1,20 +1,25 @@
 """Plain text: a document is a line, a paragraph or a file."""
 
-import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from duo_scale.config.source import Source
 from duo_scale.data.sources.refusals import MAX_CHARACTERS, option, refusal, too_long
 
+_JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*("[^"]*"\s*:|$)|\s*\[\s*$')
+_PLACEHOLDER = re.compile(r"\s*<(!doctype html|html)|version https://git-lfs", re.IGNORECASE)
+
 
 def read_plain(lines: Iterator[str], name: str, source: Source) -> Iterator[str]:
     if source.format is None:
-        first = next(lines, None)
-        if first is not None:
-            _refuse_records(first, name, source)
-            lines = chain([first], lines)
+        opening = []
+        for line in islice(lines, 100):
+            opening.append(line)
+            if line.strip():
+                _refuse_other_formats(line, len(opening), name, source)
+                break
+        lines = chain(opening, lines)
     if source.documents == "line":
         return lines
     return _join(lines, name, source.documents)
@@ -39,23 +44,18 @@ def _join(lines: Iterator[str], name: str, unit: str) -> Iterator[str]:
         yield "\n".join(held)
 
 
-def _refuse_records(first_line: str, name: str, source: Source) -> None:
-    """JSON Lines and tables are often named `.txt`; read as text, their syntax would be trained on."""
-    if _is_json_object(first_line):
-        looks_like, suggestion = "JSON Lines", "jsonl"
-    elif _is_table_row(first_line, source):
-        looks_like, suggestion = "a table", "tsv" if "\t" in first_line else "csv"
+def _refuse_other_formats(line: str, number: int, name: str, source: Source) -> None:
+    """Other formats are often named `.txt`; read as text, their syntax would be trained on."""
+    if _PLACEHOLDER.match(line):
+        cause = "this looks like a web page or a Git LFS pointer, not the text. Fetch the file itself"
+    elif _JSON_OPENING.match(line):
+        cause = "this is named like plain text but looks like JSON. Pass `--format jsonl`"
+    elif _is_table_row(line, source):
+        kind = "tsv" if "\t" in line else "csv"
+        cause = f"this is named like plain text but looks like a table. Pass `--format {kind}`"
     else:
         return
-    fix = f"Say which it is with {option('format', suggestion)} or `--format text`."
-    raise refusal(name, 1, f"this is named like plain text but looks like {looks_like}. {fix}")
-
-
-def _is_json_object(line: str) -> bool:
-    try:
-        return line.lstrip().startswith("{") and bool(json.loads(line))
-    except (ValueError, RecursionError):
-        return False
+    raise refusal(name, number, f"{cause} or, to read it as it is, pass {option('format', 'text')}.")
 
 
 def _is_table_row(line: str, source: Source) -> bool:

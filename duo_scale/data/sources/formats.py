@@ -1,0 +1,156 @@
+"""Unpack a file, tell its format, and hand it to that format's reader."""
+
+import io
+import lzma
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import IO, NamedTuple
+
+from duo_scale.config.source import Format, Source
+from duo_scale.data.sources import compression
+from duo_scale.data.sources.decoding import decode, is_utf8_beyond_ascii, split_lines
+from duo_scale.data.sources.json_records import read_json
+from duo_scale.data.sources.locate import is_litter
+from duo_scale.data.sources.parquet import read_parquet
+from duo_scale.data.sources.plain import read_plain
+from duo_scale.data.sources.refusals import listing, option
+from duo_scale.data.sources.tables import read_table
+from duo_scale.errors import SourceMissingError, UserError
+
+_FORMATS: dict[str, Format] = {
+    ".txt": "text", ".text": "text", ".md": "text", ".rst": "text", ".raw": "text", ".tokens": "text",
+    ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl",
+    ".csv": "csv", ".tsv": "tsv", ".tab": "tsv",
+    ".parquet": "parquet", ".pq": "parquet",
+}  # fmt: skip
+_HEAD_BYTES = 2**12
+
+
+class Entry(NamedTuple):
+    """A file, or a member of a zip."""
+
+    label: str
+    name: str
+    discovered: bool  # Found in a folder or zip, rather than named by the user.
+    alone: bool  # The only file of its source.
+    in_zip: bool = False
+
+
+def needs_seeking(name: str, source: Source) -> bool:
+    return bool(source.member) or source.format == "parquet" or _suffix(name) in (".zip", ".parquet", ".pq")
+
+
+def read_entry(stream: io.BufferedReader, entry: Entry, source: Source) -> Iterator[str]:
+    """The text of each record of a file."""
+    head = stream.peek(_HEAD_BYTES)
+    if codec := compression.codec_of(head):
+        stream = compression.decompress(stream, entry.label, codec)
+        head = stream.peek(_HEAD_BYTES)
+    elif not head and entry.name.lower().endswith(compression.SUFFIXES):
+        raise compression.damaged(entry.label, "compressed file", "it is empty")
+    suffix = _suffix(entry.name)
+    # Office documents are zips too, so content alone decides only when there is no extension.
+    is_zip = suffix == ".zip" or (head.startswith(b"PK\x03\x04") and (source.member or not suffix))
+    if is_zip:
+        return _read_zip(stream, entry, source)
+    if source.member and entry.alone and not entry.in_zip:
+        raise UserError(f"{entry.label} is not a zip. Leave out {option('member')}.")
+    kind = _format_of(entry, head, source)
+    if kind == "parquet":
+        return _read_parquet(stream, entry, source)
+    _refuse_mixed_encodings(head, entry, source.encoding)
+    chunks = decode(stream, entry.label, source.encoding)
+    if kind in ("json", "jsonl"):
+        return read_json(chunks, entry.label, source)
+    lines = split_lines(chunks, entry.label)
+    if kind == "text":
+        return read_plain(lines, entry.label, source)
+    return read_table(lines, entry.label, source, tabs=kind == "tsv")
+
+
+def _suffix(name: str) -> str:
+    """The extension, under that of any compression."""
+    stem, suffix = os.path.splitext(name.strip().lower())
+    return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
+
+
+def _format_of(entry: Entry, head: bytes, source: Source) -> Format:
+    suffix = _suffix(entry.name)
+    if suffix in (".tar", ".tgz") or head[257:263] == b"ustar\0":
+        raise UserError(f"{entry.label} is a tar archive. Unpack it, and name its folder instead.")
+    if kind := source.format or _FORMATS.get(suffix):
+        return kind
+    if head.startswith(b"PAR1\x15"):
+        return "parquet"
+    if not suffix and not entry.discovered:
+        return "text"
+    fix = f"Set {option('format')} to text, json, jsonl, csv, tsv or parquet"
+    if entry.discovered:
+        fix += f", or leave it out with {option('member', 'GLOB') if entry.in_zip else 'a glob'}"
+    raise UserError(f"The format of {entry.label} is not known from its name. {fix}.")
+
+
+def _refuse_mixed_encodings(head: bytes, entry: Entry, encoding: str | None) -> None:
+    """An encoding given for one old file would garble the UTF-8 files beside it, without any error."""
+    if encoding and not encoding.startswith("utf") and not entry.alone and is_utf8_beyond_ascii(head):
+        raise UserError(
+            f"{entry.label} looks like UTF-8, but {option('encoding')} is {encoding}. "
+            "Save all the files as UTF-8, or list this one as a source of its own."
+        )
+
+
+def _read_parquet(stream: IO[bytes], entry: Entry, source: Source) -> Iterator[str]:
+    with _seekable(stream, entry) as file:
+        yield from read_parquet(file, entry.label, source)
+
+
+def _read_zip(stream: IO[bytes], entry: Entry, source: Source) -> Iterator[str]:
+    if entry.in_zip:
+        raise UserError(f"{entry.label} is a zip inside a zip. Unpack the outer one.")
+    label = entry.label
+    try:
+        with _seekable(stream, entry) as file, zipfile.ZipFile(file) as archive:
+            members = _members(archive, label, source.member)
+            alone = entry.alone and len(members) == 1
+            for member in members:
+                label = f"{member.filename} in {entry.label}"
+                if member.flag_bits & 1:
+                    raise UserError(f"{label} is encrypted. Unpack the zip with its password.")
+                inner = Entry(label, os.path.basename(member.filename), not source.member, alone, in_zip=True)
+                with archive.open(member) as content:
+                    yield from read_entry(io.BufferedReader(content), inner, source)  # type: ignore[arg-type]
+    except NotImplementedError as error:
+        raise UserError(f"{label} cannot be unpacked here ({error}). Unpack the zip first.") from error
+    except (zipfile.BadZipFile, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError) as error:
+        raise compression.damaged(label, "zip", error) from error
+
+
+def _members(archive: zipfile.ZipFile, label: str, pattern: str | None) -> list[zipfile.ZipInfo]:
+    files = [member for member in archive.infolist() if not member.filename.endswith("/")]
+    visible = [member for member in files if not is_litter(member.filename)]
+    chosen = [member for member in files if member.filename == pattern]
+    chosen = chosen or [member for member in visible if fnmatchcase(member.filename, pattern or "*")]
+    if not visible and not chosen:
+        raise SourceMissingError(f"{label} holds no files.")
+    if not chosen:
+        names = listing([member.filename for member in visible])
+        raise SourceMissingError(f"{option('member', pattern or '')} matches none of {names} in {label}.")
+    return sorted(chosen, key=lambda member: member.filename)
+
+
+@contextmanager
+def _seekable(stream: IO[bytes], entry: Entry) -> Iterator[IO[bytes]]:
+    """Zip and Parquet keep their index at the end. What cannot seek cheaply goes through the disk."""
+    if stream.seekable() and not entry.in_zip:
+        yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy

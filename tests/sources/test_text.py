@@ -1,0 +1,88 @@
+import codecs
+
+import pytest
+
+from duo_scale.data.sources import decoding
+from tests.sources.reading import corpus, refusal, texts, write
+
+DOCUMENTS = [" A café, 表 and 🙂. ", 'She said "hi".']
+SAMPLES = {
+    "a.txt": ' A café, 表 and 🙂. \n\nShe said "hi".\n',
+    "a.csv": 'id,text\n1," A café, 表 and 🙂. "\n\n2,"She said ""hi""."\n',
+    "a.jsonl": '{"text": " A café, 表 and \\ud83d\\ude42. "}\n\n{"text": "She said \\"hi\\"."}\n',
+    "a.json": '[\n{"n": -1.5e3, "text": " A café, 表 and 🙂. ", "ok": false},\n"She said \\"hi\\"."\n]\n',
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("chunk_bytes", [5, 2**18])
+def test_marks_and_line_endings_change_nothing(tmp_path, monkeypatch, name, chunk_bytes):
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", chunk_bytes)
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+        for ending in ("\n", "\r\n", "\r"):
+            saved = ("\ufeff" + SAMPLES[name].replace("\n", ending)).encode(encoding)
+            assert texts(write(tmp_path / name, saved)) == DOCUMENTS
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_files_joined_with_cat(tmp_path, name):
+    assert texts(write(tmp_path / name, SAMPLES[name].encode("utf-8-sig") * 2)) == DOCUMENTS * 2
+
+
+def test_lines_paragraphs_and_files(tmp_path):
+    path = write(tmp_path / "a.txt", "\n one\ntwo\x0c\u2028more \n \t\nthree\n\n")
+    assert texts(path) == [" one", "two\x0c\u2028more ", "three"]
+    assert texts(path, strip=True) == ["one", "two\x0c\u2028more", "three"]
+    assert texts(path, documents="paragraph") == [" one\ntwo\x0c\u2028more ", "three"]
+    assert texts(path, documents="file") == [" one\ntwo\x0c\u2028more \n \t\nthree"]
+
+
+def test_blank_records_are_counted_afresh(tmp_path):
+    source = corpus(write(tmp_path / "a.txt", "a\n\n \nb"), expected_rows=4)
+    assert list(source) == list(source) == [("a", None), ("b", None)]
+    assert source.blank == 2
+    assert "has 4 rows, not the 2 expected" in refusal(tmp_path / "a.txt", expected_rows=2)
+
+
+def test_legacy_encoding_must_be_named(tmp_path):
+    path = write(tmp_path / "a.txt", b"plain\r\n" * 50_000 + "café €5\r\n".encode("cp1252"))
+    message = refusal(path)
+    assert "a.txt, line 50001: byte 0xe9" in message and "--encoding" in message
+    assert texts(path, encoding="windows-1252")[-1] == "café €5"
+
+
+def test_a_named_encoding_never_garbles_other_files(tmp_path):
+    write(tmp_path / "old.txt", "café".encode("cp1252"))
+    write(tmp_path / "marked.txt", "naïve".encode("utf-8-sig"))
+    assert texts(tmp_path, encoding="cp1252") == ["naïve", "café"]
+    write(tmp_path / "new.txt", "naïve")
+    assert "new.txt looks like UTF-8" in refusal(tmp_path, encoding="cp1252")
+
+
+def test_utf16_without_a_mark(tmp_path):
+    path = write(tmp_path / "a.txt", "one\ntwo".encode("utf-16-le"))
+    assert "--encoding utf-16-le" in refusal(path)
+    assert "--encoding utf-16-le" in refusal(path, encoding="utf-16")
+    assert texts(path, encoding="utf-16-le") == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"a\nb\0c\n", "line 2: there is a NUL"),
+        (b"a\n\xe8\xa1", "line 2: byte 0xe8 0xa1"),
+        (codecs.BOM_UTF16_LE + b"a\0\n\0\x00\xd8b\0", "line 2: byte 0x00 0xd8"),
+        ('\n{"text": "a"}\n', "line 2: this is named like plain text but looks like JSON"),
+        ("id\ttext\n1\ta\n", "--format tsv"),
+        ("<!DOCTYPE html>\n", "web page"),
+    ],
+)
+def test_refuses_what_is_not_text(tmp_path, content, cause):
+    assert cause in refusal(write(tmp_path / "a.txt", content))
+
+
+def test_format_overrules_appearances(tmp_path):
+    path = write(tmp_path / "a.txt", '{"text": "a"}\n')
+    assert texts(path, format="text") == ['{"text": "a"}']
+    assert texts(path, format="jsonl") == ["a"]
+    assert texts(write(path, "Images, text, and sound\n")) == ["Images, text, and sound"]
