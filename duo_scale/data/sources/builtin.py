@@ -16,12 +16,11 @@ PYTHON_DOCS = f"{BUILTIN}python-docs"
 
 # Chosen for much prose per line of code. One that a Python lacks is passed over.
 _MODULES = """
-    _pyio _threading_local abc argparse ast asyncio base64 bdb bz2 calendar cmd code codecs collections
-    concurrent configparser contextlib difflib doctest email enum fileinput fractions ftplib functools
-    graphlib gzip heapq http imaplib importlib inspect ipaddress json logging lzma mailbox mimetypes numbers
-    optparse os pathlib pdb pkgutil platform poplib pydoc queue random re sched selectors shelve shutil site
-    smtplib socket socketserver ssl statistics subprocess tarfile tempfile textwrap threading timeit
-    traceback turtle typing unittest urllib uuid wave weakref wsgiref xml xmlrpc zipfile
+    _pyio _threading_local abc asyncio base64 bdb bz2 cmd code codecs collections concurrent configparser
+    contextlib difflib doctest email fileinput fractions ftplib graphlib gzip heapq http imaplib importlib
+    inspect ipaddress json logging lzma mimetypes numbers os pathlib pdb pkgutil platform poplib queue
+    random sched selectors shelve shutil site smtplib socket socketserver ssl statistics subprocess tempfile
+    textwrap threading timeit traceback turtle typing unittest urllib uuid wave wsgiref xmlrpc
 """
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 _TABLE_RULE = re.compile(r"^[ \t]*[-=+*~^#_|][-=+*~^#_| \t]{2,}$", re.MULTILINE)
