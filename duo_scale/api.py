@@ -1,0 +1,106 @@
+"""The Python API: load a checkpoint, sample from it, and score text."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from duo_scale.config.load import validate
+from duo_scale.config.recipe import Protocol, Resources, Sampling, Scoring
+from duo_scale.data.packing import frame
+from duo_scale.errors import UserError
+from duo_scale.evaluation.bound import Score, estimate_bound
+from duo_scale.objectives.duo import UniformBound
+from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.runtime.hardware import Numerics, choose_device
+from duo_scale.runtime.world import World
+from duo_scale.storage.store import open_root
+from duo_scale.tasks.networks import load_network
+from duo_scale.tasks.sample import draw
+
+__all__ = ["Model", "Sample", "Score", "load"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    tokens: list[int]
+
+
+class _Rows:
+    def __init__(self, tokens: np.ndarray) -> None:
+        self._tokens = tokens
+        self.rows, self.length = tokens.shape
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._tokens[start:stop]
+
+
+class Model:
+    """A checkpoint's averaged weights and its tokenizer. Get one from `load`."""
+
+    def __init__(self, entry: Entry, device: str) -> None:
+        self.ref = entry.ref
+        self.length = entry.run.record.recipe.data.length
+        self._world = World(choose_device(device), alone=True)
+        numerics = Numerics.choose(self._world.device, precision="auto", compile="none")
+        self._network, self.weights_sha256 = load_network(entry, self._world.device, numerics)
+        self._tokenizer = entry.run.tokenizer()
+        self._rows_at_once = Resources().rows_at_once(self.length)
+
+    def __repr__(self) -> str:
+        return f"<duo_scale.Model {self.ref}>"
+
+    def sample(
+        self,
+        *,
+        steps: int = 32,
+        count: int = 1,
+        prompt: str = "",
+        seed: int = 0,
+        top_p: float = 1.0,
+        greedy_tail: bool = False,
+    ) -> list[Sample]:
+        """The samples that `duo-scale sample` gives for the same settings."""
+        wanted = {"steps": steps, "count": count, "prompt": prompt, "seed": seed, "top_p": top_p}
+        settings = validate(Sampling, {**wanted, "greedy_tail": greedy_tail}, "sample")
+        tokens = draw(self._network, self._tokenizer, settings, self.length, self._rows_at_once, self._world)
+        return [Sample(self._tokenizer.decode(row), row) for row in tokens.tolist()]
+
+    def score(
+        self, text: str | Sequence[str], *, protocol: Protocol = "paper", draws: int = 32, seed: int = 0
+    ) -> Score:
+        """The likelihood bound of a document, or of several, packed into rows as the training data was.
+
+        What does not fill a row is scored as a shorter row, a length that the network never trained on.
+        """
+        settings = validate(Scoring, {"protocol": protocol, "draws": draws, "seed": seed}, "score")
+        documents = self._tokenizer.encode([text] if isinstance(text, str) else list(text))
+        if not any(documents):
+            raise UserError("there is no text to score")
+        # The last row's own EOS ends the last document.
+        tokens = np.array([token for ids in documents for token in (*ids, self._tokenizer.eos)][:-1])
+        whole = len(tokens) - len(tokens) % (self.length - 2)
+        parts = [(tokens[:whole], self.length), (tokens[whole:], len(tokens) - whole + 2)]
+        scores = [
+            estimate_bound(
+                self._network,
+                UniformBound(settings.protocol),
+                _Rows(frame(part, length, self._tokenizer)),
+                settings,
+                self._rows_at_once,
+                self._world,
+            )
+            for part, length in parts
+            if len(part)
+        ]
+        total = sum(score.tokens for score in scores)
+        nll = sum(score.nll * score.tokens for score in scores) / total
+        return Score(nll, math.hypot(*(score.stderr * score.tokens for score in scores)) / total, total)
+
+
+def load(ref: str, root: str | os.PathLike[str] | None = None, *, device: str = "auto") -> Model:
+    """`ref` is RUN, RUN@STEP or RUN@best. `root` defaults to DUO_SCALE_ROOT, and then to ./duo-store."""
+    return Model(Registry(open_root(root)).resolve(ref), device)

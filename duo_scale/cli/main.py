@@ -1,0 +1,52 @@
+"""The entry point. Commands import what they need themselves, so that --help is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from duo_scale.cli import model_commands, options, prepare_command, registry_commands, train_commands
+from duo_scale.errors import DuoScaleError, StoppedError
+from duo_scale.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train, distil and evaluate Duo diffusion language models."""
+
+
+for command in (
+    train_commands.reproduce,
+    prepare_command.prepare,
+    train_commands.train,
+    train_commands.distill,
+    model_commands.evaluate,
+    model_commands.sample,
+    model_commands.report,
+    registry_commands.status,
+):
+    app.command()(command)
+app.add_typer(registry_commands.registry_app, name="registry")
+
+
+def main() -> None:
+    # Libraries' usage reports, and their advice on matters the user did not ask about.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="duo-scale")
+    except DuoScaleError as error:
+        advice = "; run the same command to go on" if isinstance(error, StoppedError) else ""
+        print(options.printable(f"duo-scale: {error}{advice}"), file=sys.stderr)
+        sys.exit(error.exit_code)

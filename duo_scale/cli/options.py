@@ -1,0 +1,93 @@
+"""Options that several commands share, and how results are printed."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Recipe
+    from duo_scale.pipeline.workflows import Pipeline
+    from duo_scale.registry.catalog import Registry
+    from duo_scale.runtime.progress import ProgressSink
+
+
+class Backend(StrEnum):
+    ray = "ray"
+    local = "local"
+
+
+RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A packaged recipe, such as demo, or a YAML file.")]
+Ref = Annotated[str, Argument(metavar="REF", help="RUN, RUN@STEP or RUN@best.")]
+Root = Annotated[
+    str | None,
+    Option(envvar="DUO_SCALE_ROOT", metavar="URL", help="The folder or s3:// URL that holds everything.", show_default="duo-store"),
+]
+On = Annotated[Backend | None, Option(help="Where workers run.", show_default="ray")]
+Workers = Annotated[int | None, Option(min=1, help="How many workers.", show_default="one a GPU")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Name = Annotated[str | None, Option(metavar="RUN", help="The run's name.", show_default="the recipe's")]
+DataPath = Annotated[
+    str | None, Option("--data", metavar="URL", help="Learn from this text, in a run named after it.")
+]
+Until = Annotated[int | None, Option(min=1, metavar="STEP", help="Save and pause at this step.")]
+
+
+def open_registry(root: str | None) -> "Registry":
+    from duo_scale.registry.catalog import Registry
+    from duo_scale.storage.store import open_root
+
+    return Registry(open_root(root))
+
+
+def open_pipeline(root: str | None, on: Backend | None, report: "ProgressSink") -> "Pipeline":
+    registry = open_registry(root)
+    from duo_scale.pipeline.workflows import Pipeline
+
+    return Pipeline(registry, on.value if on else None, report)
+
+
+def resolve_recipe(
+    recipe: str, overrides: list[str] | None, workers: int | None, name: str | None, data: str | None
+) -> "Recipe":
+    from duo_scale.config.load import load_recipe
+
+    changes: list[str | dict[str, Any]] = []
+    if data:
+        # A name of its own lets the user's text share a root with the recipe's.
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(data).name.partition(".")[0]).strip("-")
+        own_name = f"{load_recipe(recipe, [{'data': {'train': data}}]).name[:50]}-{stem[:40] or 'data'}"
+        changes.append({"name": own_name, "data": {"train": data, "validation": []}})
+    changes += overrides or []
+    if workers:
+        changes.append({"resources": {"workers": workers}})
+    if name is not None:
+        changes.append({"name": name})
+    return load_recipe(recipe, changes)
+
+
+def speaks() -> bool:
+    """Under torchrun every worker runs the command, and only the first reports."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+
+
+def emit(as_json: bool, value: Any, text: str) -> None:
+    if speaks():
+        print(json.dumps(value) if as_json else printable(text), flush=True)
+
+
+def printable(text: str) -> str:
+    """Sampled text and file names may hold control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

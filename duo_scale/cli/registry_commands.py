@@ -1,0 +1,133 @@
+"""status, and the registry's commands."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from duo_scale.cli import options as o
+from duo_scale.cli.display import display
+
+registry_app = typer.Typer(help="Look at, check and tidy the checkpoints.", no_args_is_help=True)
+
+Runs = Annotated[list[str] | None, Argument(metavar="[RUN]...", show_default="every run")]
+
+
+def _summaries(root: str | None, names: list[str] | None) -> tuple[list[dict[str, Any]], str]:
+    """And what to say if there are none."""
+    from duo_scale.registry.summary import summarize_run
+
+    with display():
+        registry = o.open_registry(root)
+        return [summarize_run(run) for run in registry.runs(names)], f"There are no runs in {registry.root.url}."
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def status(runs: Runs = None, root: o.Root = None, as_json: o.Json = False) -> None:
+    """Show how far each run has come, as of its last checkpoint."""
+    summaries, empty = _summaries(root, runs)
+    rows = [
+        (
+            each["run"],
+            each["state"],
+            f"{each['step']}/{each['last_step']}",
+            _figure(each["loss"]),
+            _figure(each["validation_nll"]),
+            each["updated"],
+        )
+        for each in summaries
+    ]
+    o.emit(as_json, summaries, o.table(("run", "state", "step", "loss", "bound", "updated"), rows) if rows else empty)
+
+
+@registry_app.command("list")
+def list_runs(runs: Runs = None, root: o.Root = None, as_json: o.Json = False) -> None:
+    """List the runs and their checkpoints."""
+    summaries, empty = _summaries(root, runs)
+    rows = [
+        (each["run"], each["parent"] or "-", each["best_step"] or "-", " ".join(map(str, each["checkpoints"])))
+        for each in summaries
+    ]
+    o.emit(as_json, summaries, o.table(("run", "teacher", "best", "checkpoints"), rows) if rows else empty)
+
+
+@registry_app.command()
+def show(ref: o.Ref, root: o.Root = None, as_json: o.Json = False) -> None:
+    """Show a checkpoint and its lineage, back to the data. --json adds each resolved recipe."""
+    from duo_scale.registry.summary import describe_entry
+
+    with display():
+        registry = o.open_registry(root)
+        lineage = [describe_entry(entry, registry.root) for entry in registry.lineage(registry.resolve(ref))]
+    o.emit(as_json, {**lineage[0], "lineage": lineage}, _lineage_text(lineage))
+
+
+def _lineage_text(lineage: list[dict[str, Any]]) -> str:
+    lines = []
+    for depth, each in enumerate(lineage):
+        stage = f"DCD round {each['round']}" if each["round"] else "trained from scratch"
+        lines.append(f"{'taught by ' if depth else ''}{each['ref']}  ({stage}, created {each['created']})")
+        metrics = each["metrics"]
+        facts = {
+            "metrics": f"loss {_figure(metrics.get('loss'))}, bound {_figure(metrics.get('validation_nll'))}",
+            "weights": each["weights_sha256"] and f"{each['weights_sha256'][:12]}  {each['safetensors']}",
+            "code": ", ".join(dict.fromkeys(launch["code_version"] for launch in each["launches"])),
+        }
+        # Rounds usually share their teacher's data, which is then named once, at the end.
+        older = lineage[depth + 1] if depth + 1 < len(lineage) else None
+        for label, key in (("data", "train_data"), ("held out", "validation_data")):
+            if older is None or older[key]["fingerprint"] != each[key]["fingerprint"]:
+                data = each[key]
+                sources = ", ".join(data["sources"])
+                facts[label] = f"{data['fingerprint'][:12]}  {data['rows']:,} rows of {sources}  {data['url']}"
+        if older is None:
+            tokenizer = each["tokenizer"]
+            facts["tokenizer"] = f"{tokenizer['name']}, {tokenizer['size']} tokens  {tokenizer['url']}"
+        lines += [f"    {label:<10}{fact}" for label, fact in facts.items() if fact]
+    return "\n".join(lines)
+
+
+@registry_app.command()
+def verify(runs: Runs = None, root: o.Root = None, as_json: o.Json = False) -> None:
+    """Read every byte of the runs and their data against its checksum. Exits 1 on damage."""
+    from duo_scale.registry.upkeep import find_damage
+
+    with display() as report:
+        registry = o.open_registry(root)
+        names = runs or registry.names()
+        damage = find_damage(registry, names, report)
+    o.emit(as_json, {"runs": names, "damage": damage}, "\n".join(damage) or f"No damage in {len(names)} run(s).")
+    raise typer.Exit(1 if damage else 0)
+
+
+@registry_app.command()
+def prune(
+    runs: Runs = None,
+    keep: Annotated[int, Option(min=1, help="How many of the latest checkpoints stay.")] = 1,
+    milestones: Annotated[bool, Option(help="Keep those at multiples of cadence.keep_every.")] = True,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    root: o.Root = None,
+    as_json: o.Json = False,
+) -> None:
+    """Remove old checkpoints and dead uploads. The latest, the best and every teacher stay."""
+    from duo_scale.registry import upkeep
+
+    removed: list[dict[str, Any]] = []
+    with display():
+        registry = o.open_registry(root)
+        for run in registry.runs(runs):
+            keep_every = run.record.recipe.cadence.keep_every if milestones else None
+            for removal in upkeep.removable(registry, run, keep, keep_every):
+                size = run.store.size(removal.folder)
+                if not dry_run:
+                    upkeep.remove(run, removal)
+                removed.append({"ref": f"{run.name}@{removal.step}", "committed": removal.committed, "bytes": size})
+    verb = "Would remove" if dry_run else "Removed"
+    lines = [
+        f"{verb} {each['ref']}{'' if each['committed'] else ' (unusable)'}, {each['bytes'] / 1e6:,.1f} MB"
+        for each in removed
+    ]
+    o.emit(as_json, {"dry_run": dry_run, "removed": removed}, "\n".join(lines) or "Nothing to remove.")

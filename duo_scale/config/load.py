@@ -1,0 +1,138 @@
+"""Reading a recipe: a packaged name or YAML file, what it extends, and overrides."""
+
+import difflib
+import typing
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from duo_scale.config.method import WINDOW_UNITS
+from duo_scale.config.recipe import Recipe
+from duo_scale.errors import UserError
+
+PACKAGED = Path(__file__).parent / "recipes"
+
+Tree = dict[str, Any]
+S = TypeVar("S", bound=BaseModel)
+
+
+def load_recipe(name_or_path: str, overrides: Iterable[str | Tree] = ()) -> Recipe:
+    """Overrides are `a.b=value` strings or nested mappings, applied in order."""
+    path = _locate(name_or_path, Path())
+    return validate(Recipe, apply_overrides(_read(path, seen=()), overrides), f"recipe {name_or_path}")
+
+
+def apply_overrides(tree: Tree, overrides: Iterable[str | Tree]) -> Tree:
+    for override in overrides:
+        tree = _merge(tree, _parse_override(override) if isinstance(override, str) else override)
+    return tree
+
+
+def validate(schema: type[S], tree: Any, subject: str) -> S:
+    """Check `tree` against `schema`, and explain every mistake in one message."""
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        details = error.errors()
+        # A list whose only item is wrong is also reported as too short, which would mislead.
+        causes = [detail for detail in details if detail["type"] != "too_short"] or details
+        raise UserError(f"{subject}: " + "; ".join(_explain(schema, cause) for cause in causes)) from None
+
+
+def _locate(name_or_path: str, base: Path) -> Path:
+    packaged = {path.stem: path for path in sorted(PACKAGED.glob("*.yaml"))}
+    path = packaged.get(name_or_path) or base / Path(name_or_path).expanduser()
+    if not path.is_file():
+        raise UserError(
+            f"there is no recipe {name_or_path!r}: give a YAML file or one of {', '.join(packaged)}"
+        )
+    return path
+
+
+def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
+    if path.resolve() in seen:
+        raise UserError(f"{path} extends itself")
+    try:
+        tree = _parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} is not a recipe: it must be a YAML mapping with keys such as data and train")
+    # The name is never inherited, or a variation would claim the run of the recipe it extends.
+    tree.setdefault("name", path.stem)
+    if (parent := tree.pop("extends", None)) is None:
+        return tree
+    return _merge(_read(_locate(str(parent), path.parent), (*seen, path.resolve())), tree)
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """YAML lets the last of two equal keys win without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.strip().split(".")):
+        raise UserError(f"--set {key}: write an override as section.key=value")
+    value = _parse_yaml(text, f"--set {key}")
+    for part in reversed(key.strip().split(".")):
+        value = {part: value}
+    return value
+
+
+def _merge(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        # A window in one unit replaces a window in another.
+        replaces = key == "window" and isinstance(value, dict) and any(unit in value for unit in WINDOW_UNITS)
+        if isinstance(value, dict) and isinstance(merged.get(key), dict) and not replaces:
+            value = _merge(merged[key], value)
+        merged[key] = value
+    return merged
+
+
+def _explain(schema: type[BaseModel], cause: Any) -> str:
+    location = ".".join(str(part) for part in cause["loc"])
+    if cause["type"] == "extra_forbidden":
+        known = _keys_at(schema, cause["loc"][:-1])
+        close = difflib.get_close_matches(str(cause["loc"][-1]).lower(), known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
+        return f"unknown key {location} ({hint})"
+    if cause["type"] == "missing":
+        return f"{location} is missing"
+    message = cause["msg"].removeprefix("Value error, ")
+    return f"{location}: {message}" if location else message
+
+
+def _keys_at(schema: type[BaseModel], location: Sequence[str | int]) -> list[str]:
+    for part in location:
+        if isinstance(part, str) and part in schema.model_fields:
+            schema = next(_schemas_in(schema.model_fields[part].annotation), schema)
+    return list(schema.model_fields)
+
+
+def _schemas_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    for argument in typing.get_args(annotation):
+        yield from _schemas_in(argument)
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation

@@ -1,0 +1,128 @@
+"""A recipe: the experiment, which decides a run's identity, and the way it is run, which does not."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from duo_scale.config.base import Settings, Url
+from duo_scale.config.method import Distillation, Duo, Network, Optimization
+from duo_scale.config.source import Source
+
+RECIPE_VERSION = 1
+RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,119}")
+
+Protocol = Literal["paper", "strict"]
+
+
+def _run_name(name: str) -> str:
+    if not RUN_NAME.fullmatch(name) or len(name) > 100:
+        raise ValueError(
+            f"{name!r} cannot name a run: use up to 100 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _count_or_share(value: float) -> float:
+    if value <= 0 or (value >= 1 and not value.is_integer()):
+        raise ValueError("give a share between 0 and 1, or a whole number of documents")
+    return value
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_list)]
+
+
+class Data(Settings):
+    """The text to learn from. `train` and `validation` each name text, or one prepared data set."""
+
+    train: Sources = Field(min_length=1)
+    validation: Sources = ()
+    # Used when `validation` is empty: how much of the end of `train` is kept aside.
+    hold_out: Annotated[float, AfterValidator(_count_or_share)] = 0.05
+    tokenizer: Url
+    length: int = Field(ge=3)
+
+
+class Sampling(Settings):
+    steps: PositiveInt
+    count: PositiveInt
+    seed: NonNegativeInt = 0
+    prompt: str = ""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    greedy_tail: bool = False
+
+
+class Scoring(Settings):
+    protocol: Protocol = "paper"
+    draws: PositiveInt = 1
+    rows: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+
+
+class Evaluation(Settings):
+    """What `reproduce` measures once the models exist."""
+
+    draws: PositiveInt = 1
+    sample_steps: tuple[PositiveInt, ...] = (8, 16, 32, 64, 128, 256, 512, 1024)
+    samples: PositiveInt = 800
+
+
+class Cadence(Settings):
+    """How often a run looks at itself, in steps. None of it changes the weights."""
+
+    log_every: PositiveInt = 100
+    checkpoint_every: PositiveInt = 1000
+    validate_every: PositiveInt = 10_000
+    validation_rows: PositiveInt = 4096
+    # Kept besides the best checkpoint and any teacher: the last few, and a milestone every so many steps.
+    keep: PositiveInt = 3
+    keep_every: PositiveInt = 100_000
+
+
+class Resources(Settings):
+    """What a launch runs on. It may differ from one resume to the next."""
+
+    workers: PositiveInt | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    micro_batch: PositiveInt | None = None
+    compile: Literal["auto", "none", "head", "all"] = "auto"
+    activation_checkpointing: bool = False
+
+    def rows_at_once(self, length: int) -> int:
+        return self.micro_batch or max(1, 16_384 // length)
+
+
+class Recipe(Settings):
+    version: int = RECIPE_VERSION
+    name: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_run_name)]
+    seed: NonNegativeInt = 0
+    data: Data
+    model: Network = Network()
+    objective: Duo = Duo()
+    train: Optimization = Optimization()
+    distill: Distillation | None = None
+    evaluate: Evaluation = Evaluation()
+    cadence: Cadence = Cadence()
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _is_a_known_version(self) -> Self:
+        if self.version != RECIPE_VERSION:
+            raise ValueError(
+                f"this release reads recipes of version {RECIPE_VERSION}, not {self.version}; "
+                "upgrade duo-scale"
+            )
+        return self

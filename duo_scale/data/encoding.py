@@ -1,0 +1,116 @@
+"""Turning documents into tokens on several workers, in order."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from duo_scale.data.detokenizers import detokenize
+from duo_scale.data.sources import Document
+from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.errors import DuoScaleError
+from duo_scale.runtime.processes import follow_parent
+
+_BATCH_CHARACTERS = 1_000_000
+# Below this many batches, starting workers takes longer than the work.
+_FEW_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    eos_between_documents: bool
+
+    def __call__(self, documents: list[Document]) -> np.ndarray:
+        texts = [detokenize(rules, text) if rules else text for text, rules in documents]
+        tokens: list[int] = []
+        for ids in self.tokenizer.encode(texts):
+            tokens += ids
+            if self.eos_between_documents:
+                tokens.append(self.tokenizer.eos)
+        return np.array(tokens, np.uint32)
+
+
+Submit = Callable[[list[Document]], "Future[np.ndarray]"]
+
+
+class Pool(Protocol):
+    """Workers that can run an Encoder."""
+
+    @property
+    def workers(self) -> int: ...
+
+    def start(self, encoder: Encoder) -> AbstractContextManager[Submit]: ...
+
+
+@dataclass(frozen=True)
+class ProcessPool:
+    workers: int
+
+    @contextlib.contextmanager
+    def start(self, encoder: Encoder) -> Iterator[Submit]:
+        context = multiprocessing.get_context("spawn")
+        executor = ProcessPoolExecutor(self.workers, context, _adopt, (encoder,))
+        try:
+            yield lambda documents: executor.submit(_encode, documents)
+        except BrokenProcessPool:
+            raise DuoScaleError(
+                "a tokenizer process died, perhaps for lack of memory; run again with fewer --workers to go on"
+            ) from None
+        finally:
+            executor.shutdown(cancel_futures=True)
+
+
+_encoder: Encoder
+
+
+def _adopt(encoder: Encoder) -> None:
+    global _encoder
+    _encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    follow_parent()
+
+
+def _encode(documents: list[Document]) -> np.ndarray:
+    return _encoder(documents)
+
+
+def encode_in_order(
+    documents: Iterable[Document], encoder: Encoder, pool: Pool
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Each batch's number of documents and its tokens. Only a few batches are in memory at once."""
+    batches = _batches(documents)
+    first = list(itertools.islice(batches, _FEW_BATCHES))
+    if len(first) < _FEW_BATCHES:
+        yield from ((len(batch), encoder(batch)) for batch in first)
+        return
+    pending: deque[tuple[int, Future[np.ndarray]]] = deque()
+    with pool.start(encoder) as submit:
+        for batch in itertools.chain(first, batches):
+            pending.append((len(batch), submit(batch)))
+            if len(pending) > 3 * pool.workers:
+                count, tokens = pending.popleft()
+                yield count, tokens.result()
+        yield from ((count, tokens.result()) for count, tokens in pending)
+
+
+def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    batch, characters = [], 0
+    for document in documents:
+        batch.append(document)
+        # Each document also has a fixed cost, which matters when they are tiny.
+        characters += len(document.text) + 50
+        if characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,139 @@
+"""From text to a prepared data set."""
+
+import functools
+import itertools
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from duo_scale.config.source import Source
+from duo_scale.data import tokenizer as tokenizers
+from duo_scale.data.encoding import Encoder, Pool, encode_in_order
+from duo_scale.data.packing import SHARD_TOKENS, Packer, shard_folder
+from duo_scale.data.shards import MANIFEST, Dataset, Manifest
+from duo_scale.data.sources import Corpus, Document
+from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.errors import UserError
+from duo_scale.runtime.progress import Progress, ProgressSink
+from duo_scale.storage.records import digest
+from duo_scale.storage.store import Store
+
+
+def held_out_count(hold_out: float, total: int, unit: str) -> int:
+    count = math.ceil(hold_out * total) if hold_out < 1 else int(hold_out)
+    if count >= total:
+        raise UserError(
+            f"holding out {count} of {total} {unit} leaves nothing to train on; "
+            "give more text, a smaller data.hold_out, or data.validation"
+        )
+    return count
+
+
+class Text:
+    """The documents of some sources, counted at most once."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.names = [source.url for source in sources]
+        self.corpus = Corpus(sources)
+
+    @functools.cached_property
+    def count(self) -> int:
+        return sum(1 for _ in self.corpus)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Everything that decides a data set's tokens."""
+
+    text: Text
+    length: int
+    # The tokenizer is loaded only if there is work to do, so something else must stand for it in the key.
+    tokenizer_signature: Any
+    load_tokenizer: Callable[["Preparation"], Tokenizer] = field(repr=False)
+    eos_between_documents: bool = True
+    side: tuple[Literal["train", "validation"], float] | None = None
+
+    @functools.cached_property
+    def key(self) -> str:
+        settings = [self.tokenizer_signature, self.length, self.eos_between_documents, self.side]
+        return digest([Manifest.VERSION, self.text.corpus.signature(), settings])
+
+    def documents(self) -> Iterator[Document]:
+        if self.side is None:
+            return iter(self.text.corpus)
+        side, hold_out = self.side
+        boundary = self.text.count - held_out_count(hold_out, self.text.count, "documents")
+        return itertools.islice(self.text.corpus, *((0, boundary) if side == "train" else (boundary, None)))
+
+
+def named_tokenizer(name: str) -> tuple[Any, Callable[[Preparation], Tokenizer]]:
+    """A Preparation's two tokenizer fields, for a tokenizer that the user names."""
+    if tokenizers.bpe_size(name):
+        return name, lambda plan: tokenizers.train_bpe(name, (document.text for document in plan.documents()))
+    return tokenizers.signature(name), lambda _: tokenizers.load_pretrained(name)
+
+
+def prepare(
+    plan: Preparation, store: Store, pool: Pool, report: ProgressSink, shard_tokens: int = SHARD_TOKENS
+) -> Dataset:
+    """Make the data set, go on with it, or find it finished. Its rows depend on `plan` alone."""
+    if not store.exists(MANIFEST):
+        manifest = _pack(plan, store, pool, report, shard_tokens)
+        if store.create(MANIFEST, manifest.encode()):
+            _remove_other_attempts(store, plan.key)
+    manifest = Manifest.read(store, MANIFEST)
+    if manifest.key != plan.key:
+        raise UserError(
+            f"{store.url} already holds a data set made from other files or settings "
+            f"({', '.join(manifest.sources[:3])}; {manifest.tokenizer.name}; length {manifest.length}). "
+            "Prepared data is never overwritten: choose another --out"
+        )
+    return Dataset(store, manifest)
+
+
+def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, shard_tokens: int) -> Manifest:
+    task = f"prepare {plan.side[0]}" if plan.side else "prepare"
+    report(Progress(task, 0, 1))
+    tokenizer = plan.load_tokenizer(plan)
+    packer = Packer(store, plan.key, tokenizer, plan.length, shard_tokens)
+    remaining = itertools.islice(plan.documents(), packer.documents, None)
+    started, encoded, figures = time.monotonic(), 0, {}
+    for count, tokens in encode_in_order(remaining, Encoder(tokenizer, plan.eos_between_documents), pool):
+        packer.add(count, tokens)
+        encoded += len(tokens)
+        rate = encoded / (time.monotonic() - started)
+        figures = {"documents": f"{packer.documents:,}", "tokens/s": f"{rate:,.0f}"}
+        report(Progress(task, min(plan.text.corpus.fraction_read(), 0.99), 1, figures))
+    dropped = packer.finish()
+    if not packer.rows:
+        part = f"the {plan.side[0]} part of " if plan.side else ""
+        raise UserError(
+            f"{part}{', '.join(plan.text.names)} has {dropped} tokens, too few for one row of length "
+            f"{plan.length}; give more text or a shorter length"
+        )
+    manifest = Manifest(
+        key=plan.key,
+        fingerprint=packer.fingerprint,
+        sources=plan.text.names,
+        tokenizer=tokenizer.save(store, f"{packer.folder}/tokenizer.json"),
+        length=plan.length,
+        eos_between_documents=plan.eos_between_documents,
+        rows=packer.rows,
+        rows_per_shard=packer.rows_per_shard,
+        documents=packer.documents,
+        blank_documents=plan.text.corpus.blank,
+        dropped_tokens=dropped,
+        shards=packer.shards,
+    )
+    packer.discard_bookmark()
+    report(Progress(task, 1, 1, figures))
+    return manifest
+
+
+def _remove_other_attempts(store: Store, key: str) -> None:
+    for name in store.list(""):
+        if re.fullmatch(r"shards-[0-9a-f]{16}", name) and name != shard_folder(key):
+            store.delete(name)

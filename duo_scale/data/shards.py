@@ -1,0 +1,117 @@
+"""Prepared data: fixed-width rows in shards, and the manifest that commits them.
+
+Each row is followed by its own CRC-32, so any range of rows can be fetched and checked without an index.
+The CRC starts from the row's number and the data set's key, and so also catches a row in the wrong place.
+"""
+
+import zlib
+from typing import ClassVar, Self
+
+import numpy as np
+
+from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
+from duo_scale.errors import DamagedError, UserError
+from duo_scale.storage.records import Blob, Part, Record
+from duo_scale.storage.store import Store, locate
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(Record):
+    FORMAT: ClassVar[str] = "duo-scale/data-set"
+
+    key: str  # of everything that decides the tokens
+    fingerprint: str  # of the token ids alone
+    sources: list[str]
+    tokenizer: TokenizerInfo
+    length: int
+    eos_between_documents: bool
+    rows: int
+    rows_per_shard: int
+    documents: int
+    blank_documents: int
+    dropped_tokens: int
+    shards: list[Blob]
+
+
+class RowCodec:
+    def __init__(self, key: str, length: int, vocabulary: int) -> None:
+        self._salt = int(key[:8], 16)
+        self._layout = np.dtype([("ids", "<u2" if vocabulary <= 2**16 else "<u4", length), ("crc", "<u4")])
+        self.row_bytes = self._layout.itemsize
+
+    def _checksums(self, ids: np.ndarray, first_row: int) -> list[int]:
+        return [zlib.crc32(row, (self._salt + number) % 2**32) for number, row in enumerate(ids, first_row)]
+
+    def encode(self, ids: np.ndarray, first_row: int) -> bytes:
+        rows = np.empty(len(ids), self._layout)
+        rows["ids"] = ids
+        rows["crc"] = self._checksums(rows["ids"], first_row)
+        return rows.tobytes()
+
+    def decode(self, content: bytes, first_row: int, count: int) -> np.ndarray | None:
+        """The ids, or None unless `content` is exactly those rows."""
+        if len(content) != count * self.row_bytes:
+            return None
+        rows = np.frombuffer(content, self._layout)
+        return rows["ids"] if rows["crc"].tolist() == self._checksums(rows["ids"], first_row) else None
+
+
+class DataRef(Part):
+    """A prepared data set, or some of its rows."""
+
+    url: str
+    rows: tuple[int, int] | None = None
+
+
+class Dataset:
+    def __init__(self, store: Store, manifest: Manifest, rows: tuple[int, int] | None = None) -> None:
+        self.store, self.manifest = store, manifest
+        self.first_row, stop = rows or (0, manifest.rows)
+        self.rows, self.length = stop - self.first_row, manifest.length
+        self.codec = RowCodec(manifest.key, manifest.length, manifest.tokenizer.size)
+        self.fingerprint = manifest.fingerprint + (f"[{self.first_row}:{stop}]" if rows else "")
+
+    @classmethod
+    def open(cls, root: Store, ref: DataRef) -> Self:
+        store = locate(root, ref.url)
+        manifest = Manifest.find(store, MANIFEST)
+        if manifest is None:
+            raise UserError(f"there is no prepared data set at {store.url}; make it with `duo-scale prepare`")
+        return cls(store, manifest, ref.rows)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.store, self.manifest.tokenizer)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Checked token ids [stop − start, length]."""
+        start, stop, size = start + self.first_row, stop + self.first_row, self.manifest.rows_per_shard
+        return np.concatenate(
+            [
+                self._read_shard(shard, max(start, shard * size), min(stop, (shard + 1) * size))
+                for shard in range(start // size, (stop - 1) // size + 1)
+            ]
+        )
+
+    def _read_shard(self, shard: int, start: int, stop: int) -> np.ndarray:
+        name, first = self.manifest.shards[shard].name, shard * self.manifest.rows_per_shard
+        span = (start - first) * self.codec.row_bytes, (stop - first) * self.codec.row_bytes
+        advice = f"restore it from a copy, or delete {self.store.url} and prepare the data again"
+        # A second read tells damage on the way from damage at rest.
+        for _ in range(2):
+            try:
+                ids = self.codec.decode(self.store.read(name, span), start, stop - start)
+            except FileNotFoundError:
+                raise DamagedError(f"{self.store.url_of(name)} is missing; {advice}") from None
+            if ids is not None:
+                return ids
+        raise DamagedError(f"{self.store.url_of(name)} is damaged within rows {start}–{stop - 1}; {advice}")
+
+
+def require_same_tokenizer(data: Dataset, expected: TokenizerInfo, owner: str) -> None:
+    found = data.manifest.tokenizer
+    if found.fingerprint != expected.fingerprint:
+        raise UserError(
+            f"the tokenizer does not match the data: {owner} uses {expected}, but {data.store.url} was "
+            f"prepared with {found}. Prepare the text with the same tokenizer"
+        )

@@ -1,0 +1,162 @@
+"""Tokenizers: taken from Hugging Face or trained on the corpus, and stored beside what they made."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from duo_scale.errors import UserError
+from duo_scale.storage.records import Blob, Part, digest
+from duo_scale.storage.store import Store, open_store
+
+_END_OF_TEXT = "<|endoftext|>"
+_BPE_SMALLEST = 257  # every byte, and the end of a text
+_BPE_TRAINING_CHARACTERS = 100_000_000
+# A lone tokenizer.json does not say which tokens frame a text.
+_USUAL_FRAMES = (
+    ("<s>", "</s>"),
+    ("[CLS]", "[SEP]"),
+    ("<bos>", "<eos>"),
+    ("<|begin_of_text|>", "<|end_of_text|>"),
+    (_END_OF_TEXT, _END_OF_TEXT),
+)
+
+
+class TokenizerInfo(Part):
+    name: str
+    size: int
+    bos: int
+    eos: int
+    # Of what the ids mean, so it survives a change in how the library writes its files.
+    fingerprint: str
+    file: Blob
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.size} tokens, fingerprint {self.fingerprint[:12]})"
+
+
+@functools.lru_cache(maxsize=2)
+def _parse(definition: str) -> Any:
+    return tokenizers.Tokenizer.from_str(definition)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    definition: str
+    bos: int
+    eos: int
+
+    @property
+    def size(self) -> int:
+        return max(_parse(self.definition).get_vocab().values()) + 1
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([_parse(self.definition).get_vocab(), self.bos, self.eos])
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = _parse(self.definition).encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return _parse(self.definition).decode(tokens, skip_special_tokens=False)
+
+    def save(self, store: Store, name: str) -> TokenizerInfo:
+        file = Blob.write(store, name, self.definition.encode())
+        return TokenizerInfo(
+            name=self.name, size=self.size, bos=self.bos, eos=self.eos, fingerprint=self.fingerprint, file=file
+        )
+
+    @classmethod
+    def load(cls, store: Store, info: TokenizerInfo) -> Self:
+        return cls(info.name, info.file.read(store).decode(), info.bos, info.eos)
+
+
+def bpe_size(name: str) -> int | None:
+    """N if `name` is `bpe:N`, which asks for a tokenizer trained on the corpus."""
+    if not name.startswith("bpe:"):
+        return None
+    if not re.fullmatch(r"bpe:[0-9]{1,7}", name) or int(name[4:]) < _BPE_SMALLEST:
+        raise UserError(f"tokenizer {name}: write bpe:N, with a vocabulary size N of {_BPE_SMALLEST} or more")
+    return int(name[4:])
+
+
+def signature(name: str) -> Any:
+    """What stands for a tokenizer in a cache key, found without loading it."""
+    path = Path(name).expanduser()
+    if not os.path.exists(path):
+        return name
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [str(path.resolve())] + [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def train_bpe(name: str, texts: Iterable[str]) -> Tokenizer:
+    """A byte-level BPE, which can spell any text, learnt from the start of the corpus."""
+
+    def leading() -> Iterable[str]:
+        seen = 0
+        for text in texts:
+            yield text
+            if (seen := seen + len(text)) > _BPE_TRAINING_CHARACTERS:
+                return
+
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=bpe_size(name),
+        special_tokens=[_END_OF_TEXT],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    # A list, so that a reading error surfaces here and not inside the trainer's threads.
+    backend.train_from_iterator(list(leading()), trainer)
+    end = backend.token_to_id(_END_OF_TEXT)
+    return Tokenizer(name, backend.to_str(), end, end)
+
+
+def load_pretrained(name: str) -> Tokenizer:
+    """A hub tokenizer, a folder saved by transformers, or a tokenizer.json. None of its code is run."""
+    is_file = name.startswith("s3://") or os.path.isfile(os.path.expanduser(name))
+    try:
+        backend, bos, eos = _from_file(name) if is_file else _from_transformers(name)
+    # The libraries raise bare Exception, among many others.
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"cannot load the tokenizer {name}: {cause} "
+            "(give a Hugging Face name, a folder, a tokenizer.json or bpe:N)"
+        ) from None
+    # Some tokenizers are saved with these on, and would cut documents short without a word.
+    backend.no_truncation()
+    backend.no_padding()
+    return Tokenizer(name, backend.to_str(), bos, eos)
+
+
+def _from_file(url: str) -> tuple[Any, int, int]:
+    backend = tokenizers.Tokenizer.from_str(open_store(url).read("").decode("utf-8-sig"))
+    for frame in _USUAL_FRAMES:
+        bos, eos = (backend.token_to_id(token) for token in frame)
+        if bos is not None and eos is not None:
+            return backend, bos, eos
+    raise ValueError("it has no recognisable end-of-text token; give the folder with its tokenizer_config.json")
+
+
+def _from_transformers(name: str) -> tuple[Any, int, int]:
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+    eos = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+    if eos is None:
+        raise ValueError("it has neither an end-of-text nor a separator token")
+    bos = next(token for token in (loaded.bos_token_id, loaded.cls_token_id, eos) if token is not None)
+    # As in the paper, where this makes GPT-2's vocabulary 50258.
+    if loaded.pad_token is None:
+        loaded.add_special_tokens({"pad_token": "[PAD]"})
+    return loaded.backend_tokenizer, bos, eos

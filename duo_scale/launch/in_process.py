@@ -1,0 +1,25 @@
+"""This process as the only worker, or as one of those that torchrun started."""
+
+import os
+
+import torch
+
+from duo_scale.launch.messages import stop_requests
+from duo_scale.runtime.progress import ProgressSink
+from duo_scale.runtime.world import join_process_group
+from duo_scale.tasks.run import run_job
+from duo_scale.tasks.specs import Job
+
+
+def torchrun_rank() -> int | None:
+    return int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def run_in_process(job: Job, report: ProgressSink) -> None:
+    joins = torchrun_rank() is not None
+    if joins:
+        join_process_group(job.device)
+    with stop_requests() as stop:
+        run_job(job, report, stop.is_set)
+    if joins:
+        torch.distributed.destroy_process_group()

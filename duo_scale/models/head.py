@@ -1,0 +1,128 @@
+"""The output layer, applied a chunk of tokens at a time so that no tokens × K tensor exists."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from duo_scale.runtime.compiler import compiled
+
+# Tensor cores need aligned sizes, and K = 50258 is not one.
+VOCABULARY_MULTIPLE = 128
+# Logits held at once. Large enough for the products to run at full speed.
+_CHUNK_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
+
+TokenLoss = Callable[..., Tensor]
+
+
+def pad_vocabulary(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Padded copies. Being copies, they stay valid after FSDP has freed the parameters they came from."""
+    padding = -len(bias) % VOCABULARY_MULTIPLE
+    padded_weight = torch.cat([weight, weight.new_zeros(padding, weight.shape[1])])
+    return padded_weight, torch.cat([bias, bias.new_zeros(padding)])
+
+
+@dataclass(frozen=True)
+class Logits:
+    """hidden @ weightᵀ + bias, not yet multiplied out."""
+
+    hidden: Tensor  # [rows, length, width]
+    weight: Tensor  # [padded vocabulary, width]
+    bias: Tensor
+    vocabulary: int
+    compile: bool = False
+
+    @property
+    def tokens_per_chunk(self) -> int:
+        fitting = max(1, _CHUNK_ELEMENTS[self.hidden.device.type] // len(self.bias))
+        return 1 << (fitting.bit_length() - 1)
+
+    def at(self, positions: Tensor | slice) -> Tensor:
+        """Logits [n, K] of some tokens, counted row after row."""
+        return self._padded(positions)[:, : self.vocabulary]
+
+    def _padded(self, positions: Tensor | slice) -> Tensor:
+        return F.linear(self.hidden.flatten(0, 1)[positions], self.weight, self.bias)
+
+    def row_losses(
+        self, token_loss: TokenLoss, *arguments: "Tensor | Logits", row_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Σ row_weights · (a row's mean loss), which has a gradient, and each row's mean loss, which has none.
+
+        `token_loss` gets a chunk's logits and then the same tokens of each argument. An argument has one
+        value a token or one a row, or is another network's Logits.
+        """
+        rows, length, _ = self.hidden.shape
+
+        def per_token(values: Tensor) -> Tensor:
+            return values.reshape(rows, -1).expand(rows, length).flatten().contiguous()
+
+        flat = [other if isinstance(other, Logits) else per_token(other) for other in arguments]
+        chunks = self._chunks(token_loss, flat, torch.is_grad_enabled() and self.hidden.requires_grad)
+        weights = per_token(row_weights.double() / length)
+        total, losses = _ChunkedLoss.apply(self.hidden.flatten(0, 1), self.weight, self.bias, chunks, weights)
+        return total, losses.view(rows, length).mean(-1)
+
+    def _chunks(
+        self, token_loss: TokenLoss, arguments: "list[Tensor | Logits]", differentiate: bool
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's place, padded logits and losses."""
+        apply = compiled(_unpadded_loss, self.hidden.device.type) if self.compile else _unpadded_loss
+        size = self.tokens_per_chunk
+        for start in range(0, self.hidden.shape[0] * self.hidden.shape[1], size):
+            span = slice(start, start + size)
+            logits = self._padded(span).requires_grad_(differentiate)
+            parts = [other._padded(span) if isinstance(other, Logits) else other[span] for other in arguments]
+            with torch.set_grad_enabled(differentiate):
+                losses = apply(token_loss, self.vocabulary, logits, *parts)
+            yield span, logits, losses
+
+
+def _unpadded_loss(token_loss: TokenLoss, vocabulary: int, *tensors: Tensor) -> Tensor:
+    """Drops the padding from logits, and widens them to at least float32."""
+    unpadded = [
+        tensor[:, :vocabulary].to(torch.promote_types(tensor.dtype, torch.float32))
+        if tensor.dim() == 2
+        else tensor
+        for tensor in tensors
+    ]
+    return token_loss(*unpadded).double()
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, and keeps only those of the three inputs."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        chunks: Iterator[tuple[slice, Tensor, Tensor]],
+        token_weights: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        losses = torch.empty_like(token_weights)
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        gradients: list[Tensor] = []
+        for span, logits, chunk_losses in chunks:
+            losses[span] = chunk_losses
+            if not logits.requires_grad:
+                continue
+            gradients = gradients or [torch.zeros_like(each, dtype=wide) for each in (hidden, weight, bias)]
+            (by_logits,) = torch.autograd.grad(chunk_losses, logits, token_weights[span])
+            gradients[0][span] = by_logits @ weight
+            if weight.dtype == wide:
+                gradients[1].addmm_(by_logits.T, hidden[span])
+            else:
+                gradients[1] += by_logits.T @ hidden[span]
+            gradients[2] += by_logits.sum(0, dtype=wide)
+        context.save_for_backward(*gradients)
+        context.mark_non_differentiable(losses)
+        return (losses * token_weights).sum(), losses
+
+    @staticmethod
+    def backward(context: Any, by_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *(gradient * by_total for gradient in context.saved_tensors), None, None

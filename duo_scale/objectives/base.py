@@ -1,0 +1,30 @@
+"""What the training loop and the evaluator ask of a method."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from duo_scale.diffusion.noise import Noise
+from duo_scale.models.dit import Denoiser
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of a global batch, with all the randomness that belongs to them."""
+
+    tokens: Tensor  # [rows, length]
+    time: Tensor  # [rows], stratified over (0, 1)
+    noise: Noise
+    weights: Tensor  # [rows], each row's share of the gradient; 0 for padding
+    step: int = 0  # updates finished before this one
+
+
+class Objective(Protocol):
+    def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The weighted sum to differentiate, and each row's mean loss a token."""
+        ...
+
+    def describe(self, step: int) -> dict[str, float]:
+        """The objective's own settings at a step, for the logs."""
+        ...

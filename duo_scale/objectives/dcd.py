@@ -1,0 +1,41 @@
+"""Dual Consistency Distillation: the student at z_t learns what the teacher says at the cleaner z_s."""
+
+import torch
+from torch import Tensor
+
+from duo_scale.config.method import Distillation
+from duo_scale.diffusion.latents import Trajectory
+from duo_scale.diffusion.schedule import GaussianWindow
+from duo_scale.models.dit import Denoiser
+from duo_scale.objectives.base import Batch
+
+
+def kl_student_teacher(student: Tensor, teacher: Tensor) -> Tensor:
+    log_student = student.log_softmax(-1)
+    return (log_student.exp() * (log_student - teacher.log_softmax(-1))).sum(-1)
+
+
+def kl_teacher_student(student: Tensor, teacher: Tensor) -> Tensor:
+    return kl_student_teacher(teacher, student)
+
+
+class ConsistencyObjective:
+    """One round: t = min(u + Δ, 1) and s = t − Δ, both on one trajectory."""
+
+    def __init__(self, settings: Distillation, round_number: int, teacher: Denoiser) -> None:
+        self._teacher = teacher
+        self._delta = settings.delta_in(round_number)
+        self._window = GaussianWindow(settings.window, teacher.vocabulary)
+        self._divergence = kl_student_teacher if settings.kl == "student-teacher" else kl_teacher_student
+
+    def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+        t = (batch.time + self._delta).clamp(max=1)
+        noisier, cleaner = self._window.at(t), self._window.at(t - self._delta)
+        trajectory = Trajectory.draw(batch.tokens, model.vocabulary, batch.noise)
+        with torch.no_grad():
+            target = self._teacher(trajectory.at(cleaner.mu), cleaner.alpha)
+        prediction = model(trajectory.at(noisier.mu), noisier.alpha)
+        return prediction.row_losses(self._divergence, target, row_weights=batch.weights)
+
+    def describe(self, step: int) -> dict[str, float]:
+        return {"delta": self._delta}

@@ -1,0 +1,34 @@
+"""The tasks that a recipe stands for, in an order in which they can run."""
+
+from duo_scale.config.recipe import Recipe, Sampling, Scoring
+from duo_scale.data.splits import Splits
+from duo_scale.tasks.specs import EvaluateTask, SampleTask, Task, TrainTask
+
+
+def round_names(recipe: Recipe) -> list[str]:
+    rounds = recipe.distill.rounds if recipe.distill else 0
+    return [f"{recipe.name}-dcd{number}" for number in range(1, rounds + 1)]
+
+
+def distillation(recipe: Recipe, data: Splits, teacher: str) -> list[TrainTask]:
+    tasks = []
+    for number, name in enumerate(round_names(recipe), 1):
+        tasks.append(TrainTask(run=name, recipe=recipe, data=data, round=number, teacher=teacher))
+        teacher = tasks[-1].final_ref
+    return tasks
+
+
+def reproduction(recipe: Recipe, data: Splits) -> list[Task]:
+    base = TrainTask(run=recipe.name, recipe=recipe, data=data)
+    runs = [base, *distillation(recipe, data, base.final_ref)]
+    plan, resources = recipe.evaluate, recipe.resources
+    bounds = [
+        EvaluateTask(ref=base.final_ref, data=data.validation, settings=settings, resources=resources)
+        for settings in (Scoring(protocol="paper", draws=plan.draws), Scoring(protocol="strict", draws=plan.draws))
+    ]
+    samples = [
+        SampleTask(ref=run.final_ref, settings=Sampling(steps=steps, count=plan.samples), resources=resources)
+        for run in runs
+        for steps in plan.sample_steps
+    ]
+    return [*runs, *bounds, *samples]

@@ -1,0 +1,104 @@
+"""The runs under a root, and the references that name their checkpoints."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from duo_scale.config.recipe import RUN_NAME
+from duo_scale.errors import UserError
+from duo_scale.registry.records import Checkpoint, CheckpointIndex, Finished, RunRecord
+from duo_scale.registry.run import Run
+from duo_scale.storage.store import Store
+
+_RUNS = "runs"
+_RECORD = "run.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One checkpoint of one run."""
+
+    run: Run
+    checkpoint: Checkpoint
+
+    @property
+    def ref(self) -> str:
+        return f"{self.run.name}@{self.checkpoint.step}"
+
+    @property
+    def finished(self) -> Finished | None:
+        """Set if this is the checkpoint that ended its run."""
+        finished = self.run.finished
+        return finished if finished and finished.folder == self.checkpoint.folder else None
+
+    def read_index(self) -> CheckpointIndex:
+        index = self.checkpoint.index
+        return CheckpointIndex.decode(index.read(self.run.store), self.run.store.url_of(index.name))
+
+
+class Registry:
+    def __init__(self, root: Store) -> None:
+        self.root = root
+        self._records: dict[str, RunRecord] = {}
+
+    def store_of(self, name: str) -> Store:
+        return self.root.child(f"{_RUNS}/{name}")
+
+    def names(self) -> list[str]:
+        return [name for name in self.root.list(_RUNS) if RUN_NAME.fullmatch(name)]
+
+    def find(self, name: str) -> Run | None:
+        """The run as it stands now."""
+        if not RUN_NAME.fullmatch(name):
+            return None
+        # A record never changes, so it is read once.
+        record = self._records.get(name) or RunRecord.find(self.store_of(name), _RECORD)
+        if record is None:
+            return None
+        self._records[name] = record
+        return Run(self.store_of(name), record)
+
+    def get(self, name: str) -> Run:
+        if run := self.find(name):
+            return run
+        close = difflib.get_close_matches(name, self.names(), n=1)
+        advice = f"did you mean {close[0]}?" if close else "check --root, or see `duo-scale registry list`"
+        raise UserError(f"there is no run {name!r} in {self.root.url}; {advice}")
+
+    def runs(self, names: Sequence[str] | None = None) -> list[Run]:
+        """The named runs, or all of them."""
+        if names:
+            return [self.get(name) for name in names]
+        return [run for name in self.names() if (run := self.find(name))]
+
+    def create(self, record: RunRecord) -> Run:
+        """The run of that name, which is an older one if the name was taken."""
+        self.store_of(record.name).create(_RECORD, record.encode())
+        return self.get(record.name)
+
+    def resolve(self, ref: str) -> Entry:
+        """RUN is the latest checkpoint, RUN@STEP that step's, and RUN@best the best validated one."""
+        name, at, which = ref.partition("@")
+        run = self.get(name)
+        checkpoints = run.checkpoints
+        if not checkpoints:
+            raise UserError(f"run {name} has no checkpoint yet")
+        if not at:
+            return Entry(run, checkpoints[-1])
+        if which == "best":
+            if run.best is None:
+                raise UserError(f"run {name} has not been validated yet, so it has no best checkpoint")
+            return Entry(run, run.best)
+        for checkpoint in checkpoints:
+            if re.fullmatch(r"[0-9]+", which) and checkpoint.step == int(which):
+                return Entry(run, checkpoint)
+        steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints[-12:])
+        raise UserError(f"there is no checkpoint {ref}; use {name}@best or one of the steps {steps}")
+
+    def lineage(self, entry: Entry) -> list[Entry]:
+        """The entry, its teacher, that one's teacher, and so on."""
+        entries = [entry]
+        while parent := entries[-1].run.record.parent:
+            entries.append(self.resolve(str(parent)))
+        return entries

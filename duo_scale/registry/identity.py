@@ -1,0 +1,59 @@
+"""What makes a run that run. A name may be used again only for the same experiment."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from duo_scale.config.recipe import Recipe
+from duo_scale.errors import UserError
+from duo_scale.registry.records import RunRecord
+
+
+def _settings(recipe: Recipe, round_number: int | None) -> dict[str, Any]:
+    """Resources and cadence are left out. So are the data's names: its fingerprints stand for them."""
+    shared: dict[str, Any] = {"seed": True, "model": True, "data": {"length"}}
+    if round_number is None:
+        return recipe.model_dump(mode="json", include={**shared, "objective": True, "train": True})
+    included = {**shared, "distill": True}
+    return recipe.model_dump(mode="json", include=included, exclude={"distill": {"rounds"}})
+
+
+def _inputs(record: RunRecord) -> dict[str, Any]:
+    parent = record.parent
+    return {
+        "tokenizer": record.tokenizer.fingerprint[:12],
+        "training data": _shortened(record.train_data.fingerprint),
+        "validation data": _shortened(record.validation_data.fingerprint),
+        "teacher": parent and f"{parent} (weights {parent.weights_sha256[:12]})",
+    }
+
+
+def _shortened(fingerprint: str) -> str:
+    return fingerprint[:12] + fingerprint[64:]
+
+
+def require_same_settings(existing: RunRecord, recipe: Recipe, round_number: int | None) -> None:
+    """The part of the check that needs no data."""
+    if existing.round != round_number:
+        _refuse(existing, {"distillation round": existing.round}, {"distillation round": round_number})
+    _refuse(existing, _settings(existing.recipe, existing.round), _settings(recipe, round_number))
+
+
+def require_same_run(existing: RunRecord, wanted: RunRecord) -> None:
+    require_same_settings(existing, wanted.recipe, wanted.round)
+    _refuse(existing, _inputs(existing), _inputs(wanted))
+
+
+def _refuse(existing: RunRecord, old: dict[str, Any], new: dict[str, Any]) -> None:
+    if changes := list(_changes(old, new, "")):
+        raise UserError(
+            f"run {existing.name} already exists with a different recipe: {'; '.join(changes)}. "
+            "Undo the change to go on with that run, or start a new one with --name"
+        )
+
+
+def _changes(old: Any, new: Any, path: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _changes(old.get(key), new.get(key), f"{path}.{key}" if path else key)
+    elif old != new:
+        yield f"{path} was {old} and is now {new}"

@@ -1,0 +1,153 @@
+"""What the registry stores."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from duo_scale.config.recipe import Recipe, Sampling, Scoring
+from duo_scale.data.shards import DataRef, Dataset
+from duo_scale.data.tokenizer import TokenizerInfo
+from duo_scale.storage.records import Blob, InnerName, Part, Record
+
+# The trained weights and their moving average, which evaluation and sampling use.
+WeightSet = Literal["model", "ema"]
+
+
+class DataPin(Part):
+    ref: DataRef
+    fingerprint: str
+    sources: list[str]
+    rows: int
+
+    @classmethod
+    def of(cls, ref: DataRef, data: Dataset) -> "DataPin":
+        return cls(ref=ref, fingerprint=data.fingerprint, sources=data.manifest.sources, rows=data.rows)
+
+
+class Parent(Part):
+    """The exact weights that a round of distillation starts from and is taught by."""
+
+    run: str
+    step: int
+    weights: WeightSet
+    weights_sha256: str
+
+    def __str__(self) -> str:
+        return f"{self.run}@{self.step}"
+
+
+class RunRecord(Record):
+    """Written once, when a run is created."""
+
+    FORMAT: ClassVar[str] = "duo-scale/run"
+
+    name: str
+    created: str
+    code_version: str
+    recipe: Recipe
+    tokenizer: TokenizerInfo
+    train_data: DataPin
+    validation_data: DataPin
+    # Steps count on across the rounds of one distillation, as its optimiser does.
+    first_step: int
+    last_step: int
+    round: int | None = None
+    parent: Parent | None = None
+
+
+class Launched(Part):
+    """A launch takes the run over. No earlier one can commit after this."""
+
+    kind: Literal["launched"] = "launched"
+    id: str
+    code_version: str
+    workers: int
+    device: str
+    precision: str
+
+
+class Checkpoint(Part):
+    kind: Literal["checkpoint"] = "checkpoint"
+    step: int
+    folder: InnerName
+    index: Blob
+    # The rows logged since the previous checkpoint. Each has a "step".
+    history: list[dict[str, float]]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.history[-1] if self.history else {}
+
+
+class Dropped(Part):
+    kind: Literal["dropped"] = "dropped"
+    folder: InnerName
+    reason: Literal["pruned", "damaged"]
+
+
+class Finished(Part):
+    kind: Literal["finished"] = "finished"
+    folder: InnerName
+    weights: Blob
+    weights_sha256: str
+    parameters: int
+
+
+Event = Launched | Checkpoint | Dropped | Finished
+
+
+class JournalEntry(Record):
+    FORMAT: ClassVar[str] = "duo-scale/journal-entry"
+
+    time: str
+    event: Annotated[Event, Field(discriminator="kind")]
+
+
+class Piece(Part):
+    """A box cut from a tensor, kept in one of the checkpoint's files."""
+
+    file: int
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+class StoredTensor(Part):
+    shape: tuple[int, ...]
+    pieces: list[Piece]
+
+
+class CheckpointIndex(Record):
+    FORMAT: ClassVar[str] = "duo-scale/checkpoint"
+
+    files: list[Blob]
+    tensors: dict[str, StoredTensor]
+
+
+class Result(Record):
+    step: int
+    weights_sha256: str
+    code_version: str
+
+
+class BoundResult(Result):
+    FORMAT: ClassVar[str] = "duo-scale/bound"
+
+    settings: Scoring
+    data: DataPin
+    nll: float
+    stderr: float
+    tokens: int
+    # Of the same rows: a unigram model fitted to the training data, and the mean entropy of a row.
+    unigram_nll: float | None
+    data_entropy: float
+
+
+class SampleResult(Result):
+    FORMAT: ClassVar[str] = "duo-scale/samples"
+
+    settings: Sampling
+    network_calls: int
+    entropy: float
+    entropy_stderr: float | None
+    texts: list[str]
+    tokens: list[list[int]]

@@ -1,0 +1,54 @@
+"""Runs and lineages as plain data, for the command line and the report."""
+
+from typing import Any
+
+from duo_scale.registry.catalog import Entry
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.run import VALIDATION_METRIC, Run
+from duo_scale.storage.store import Store, locate
+
+
+def summarize_run(run: Run) -> dict[str, Any]:
+    record, best, history, entries = run.record, run.best, run.history, run.journal.entries
+    validated = [row[VALIDATION_METRIC] for row in history if VALIDATION_METRIC in row]
+    return {
+        "run": run.name,
+        "state": "finished" if run.finished else "unfinished" if run.launches else "not started",
+        "step": run.step,
+        "last_step": record.last_step,
+        "loss": history[-1]["loss"] if history else None,
+        "validation_nll": validated[-1] if validated else None,
+        "best_step": best.step if best else None,
+        "checkpoints": [checkpoint.step for checkpoint in run.checkpoints],
+        "parent": str(record.parent) if record.parent else None,
+        "updated": entries[max(entries)].time if entries else record.created,
+    }
+
+
+def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
+    run, record, finished = entry.run, entry.run.record, entry.finished
+
+    def data(pin: DataPin) -> dict[str, Any]:
+        return {**pin.model_dump(exclude={"ref"}), "url": locate(root, pin.ref.url).url}
+
+    return {
+        "ref": entry.ref,
+        "step": entry.checkpoint.step,
+        "round": record.round,
+        "created": record.created,
+        "checkpoint_sha256": entry.checkpoint.index.sha256,
+        "weights_sha256": finished.weights_sha256 if finished else None,
+        "safetensors": run.store.url_of(finished.weights.name) if finished else None,
+        "parameters": finished.parameters if finished else None,
+        "metrics": entry.checkpoint.metrics,
+        "parent": record.parent.model_dump() if record.parent else None,
+        "code_version": record.code_version,
+        "launches": [launch.model_dump(exclude={"kind", "id"}) for launch in run.launches],
+        "tokenizer": {
+            **record.tokenizer.model_dump(exclude={"file"}),
+            "url": run.store.url_of(record.tokenizer.file.name),
+        },
+        "train_data": data(record.train_data),
+        "validation_data": data(record.validation_data),
+        "recipe": record.recipe.model_dump(mode="json"),
+    }

@@ -1,0 +1,117 @@
+"""Finding damage, and removing the checkpoints that nothing needs."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from duo_scale.data.shards import DataRef, Dataset
+from duo_scale.errors import DamagedError, UserError
+from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.registry.records import BoundResult, Dropped, SampleResult
+from duo_scale.registry.run import CHECKPOINTS, Run
+from duo_scale.runtime.progress import Progress, ProgressSink
+from duo_scale.storage.records import Blob
+from duo_scale.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Removal:
+    step: int
+    folder: str
+    committed: bool
+
+
+def removable(registry: Registry, run: Run, keep: int, keep_every: int | None) -> list[Removal]:
+    """All but the last `keep` checkpoints, the best, the milestones and the teachers; and dead uploads."""
+    # Listed before the journal is read, so a checkpoint committed in between is not taken for debris.
+    folders = [f"{CHECKPOINTS}/{name}" for name in run.store.list(CHECKPOINTS)]
+    run.journal.refresh()
+    checkpoints, best = run.checkpoints, run.best
+    parents = [other.record.parent for other in registry.runs()]
+    needed = {parent.step for parent in parents if parent and parent.run == run.name}
+    needed |= {checkpoint.step for checkpoint in [*checkpoints[-keep:], *([best] if best else [])]}
+    removals = [
+        Removal(checkpoint.step, checkpoint.folder, committed=True)
+        for checkpoint in checkpoints
+        if checkpoint.step not in needed and (keep_every is None or checkpoint.step % keep_every)
+    ]
+    # A folder that no entry names may be the one whose entry is unreadable.
+    if run.journal.damage:
+        return removals
+    live, launch, latest = {each.folder for each in checkpoints}, run.journal.newest_launch, run.step
+    for folder in folders:
+        named = re.fullmatch(rf"{CHECKPOINTS}/([0-9]+)-([0-9]+)", folder)
+        # The newest launch may still be writing anything beyond its latest checkpoint.
+        if named and folder not in live and (int(named[2]) < launch or int(named[1]) <= latest):
+            removals.append(Removal(int(named[1]), folder, committed=False))
+    return removals
+
+
+def remove(run: Run, removal: Removal) -> None:
+    if removal.committed:
+        run.journal.append(Dropped(folder=removal.folder, reason="pruned"))
+    run.store.delete(removal.folder)
+
+
+def find_damage(registry: Registry, names: Sequence[str], report: ProgressSink) -> list[str]:
+    """Reads every byte of the runs and of their data, and returns a message for each fault."""
+    damage: list[str] = []
+    data_urls: dict[str, None] = {}
+    for done, name in enumerate(names):
+        report(Progress("verify runs", done, len(names)))
+        try:
+            run = registry.get(name)
+        except DamagedError as error:
+            damage.append(str(error))
+            continue
+        damage += _damage_in_run(registry, run)
+        data_urls |= {pin.ref.url: None for pin in (run.record.train_data, run.record.validation_data)}
+    report(Progress("verify runs", 1, 1))
+    for url in data_urls:
+        damage += _damage_in_data(registry.root, url, report)
+    return damage
+
+
+def _damage_in_run(registry: Registry, run: Run) -> Iterator[str]:
+    yield from run.journal.damage
+    yield from _damaged(run.store, [run.record.tokenizer.file])
+    for checkpoint in run.checkpoints:
+        yield from damage_in_checkpoint(Entry(run, checkpoint))
+    for kind in (BoundResult, SampleResult):
+        for key in run.result_keys(kind):
+            yield from _fault(run.find_result, kind, key)
+    if run.record.parent:
+        yield from (f"the teacher of {run.name}: {f}" for f in _fault(registry.resolve, str(run.record.parent)))
+
+
+def damage_in_checkpoint(entry: Entry) -> Iterator[str]:
+    try:
+        files = entry.read_index().files + ([entry.finished.weights] if entry.finished else [])
+    except DamagedError as error:
+        yield f"{entry.ref}: {error}"
+    else:
+        yield from (f"{entry.ref}: {fault}" for fault in _damaged(entry.run.store, files))
+
+
+def _damage_in_data(root: Store, url: str, report: ProgressSink) -> Iterator[str]:
+    try:
+        data = Dataset.open(root, DataRef(url=url))
+    except (DamagedError, UserError) as error:
+        yield str(error)
+        return
+    files = [data.manifest.tokenizer.file, *data.manifest.shards]
+    for done, file in enumerate(files, 1):
+        yield from _fault(file.read, data.store)
+        report(Progress(f"verify {url}", done, len(files)))
+
+
+def _damaged(store: Store, files: list[Blob]) -> Iterator[str]:
+    for file in files:
+        yield from _fault(file.read, store)
+
+
+def _fault(read: Callable[..., object], *arguments: object) -> Iterator[str]:
+    try:
+        read(*arguments)
+    except (DamagedError, UserError) as error:
+        yield str(error)

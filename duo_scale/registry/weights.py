@@ -1,0 +1,70 @@
+"""Reading whole tensors out of a checkpoint. Every file is safetensors or JSON, so none can run code."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from duo_scale.registry.catalog import Entry
+from duo_scale.registry.records import CheckpointIndex, Finished, Piece, WeightSet
+from duo_scale.storage.records import Blob
+from duo_scale.storage.store import Store
+
+
+def piece_key(name: str, offsets: Iterable[int]) -> str:
+    """A piece's name inside its file."""
+    return f"{name}@{','.join(str(offset) for offset in offsets)}"
+
+
+def read_pieces(
+    store: Store, index: CheckpointIndex, wanted: Iterable[tuple[str, Piece]]
+) -> Iterator[tuple[str, Piece, Tensor]]:
+    """Reads each file once, and holds one at a time."""
+    by_file: dict[int, list[tuple[str, Piece]]] = {}
+    for name, piece in wanted:
+        by_file.setdefault(piece.file, []).append((name, piece))
+    for file, pieces in by_file.items():
+        tensors = safetensors.torch.load(index.files[file].read(store))
+        for name, piece in pieces:
+            yield name, piece, tensors[piece_key(name, piece.offsets)]
+
+
+def box(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
+    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+
+
+def read_weights(entry: Entry, which: WeightSet = "ema") -> dict[str, Tensor]:
+    finished = entry.finished
+    if finished and which == "ema":
+        return safetensors.torch.load(finished.weights.read(entry.run.store))
+    index, prefix = entry.read_index(), f"{which}."
+    stored = {name: tensor for name, tensor in index.tensors.items() if name.startswith(prefix)}
+    weights = {name: torch.empty(tensor.shape) for name, tensor in stored.items()}
+    wanted = [(name, piece) for name, tensor in stored.items() for piece in tensor.pieces]
+    for name, piece, values in read_pieces(entry.run.store, index, wanted):
+        weights[name][box(piece.offsets, piece.sizes)] = values
+    return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+
+
+def weights_sha256(weights: dict[str, Tensor]) -> str:
+    """Of the names, shapes and values of whole tensors, so it does not depend on how they were sharded."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(f"{name}{list(weights[name].shape)}".encode())
+        digest.update(weights[name].contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def finish(entry: Entry) -> None:
+    """Mark the run finished, with its weights in one file. They are read back, which checks the write."""
+    weights, folder = read_weights(entry), entry.checkpoint.folder
+    content = safetensors.torch.save(weights, {"format": "pt"})
+    event = Finished(
+        folder=folder,
+        weights=Blob.write(entry.run.store, f"{folder}/model.safetensors", content),
+        weights_sha256=weights_sha256(weights),
+        parameters=sum(tensor.numel() for tensor in weights.values()),
+    )
+    entry.run.journal.append(event)

@@ -1,0 +1,63 @@
+"""torch.compile where it works, and the plain function, with a notice, where it does not."""
+
+import functools
+import importlib.util
+import logging
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+log = logging.getLogger(__name__)
+
+# One graph for each objective, chunk shape and gradient mode; torch's default of 8 is soon reached.
+_GRAPHS_PER_FUNCTION = 64
+
+
+@functools.cache
+def can_compile(device_type: str) -> bool:
+    missing = _missing_tool(device_type)
+    if missing:
+        log.warning("Running uncompiled, which is slower: %s.", missing)
+    return not missing
+
+
+def _missing_tool(device_type: str) -> str | None:
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if not shutil.which(compiler):
+        return f"no C++ compiler was found (install {compiler}, or point CXX at one)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers are missing (install python3-dev)"
+    if device_type == "cuda" and not importlib.util.find_spec("triton"):
+        return "triton is not installed"
+    return None
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+    """`function`, compiled for each shape it meets.
+
+    Shapes stay static because a dynamic kernel is tuned to the first shape seen, and a resumed run could
+    then round differently from an undisturbed one.
+    """
+    if not can_compile(device_type):
+        return function
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_PER_FUNCTION)
+    current = torch.compile(function, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*arguments)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            cause = str(error).strip().splitlines()[0]
+            log.warning("Running uncompiled, which is slower: the compiler failed (%s).", cause)
+            current = function
+            return function(*arguments)
+
+    return call

@@ -1,0 +1,37 @@
+"""What `auto` means on this machine."""
+
+from dataclasses import dataclass
+
+import torch
+
+from duo_scale.errors import UserError
+
+
+def choose_device(requested: str) -> str:
+    if requested == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if requested not in ("cpu", "cuda"):
+        raise UserError(f"unknown device {requested!r}: choose auto, cpu or cuda")
+    if requested == "cuda" and not torch.cuda.is_available():
+        raise UserError("device cuda was asked for, but torch sees no GPU; set the device to auto or cpu")
+    return requested
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """How the arithmetic is done: the type of the matrix products, and what is compiled."""
+
+    dtype: torch.dtype = torch.float32
+    compile_head: bool = False
+    compile_blocks: bool = False
+
+    @classmethod
+    def choose(cls, device: torch.device, precision: str, compile: str) -> "Numerics":
+        on_gpu = device.type == "cuda"
+        if precision == "auto":
+            native = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+            precision = "bfloat16" if native else "float32"
+        if compile == "auto":
+            # On a CPU the blocks are matrix products already, and take half a minute to compile.
+            compile = "all" if on_gpu else "head"
+        return cls(getattr(torch, precision), compile != "none", compile == "all")

@@ -1,0 +1,103 @@
+"""JSON documents that carry their format, its version and their own checksum."""
+
+import hashlib
+import json
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from duo_scale.errors import DamagedError, UserError
+from duo_scale.storage.store import Store
+
+
+def digest(value: Any) -> str:
+    """SHA-256 of a JSON value, however it was laid out."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Part(BaseModel):
+    """A piece of a record."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def _stays_inside(name: str) -> str:
+    if name.startswith("/") or ".." in name.split("/"):
+        raise ValueError("a record may name only objects in its own folder")
+    return name
+
+
+# Records may come from other people, and pruning deletes what they name.
+InnerName = Annotated[str, AfterValidator(_stays_inside)]
+
+
+class Record(Part):
+    FORMAT: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+
+    def encode(self) -> bytes:
+        document = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
+        return json.dumps({**document, "checksum": digest(document)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, content: bytes, url: str) -> Self:
+        try:
+            document = json.loads(content)
+            intact = document.pop("checksum") == digest(document)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise DamagedError(f"{url} is damaged: it does not match its checksum")
+        found, version = document.pop("format", None), document.pop("version", None)
+        if found != cls.FORMAT:
+            raise UserError(f"{url} is a {found} record, where a {cls.FORMAT} was expected")
+        if version != cls.VERSION:
+            raise UserError(
+                f"{url} has version {version} of its format, and this release reads version {cls.VERSION}; "
+                "upgrade duo-scale"
+            )
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            field = ".".join(str(part) for part in error.errors()[0]["loc"])
+            raise UserError(f"this release does not understand {field} in {url}; upgrade duo-scale") from None
+
+    @classmethod
+    def read(cls, store: Store, name: str) -> Self:
+        return cls.decode(store.read(name), store.url_of(name))
+
+    @classmethod
+    def find(cls, store: Store, name: str) -> Self | None:
+        try:
+            return cls.read(store, name)
+        except FileNotFoundError:
+            return None
+
+
+class Blob(Part):
+    """An object that a record vouches for."""
+
+    name: InnerName
+    size: int
+    sha256: str
+
+    @classmethod
+    def write(cls, store: Store, name: str, content: bytes) -> Self:
+        store.write(name, content)
+        return cls(name=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+    def read(self, store: Store) -> bytes:
+        # A second read tells damage on the way from damage at rest.
+        for _ in range(2):
+            try:
+                content = store.read(self.name)
+            except FileNotFoundError:
+                raise DamagedError(f"{store.url_of(self.name)} is missing") from None
+            if hashlib.sha256(content).hexdigest() == self.sha256:
+                return content
+        raise DamagedError(f"{store.url_of(self.name)} is damaged: it does not match its checksum")

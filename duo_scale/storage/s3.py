@@ -1,0 +1,197 @@
+"""A store in S3, or in anything that speaks its protocol, that outwaits an outage."""
+
+import logging
+import os
+import random
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import aiohttp
+import s3fs
+from botocore import exceptions as boto
+
+from duo_scale.errors import StoreError, UserError
+from duo_scale.storage.store import Store
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PATIENCE_VARIABLE = "DUO_SCALE_STORE_PATIENCE"
+_DEFAULT_PATIENCE_SECONDS = 600
+_FIRST_CONTACT_SECONDS = 3
+_LONGEST_PAUSE_SECONDS = 20
+# s3fs uses one PUT below twice this. A killed PUT leaves nothing, where a multipart upload leaves parts.
+_PART_BYTES = 2**30
+
+_TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
+_TRANSIENT_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
+_BROKEN_CONNECTION = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    boto.CredentialRetrievalError,
+    aiohttp.ClientError,
+    ConnectionError,
+    TimeoutError,
+)
+_CREDENTIALS_ADVICE = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (or AWS_PROFILE), and AWS_ENDPOINT_URL"
+
+
+class S3Store(Store):
+    def __init__(self, filesystem: Any, path: str) -> None:
+        self._fs = filesystem
+        self._path = path
+        self.url = f"s3://{path}"
+
+    @classmethod
+    def connect(cls, path: str) -> Self:
+        parts = [part for part in path.split("/") if part]
+        if not parts:
+            raise UserError("an S3 URL needs a bucket, as in s3://BUCKET/PREFIX")
+        filesystem = s3fs.S3FileSystem(
+            use_listings_cache=False,
+            skip_instance_cache=True,
+            config_kwargs={"retries": {"total_max_attempts": 1}, "max_pool_connections": 32},
+        )
+        # Retrying is done here, against one deadline.
+        filesystem.retries = 1
+        filesystem.read_timeout = 120
+        return cls(filesystem, "/".join(parts))
+
+    def child(self, name: str) -> Self:
+        return type(self)(self._fs, self._key(name))
+
+    def _key(self, name: str) -> str:
+        return f"{self._path}/{name}".rstrip("/")
+
+    def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
+        start, end = span or (None, None)
+
+        def get() -> bytes:
+            try:
+                return self._fs.cat_file(self._key(name), start=start, end=end, max_concurrency=1)
+            except OSError as error:
+                if _response(error)[0] == 416:
+                    return b""
+                raise
+
+        return self._call("read", name, get)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._call("write", name, lambda: self._fs.pipe_file(self._key(name), content, chunksize=_PART_BYTES))
+
+    def create(self, name: str, content: bytes) -> bool:
+        attempts = 0
+
+        def put() -> bool:
+            nonlocal attempts
+            attempts += 1
+            try:
+                self._fs.pipe_file(self._key(name), content, mode="create")
+            except OSError as error:
+                if isinstance(error, FileExistsError) or _response(error)[0] == 412:
+                    return False
+                raise
+            return True
+
+        # An earlier attempt may have succeeded and lost only its answer.
+        return self._call("write", name, put) or (attempts > 1 and self.read(name) == content)
+
+    def exists(self, name: str) -> bool:
+        try:
+            self.read(name, (0, 1))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def list(self, folder: str) -> list[str]:
+        try:
+            paths = self._call("list", folder, lambda: self._fs.ls(self._key(folder) + "/", detail=False))
+        except FileNotFoundError:
+            return []
+        names = {path[len(self._key(folder)) :].strip("/") for path in paths}
+        return sorted(name for name in names if name and not name.startswith("."))
+
+    def _objects(self, folder: str) -> dict[str, Any]:
+        return self._call("list", folder, lambda: self._fs.find(self._key(folder), detail=True))
+
+    def size(self, folder: str) -> int:
+        return sum(info["size"] for info in self._objects(folder).values())
+
+    def delete(self, name: str) -> None:
+        for key in self._objects(name):
+            self._call("delete", name, lambda key=key: self._fs.rm_file(key))  # type: ignore[misc]
+
+    def check(self, writable: bool = False) -> None:
+        bucket, _, prefix = self._path.partition("/")
+
+        def list_one() -> None:
+            self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/".lstrip("/"), MaxKeys=1)
+
+        try:
+            self._call("reach", "", list_one, _FIRST_CONTACT_SECONDS)
+        except StoreError as error:
+            raise UserError(f"{error}; check the network and AWS_ENDPOINT_URL") from None
+        if writable:
+            probe = f".{uuid.uuid4().hex}.probe"
+            exclusive = self.create(probe, b"first") and not self.create(probe, b"second")
+            self.delete(probe)
+            if not exclusive:
+                raise UserError(
+                    f"{self.url} ignores conditional writes (If-None-Match), which commit checkpoints; "
+                    "use AWS S3, a MinIO from 2025 or later, or a folder"
+                )
+
+    def _call(self, verb: str, name: str, action: Callable[[], T], patience: float | None = None) -> T:
+        url = f"s3://{self._key(name)}"
+        started, pause = time.monotonic(), 0.1
+        while True:
+            try:
+                return action()
+            except (OSError, boto.BotoCoreError, aiohttp.ClientError) as error:
+                if not _is_transient(error):
+                    raise self._explain(verb, url, error) from None
+                waited = time.monotonic() - started
+                if waited >= (patience or _patience()):
+                    raise StoreError(f"cannot {verb} {url} after trying for {waited:.0f} s: {error}") from None
+                if pause > 1 and not patience:
+                    log.warning("The store %s is not answering; retrying.", self._path.partition("/")[0])
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _explain(self, verb: str, url: str, error: Exception) -> Exception:
+        _, code = _response(error)
+        if code == "NoSuchBucket":
+            return UserError(f"the bucket {self._path.partition('/')[0]} does not exist; create it first")
+        if isinstance(error, FileNotFoundError):
+            return FileNotFoundError(url)
+        if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError | boto.ProfileNotFound):
+            return UserError(f"no credentials were found for {url}; {_CREDENTIALS_ADVICE}")
+        if isinstance(error, PermissionError):
+            # The server's own words can quote the key.
+            return UserError(f"not allowed to {verb} {url} ({code or 'denied'}); {_CREDENTIALS_ADVICE}")
+        if isinstance(error, boto.ParamValidationError) or code == "InvalidBucketName":
+            return UserError(f"{url} does not start with a valid bucket name")
+        return StoreError(f"cannot {verb} {url}: {getattr(error, 'strerror', None) or error}")
+
+
+def _patience() -> float:
+    try:
+        return float(os.environ.get(PATIENCE_VARIABLE, _DEFAULT_PATIENCE_SECONDS))
+    except ValueError:
+        raise UserError(f"{PATIENCE_VARIABLE} must be a number of seconds") from None
+
+
+def _response(error: BaseException) -> tuple[int, str]:
+    """The HTTP status and S3 error code behind one of s3fs's errors."""
+    response = getattr(error.__cause__, "response", None) or {}
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
+
+
+def _is_transient(error: BaseException) -> bool:
+    status, code = _response(error)
+    if status:
+        return status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
+    return isinstance(error, _BROKEN_CONNECTION) or isinstance(error.__cause__, _BROKEN_CONNECTION)

@@ -1,0 +1,86 @@
+"""A folder or an S3 prefix, seen as named objects that appear whole or not at all."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Self
+
+from duo_scale.config.base import without_credentials
+from duo_scale.errors import UserError
+
+ROOT_VARIABLE = "DUO_SCALE_ROOT"
+DEFAULT_ROOT = "duo-store"
+
+
+class Store(ABC):
+    """Reading a missing object raises FileNotFoundError. Other failures raise StoreError or UserError."""
+
+    url: str
+
+    @property
+    def local_path(self) -> Path | None:
+        return None
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+    @abstractmethod
+    def child(self, name: str) -> Self: ...
+
+    @abstractmethod
+    def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
+        """The object, or the bytes of `span` that it has."""
+
+    @abstractmethod
+    def write(self, name: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def create(self, name: str, content: bytes) -> bool:
+        """Write only if the name is free. Of several racing writers, exactly one gets True."""
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def list(self, folder: str) -> list[str]:
+        """The sorted names of the objects and folders directly in `folder`."""
+
+    @abstractmethod
+    def size(self, folder: str) -> int:
+        """The bytes stored under `folder`."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove an object or a whole folder, if it is there."""
+
+    @abstractmethod
+    def check(self, writable: bool = False) -> None:
+        """Fail at once, with the cause, if the store cannot be used."""
+
+
+def open_store(url: str) -> Store:
+    try:
+        without_credentials(url)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    scheme, separator, rest = url.partition("://")
+    if separator and scheme.lower() == "s3":
+        from duo_scale.storage.s3 import S3Store
+
+        return S3Store.connect(rest)
+    if separator and scheme != "file":
+        raise UserError(f"{url} cannot hold a store: use a folder or an s3:// URL")
+    from duo_scale.storage.folder import FolderStore
+
+    return FolderStore(Path(rest if separator else url).expanduser().resolve())
+
+
+def open_root(url: str | os.PathLike[str] | None = None) -> Store:
+    store = open_store(os.fspath(url or os.environ.get(ROOT_VARIABLE) or DEFAULT_ROOT))
+    store.check()
+    return store
+
+
+def locate(root: Store, url: str) -> Store:
+    """The store at `url`. Relative ones lie in the root, so a root can be moved or copied."""
+    return open_store(url) if "://" in url or os.path.isabs(url) else root.child(url)

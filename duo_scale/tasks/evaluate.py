@@ -1,0 +1,62 @@
+"""Scoring a checkpoint on a prepared data set."""
+
+import math
+
+from duo_scale.data.shards import Dataset
+from duo_scale.errors import NonFiniteError, UserError
+from duo_scale.evaluation import counts
+from duo_scale.evaluation.bound import estimate_bound, rows_scored
+from duo_scale.objectives.duo import UniformBound
+from duo_scale.registry.records import BoundResult, DataPin, RunRecord
+from duo_scale.runtime.progress import Progress
+from duo_scale.storage.store import Store
+from duo_scale.tasks.context import Context
+from duo_scale.tasks.networks import load_network
+from duo_scale.tasks.specs import EvaluateTask
+from duo_scale.version import code_version
+
+
+def evaluate(task: EvaluateTask, context: Context) -> None:
+    root, world = context.registry.root, context.world
+    entry, data = context.registry.resolve(task.ref), Dataset.open(root, task.data)
+    network, sha256 = load_network(entry, world.device, context.numerics(task.resources))
+    name = f"evaluate {entry.ref} ({task.settings.protocol})"
+
+    def advance(done: int, total: int) -> None:
+        context.stop_if_asked()
+        context.report(Progress(name, done, total + 1))
+
+    bound, rows_at_once = UniformBound(task.settings.protocol), task.resources.rows_at_once(data.length)
+    score = estimate_bound(network, bound, data, task.settings, rows_at_once, world, advance)
+    if not math.isfinite(score.nll + score.stderr):
+        raise NonFiniteError(f"the bound of {entry.ref} is not finite; try an earlier checkpoint")
+
+    def save() -> None:
+        rows = rows_scored(data, task.settings)
+        result = BoundResult(
+            step=entry.checkpoint.step,
+            weights_sha256=sha256,
+            code_version=code_version(),
+            settings=task.settings,
+            data=DataPin.of(task.data, data),
+            nll=score.nll,
+            stderr=score.stderr,
+            tokens=score.tokens,
+            unigram_nll=_unigram_nll(root, entry.run.record, data, rows),
+            data_entropy=counts.mean_entropy(data, rows),
+        )
+        entry.run.add_result(task.key(entry, data), result)
+
+    world.on_leader(save)
+    context.report(Progress(name, 1, 1, {"nll": f"{score.nll:.4f} ± {score.stderr:.4f}"}))
+
+
+def _unigram_nll(root: Store, record: RunRecord, data: Dataset, rows: int) -> float | None:
+    """None where the training data is gone: a model stays usable without it."""
+    try:
+        train = Dataset.open(root, record.train_data.ref)
+    except UserError:
+        return None
+    if train.fingerprint != record.train_data.fingerprint:
+        return None
+    return counts.unigram_nll(train, data, rows, record.tokenizer.size)

@@ -1,0 +1,25 @@
+"""Networks out of the registry, ready to be run."""
+
+import torch
+
+from duo_scale.models.dit import DiT
+from duo_scale.registry.catalog import Entry
+from duo_scale.registry.records import WeightSet
+from duo_scale.registry.weights import read_weights, weights_sha256
+from duo_scale.runtime.hardware import Numerics
+
+
+def load_network(
+    entry: Entry, device: torch.device, numerics: Numerics, which: WeightSet = "ema"
+) -> tuple[DiT, str]:
+    """The whole network on one device, and the SHA-256 of its weights."""
+    record, weights = entry.run.record, read_weights(entry, which)
+    network = DiT.for_inference(record.recipe.model, record.tokenizer.size, weights, device, numerics)
+    return network, weights_sha256(weights)
+
+
+def entry_sha256(entry: Entry, which: WeightSet = "ema") -> str:
+    finished = entry.finished
+    if finished and which == "ema":
+        return finished.weights_sha256
+    return weights_sha256(read_weights(entry, which))

@@ -1,0 +1,42 @@
+"""The entry point that every backend's workers share."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from duo_scale.registry.catalog import Registry
+from duo_scale.runtime.progress import ProgressSink, ignore_progress
+from duo_scale.runtime.world import World
+from duo_scale.storage.store import open_store
+from duo_scale.tasks.context import Context
+from duo_scale.tasks.evaluate import evaluate
+from duo_scale.tasks.sample import sample
+from duo_scale.tasks.specs import EvaluateTask, Job, SampleTask, Task, TrainTask
+
+
+def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> None:
+    """Called on every worker, once torch's process group (if there is one) is up."""
+    world = World(job.device)
+    context = Context(Registry(open_store(job.root)), world, report if world.is_leader else ignore_progress, should_stop)
+    for task in job.tasks:
+        context.stop_if_asked()
+        run_task(task, context)
+        # FSDP's modules refer to each other, and would hold their memory into the next task.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def run_task(task: Task, context: Context) -> None:
+    if context.world.on_leader(lambda: task.is_done(context.registry)):
+        return
+    match task:
+        case TrainTask():
+            # FSDP and DCP take seconds to import, which a quick `sample` should not pay.
+            from duo_scale.tasks.train import Training
+
+            Training(task, context).run()
+        case EvaluateTask():
+            evaluate(task, context)
+        case SampleTask():
+            sample(task, context)

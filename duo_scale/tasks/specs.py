@@ -1,0 +1,98 @@
+"""Tasks as JSON, and how to tell from the store that one is done."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from duo_scale.config.recipe import Recipe, Resources, Sampling, Scoring
+from duo_scale.data.shards import DataRef, Dataset
+from duo_scale.data.splits import Splits
+from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.registry.records import BoundResult, SampleResult
+from duo_scale.storage.records import Part, digest
+
+
+class TrainTask(Part):
+    """Train a network from scratch or, given a round and its teacher, distil one."""
+
+    kind: Literal["train"] = "train"
+    run: str
+    recipe: Recipe
+    data: Splits
+    round: int | None = None
+    teacher: str | None = None
+    until: int | None = None
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        if self.round is None or self.recipe.distill is None:
+            return 0, self.recipe.train.steps
+        return (self.round - 1) * self.recipe.distill.steps, self.round * self.recipe.distill.steps
+
+    @property
+    def final_ref(self) -> str:
+        return f"{self.run}@{self.steps[1]}"
+
+    def is_done(self, registry: Registry) -> bool:
+        run = registry.find(self.run)
+        if run is None:
+            return False
+        paused = self.until is not None and self.until <= run.step and self.until < run.record.last_step
+        return paused or run.finished is not None
+
+
+def _existing_entry(registry: Registry, ref: str) -> Entry | None:
+    name, _, step = ref.partition("@")
+    run = registry.find(name)
+    saved = run is not None and any(str(checkpoint.step) == step for checkpoint in run.checkpoints)
+    return registry.resolve(ref) if saved else None
+
+
+def _result_key(entry: Entry, *inputs: object) -> str:
+    return f"{entry.checkpoint.step:09d}-{digest([entry.checkpoint.index.sha256, *inputs])[:16]}"
+
+
+class EvaluateTask(Part):
+    kind: Literal["evaluate"] = "evaluate"
+    ref: str  # RUN@STEP
+    data: DataRef
+    settings: Scoring
+    resources: Resources
+
+    def key(self, entry: Entry, data: Dataset) -> str:
+        return _result_key(entry, self.settings.model_dump(mode="json"), data.fingerprint)
+
+    def result(self, registry: Registry) -> BoundResult | None:
+        entry = _existing_entry(registry, self.ref)
+        return entry and entry.run.find_result(BoundResult, self.key(entry, Dataset.open(registry.root, self.data)))
+
+    def is_done(self, registry: Registry) -> bool:
+        return self.result(registry) is not None
+
+
+class SampleTask(Part):
+    kind: Literal["sample"] = "sample"
+    ref: str  # RUN@STEP
+    settings: Sampling
+    resources: Resources
+
+    def key(self, entry: Entry) -> str:
+        return _result_key(entry, self.settings.model_dump(mode="json"))
+
+    def result(self, registry: Registry) -> SampleResult | None:
+        entry = _existing_entry(registry, self.ref)
+        return entry and entry.run.find_result(SampleResult, self.key(entry))
+
+    def is_done(self, registry: Registry) -> bool:
+        return self.result(registry) is not None
+
+
+Task = TrainTask | EvaluateTask | SampleTask
+
+
+class Job(Part):
+    """The tasks that one group of workers runs in turn."""
+
+    root: str
+    device: Literal["cpu", "cuda"]
+    tasks: list[Annotated[Task, Field(discriminator="kind")]]

@@ -1,0 +1,162 @@
+"""Training and distillation: the same loop, with another objective and another start."""
+
+import contextlib
+import logging
+import uuid
+from collections.abc import Iterator
+
+import torch
+
+from duo_scale.config.method import Optimization
+from duo_scale.config.recipe import Scoring
+from duo_scale.data.shards import Dataset
+from duo_scale.data.stream import RowStream
+from duo_scale.diffusion.noise import derive_seed
+from duo_scale.errors import DamagedError, DuoScaleError, NonFiniteError, StoreError, UserError
+from duo_scale.evaluation.bound import estimate_bound
+from duo_scale.models.dit import Denoiser, DiT
+from duo_scale.objectives.base import Objective
+from duo_scale.objectives.dcd import ConsistencyObjective
+from duo_scale.objectives.duo import DuoObjective, UniformBound
+from duo_scale.registry import upkeep
+from duo_scale.registry.catalog import Entry
+from duo_scale.registry.records import Dropped, Launched
+from duo_scale.registry.run import VALIDATION_METRIC
+from duo_scale.registry.weights import finish, read_weights
+from duo_scale.tasks.context import Context
+from duo_scale.tasks.networks import load_network
+from duo_scale.tasks.register import register
+from duo_scale.tasks.specs import TrainTask
+from duo_scale.training import checkpoints
+from duo_scale.training.batches import Share
+from duo_scale.training.board import Board
+from duo_scale.training.checkpoints import Checkpointer
+from duo_scale.training.loop import Loop
+from duo_scale.training.monitor import Monitor
+from duo_scale.training.state import TrainState
+from duo_scale.version import code_version
+
+log = logging.getLogger(__name__)
+
+
+class Training:
+    def __init__(self, task: TrainTask, context: Context) -> None:
+        self._task, self._context, self._recipe, self._world = task, context, task.recipe, context.world
+        self._numerics = context.numerics(task.recipe.resources)
+        self._rows_at_once = task.recipe.resources.rows_at_once(task.recipe.data.length)
+        self._distillation = task.recipe.distill if task.round else None
+        self._settings: Optimization = self._distillation or task.recipe.train
+        # Distillation counts its steps from 0 again, and must not replay the batches of pre-training.
+        self._seed = derive_seed(task.recipe.seed, "distill" if task.round else "train")
+        with self._reopening_a_damaged_round():
+            self._world.on_leader(lambda: register(task, context.registry).name)
+        self._run = context.registry.get(task.run)
+
+    def run(self) -> None:
+        checkpointer = Checkpointer(self._run, self._world, self._launch(), self._prune)
+        state = self._initial_state()
+        if checkpointer.restore(state):
+            log.info("Resuming %s at step %d.", self._run.name, state.step)
+        elif self._run.record.first_step:
+            with self._reopening_a_damaged_round():
+                checkpoints.load(state, self._teacher_entry(), self._world)
+        try:
+            self._advance(state, checkpointer)
+        except NonFiniteError as error:
+            raise NonFiniteError(f"{error}. {self._world.on_leader(self._last_good_checkpoint)}") from None
+        if state.step == self._run.record.last_step:
+            self._world.on_leader(lambda: finish(Entry(self._run, self._run.checkpoints[-1])))
+
+    def _advance(self, state: TrainState, checkpointer: Checkpointer) -> None:
+        world, root, batch = self._world, self._context.registry.root, self._settings.batch
+        data = Dataset.open(root, self._task.data.train)
+        share = Share.of(batch, world.rank, world.size, self._rows_at_once)
+        objective = self._objective(state)
+        board = Board(root, self._run.name, state.step) if world.is_leader else None
+        loop = Loop(
+            state=state,
+            objective=objective,
+            settings=self._settings,
+            cadence=self._recipe.cadence,
+            world=world,
+            monitor=Monitor(self._run, world, batch * data.length, self._context.report, board),
+            checkpointer=checkpointer,
+            validate=lambda: self._validate(state.ema),
+            should_stop=self._context.should_stop,
+        )
+        last_step = self._run.record.last_step
+        with RowStream(data, batch, self._seed, share.lanes, state.step) as stream:
+            batches = (
+                share.split(rows, self._seed, step, world.device) for step, rows in enumerate(stream, state.step)
+            )
+            loop.run(batches, min(last_step, self._task.until or last_step))
+
+    def _launch(self) -> Launched:
+        device = self._world.device
+        return Launched(
+            id=uuid.uuid4().hex,
+            code_version=code_version(),
+            workers=self._world.size,
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            precision=str(self._numerics.dtype).removeprefix("torch."),
+        )
+
+    def _initial_state(self) -> TrainState:
+        # Every worker builds the same whole network, so the start does not depend on their number.
+        torch.default_generator.manual_seed(derive_seed(self._recipe.seed, "weights"))
+        network = DiT(self._recipe.model, self._run.record.tokenizer.size)
+        if self._task.round == 1:
+            network.load_state_dict(read_weights(self._teacher_entry()))
+        network.tune(self._numerics, self._recipe.resources.activation_checkpointing)
+        return TrainState(network, self._settings, self._world, self._numerics.dtype, self._seed)
+
+    def _teacher_entry(self) -> Entry:
+        return self._context.registry.resolve(str(self._run.record.parent))
+
+    def _objective(self, state: TrainState) -> Objective:
+        record = self._run.record
+        if self._distillation is None or record.round is None or record.parent is None:
+            return DuoObjective(self._recipe.objective, record.tokenizer.size)
+        teacher: Denoiser = state.ema
+        if self._distillation.teacher == "frozen":
+            entry = self._teacher_entry()
+            teacher, sha256 = load_network(entry, self._world.device, self._numerics, record.parent.weights)
+            if sha256 != record.parent.weights_sha256:
+                raise UserError(f"{entry.ref} no longer has the weights that {record.name} is pinned to")
+        return ConsistencyObjective(self._distillation, record.round, teacher)
+
+    def _validate(self, model: Denoiser) -> dict[str, float]:
+        """The same rows and noise for every run, whatever its seed, so that runs can be compared."""
+        data = Dataset.open(self._context.registry.root, self._task.data.validation)
+        settings = Scoring(rows=self._recipe.cadence.validation_rows)
+        score = estimate_bound(model, UniformBound(), data, settings, self._rows_at_once, self._world)
+        return {VALIDATION_METRIC: score.nll, "validation_stderr": score.stderr}
+
+    def _prune(self) -> None:
+        cadence = self._recipe.cadence
+        try:
+            for removal in upkeep.removable(self._context.registry, self._run, cadence.keep, cadence.keep_every):
+                upkeep.remove(self._run, removal)
+        except (StoreError, DamagedError, UserError) as error:
+            log.warning("Old checkpoints stay for now: %s.", error)
+
+    def _last_good_checkpoint(self) -> str:
+        if not self._run.checkpoints:
+            return "Nothing was saved; try a lower lr under a new --name"
+        return f"The last good checkpoint is {self._run.name}@{self._run.step}"
+
+    @contextlib.contextmanager
+    def _reopening_a_damaged_round(self) -> Iterator[None]:
+        """A round starts from the previous round's last checkpoint. If that is damaged, it must be redone."""
+        try:
+            yield
+        except DamagedError as error:
+            if self._task.teacher is None or self._task.round == 1:
+                raise
+            self._world.on_leader(lambda: self._drop_if_damaged(self._task.teacher or ""))
+            raise DuoScaleError(f"{error}. Run the command again to redo the end of that round") from None
+
+    def _drop_if_damaged(self, ref: str) -> None:
+        entry = self._context.registry.resolve(ref)
+        if any(upkeep.damage_in_checkpoint(entry)):
+            entry.run.journal.append(Dropped(folder=entry.checkpoint.folder, reason="damaged"))

@@ -1,0 +1,44 @@
+"""How a global batch is divided among workers and micro-batches."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from duo_scale.diffusion.noise import Noise
+from duo_scale.objectives.base import Batch
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's rows of the global batch.
+
+    Every worker runs as many micro-batches, all of one shape. Where the rows do not come out even, the rest
+    is padding with no weight: FSDP stays in step, and nothing is compiled twice.
+    """
+
+    batch: int
+    lanes: range
+    micro_batches: int
+    micro_rows: int
+
+    @classmethod
+    def of(cls, batch: int, rank: int, workers: int, most_rows: int) -> "Share":
+        largest = math.ceil(batch / workers)
+        count = math.ceil(largest / most_rows)
+        lanes = range(rank * batch // workers, (rank + 1) * batch // workers)
+        return cls(batch, lanes, count, math.ceil(largest / count))
+
+    def split(self, rows: np.ndarray, seed: int, step: int, device: torch.device) -> list[Batch]:
+        padded = self.micro_batches * self.micro_rows
+        tokens = torch.zeros(padded, rows.shape[1], dtype=torch.long, pin_memory=device.type == "cuda")
+        tokens[: len(rows)] = torch.from_numpy(rows)
+        tokens = tokens.to(device, non_blocking=True)
+        places = torch.arange(padded, device=device)
+        lanes = (places + self.lanes.start) % self.batch
+        weights = (places < len(rows)).double() / self.batch
+        noise = Noise.for_rows(lanes, seed, "train", step)
+        time = noise.stratified(lanes, self.batch)
+        spans = (slice(start, start + self.micro_rows) for start in range(0, padded, self.micro_rows))
+        return [Batch(tokens[span], time[span], Noise(noise.keys[span]), weights[span], step) for span in spans]

@@ -1,0 +1,101 @@
+"""Turns steps into logged rows, progress and TensorBoard curves, and refuses a non-finite one."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from duo_scale.errors import DuoScaleError, NonFiniteError, SupersededError
+from duo_scale.registry.run import VALIDATION_METRIC, Run
+from duo_scale.runtime.progress import Progress, ProgressSink
+from duo_scale.runtime.world import World
+from duo_scale.training.board import Board
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_REPORTS = 0.25
+
+
+class Monitor:
+    """Steps stay on the device until a row is logged, so most of them need no host sync."""
+
+    def __init__(
+        self,
+        run: Run,
+        world: World,
+        tokens_per_step: int,
+        report: ProgressSink,
+        board: Board | None,
+    ) -> None:
+        self._run, self._world, self._tokens_per_step, self._report = run, world, tokens_per_step, report
+        self._board = board
+        # The store may be slow or away, and training must not wait for a log.
+        self._publisher = ThreadPoolExecutor(1, "publish")
+        self._steps: list[Tensor] = []
+        self._unsaved: list[dict[str, float]] = []
+        self._figures: dict[str, str] = {}
+        self._since = time.monotonic()
+        self._reported = -math.inf
+        self.failure: SupersededError | None = None
+
+    def add_step(self, loss_and_norm: Tensor) -> None:
+        self._steps.append(loss_and_norm)
+
+    def log(self, step: int, settings: dict[str, float], validate: Callable[[], dict[str, float]] | None) -> None:
+        """Make one row of the steps since the last. Every worker must call it."""
+        losses, norms = self._world.total(torch.stack(self._steps)).T
+        rate = len(self._steps) * self._tokens_per_step / (time.monotonic() - self._since)
+        for what, values in (("loss", losses), ("gradient", norms)):
+            if len(bad := (~values.isfinite()).nonzero()):
+                raise self.non_finite(what, step - len(values) + 1 + int(bad[0]))
+        row = {
+            "step": step,
+            "loss": float(losses.mean()),
+            "grad_norm": float(norms.mean()) / self._world.size,
+            "tokens_per_second": rate,
+            **settings,
+            **(validate() if validate else {}),
+        }
+        if not math.isfinite(row.get(VALIDATION_METRIC, 0)):
+            raise self.non_finite("validation bound", step)
+        self._figures |= {"loss": f"{row['loss']:.4g}", "tokens/s": f"{rate:,.0f}"}
+        if VALIDATION_METRIC in row:
+            self._figures["bound"] = f"{row[VALIDATION_METRIC]:.3f}"
+        self._unsaved.append(row)
+        if self._board:
+            self._publisher.submit(self._publish, self._board, row)
+        self._steps, self._since = [], time.monotonic()
+
+    def _publish(self, board: Board, row: dict[str, float]) -> None:
+        try:
+            self._run.journal.refresh()
+            board.add(row)
+        except SupersededError as error:
+            self.failure = error
+        except (DuoScaleError, OSError) as error:
+            log.warning("The TensorBoard log is behind: %s.", error)
+
+    def non_finite(self, what: str, step: int) -> NonFiniteError:
+        return NonFiniteError(f"the {what} of run {self._run.name} is not finite at step {step}")
+
+    def take_rows(self) -> list[dict[str, float]]:
+        """The rows that no checkpoint holds yet."""
+        rows, self._unsaved = self._unsaved, []
+        return rows
+
+    def show(self, step: int, now: bool = False) -> None:
+        if now or time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
+            self._reported = time.monotonic()
+            record = self._run.record
+            task = f"{'distill' if record.parent else 'train'} {record.name}"
+            figures = {"step": f"{step}/{record.last_step}", **self._figures}
+            self._report(Progress(task, step - record.first_step, record.last_step - record.first_step, figures))
+
+    def close(self) -> None:
+        self._publisher.shutdown()
+        if self._board:
+            self._board.close()

@@ -1,0 +1,116 @@
+"""Everything that a step changes: the weights, their average and the optimiser."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from duo_scale.config.method import Optimization
+from duo_scale.diffusion.noise import derive_seed
+from duo_scale.models.dit import DiT
+from duo_scale.objectives.base import Batch, Objective
+from duo_scale.runtime.world import World
+from duo_scale.training.sharding import build_mesh, reshard, shard
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def learning_rate(settings: Optimization, step: int) -> float:
+    """For the update that follows `step` finished ones."""
+    return settings.lr * min(1.0, (step + 1) / max(1, settings.warmup))
+
+
+def ema_decay(settings: Optimization, update: int) -> float:
+    return min(settings.ema, (1 + update) / (10 + update))
+
+
+def _local(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    with torch.no_grad():
+        return [cast(DTensor, tensor).to_local() for tensor in tensors]
+
+
+class TrainState:
+    """The average is a sharded network of its own, so it can be validated, or teach, as it stands."""
+
+    def __init__(
+        self, network: DiT, settings: Optimization, world: World, dtype: torch.dtype, seed: int
+    ) -> None:
+        self.step = 0
+        self.model, self.ema = network.train(), copy.deepcopy(network).eval().requires_grad_(False)
+        self._settings, self._world, self._seed = settings, world, seed
+        mesh = build_mesh(world.device.type, world.hosts)
+        self._fsdp = shard(self.model, mesh, dtype)
+        shard(self.ema, mesh, dtype)
+        self._shard_group = mesh.get_group("shard")
+        self._weights, self._averages = dict(self.model.named_parameters()), dict(self.ema.named_parameters())
+        self._local_weights = _local(self._weights.values())
+        self._local_averages = _local(self._averages.values())
+        self._moments = {
+            moment: {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
+            for moment in _MOMENTS
+        }
+        # AdamW is element-wise, so it can work on plain shards and skip DTensor's dispatch on every step.
+        self._optimizer = torch.optim.AdamW(
+            self._local_weights, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+        )
+        for name, weight in zip(self._weights, self._local_weights, strict=True):
+            moments = {moment: _local([self._moments[moment][name]])[0] for moment in _MOMENTS}
+            self._optimizer.state[weight] = {"step": torch.zeros((), device=world.device), **moments}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint holds. Loading into these in place, then `resume_at`, restores the state."""
+        groups = {"model": self._weights, "ema": self._averages, **self._moments}
+        return {f"{group}.{name}": each.detach() for group, named in groups.items() for name, each in named.items()}
+
+    def resume_at(self, step: int) -> None:
+        self.step = step
+        for state in self._optimizer.state.values():
+            state["step"].fill_(step)
+
+    def is_finite(self) -> bool:
+        local = torch.stack([weight.isfinite().all() for weight in self._local_weights]).all()
+        return all(self._world.gather(bool(local)))
+
+    def update(self, objective: Objective, batches: Sequence[Batch]) -> Tensor:
+        """One optimiser step. Returns this worker's share of the loss and the gradient's norm, on device."""
+        loss = self._accumulate_gradients(objective, batches)
+        gradients = _local(weight.grad for weight in self._weights.values())
+        norm = self._clip(gradients)
+        for weight, gradient in zip(self._local_weights, gradients, strict=True):
+            weight.grad = gradient
+        self._optimizer.param_groups[0]["lr"] = learning_rate(self._settings, self.step)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.model.zero_grad()
+        self.step += 1
+        reshard(self.ema)
+        torch._foreach_lerp_(self._local_averages, self._local_weights, 1 - ema_decay(self._settings, self.step))
+        return torch.stack([loss, norm.to(loss.dtype)])
+
+    def _accumulate_gradients(self, objective: Objective, batches: Sequence[Batch]) -> Tensor:
+        losses = []
+        for number, batch in enumerate(batches):
+            is_last = number == len(batches) - 1
+            self._fsdp.set_requires_gradient_sync(is_last)
+            self._fsdp.set_reshard_after_backward(is_last)
+            self._seed_dropout(number)
+            loss, _ = objective.loss(self.model, batch)
+            # FSDP averages over workers, and the rows' weights already add up to one.
+            (loss * self._world.size).backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def _seed_dropout(self, micro_batch: int) -> None:
+        device = self._world.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(derive_seed(self._seed, "dropout", self.step, self._world.rank, micro_batch))
+
+    def _clip(self, gradients: list[Tensor]) -> Tensor:
+        squared = torch.nn.utils.get_total_norm(gradients, foreach=True).square()
+        torch.distributed.all_reduce(squared, group=self._shard_group)
+        norm = squared.sqrt()
+        torch._foreach_mul_(gradients, (self._settings.clip / (norm + 1e-6)).clamp(max=1))
+        return norm
