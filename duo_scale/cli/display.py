@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress as Bars, TaskID, TextColumn
+from rich.progress import BarColumn, TaskID, TextColumn
+from rich.progress import Progress as Bars
 from rich.table import Column
 
 from duo_scale.runtime.progress import Progress, ProgressSink
@@ -37,7 +38,9 @@ class _Clock:
 class _Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._console = Console(stderr=True, force_terminal=sys.stderr.isatty(), markup=False, highlight=False)
+        self._console = Console(
+            stderr=True, force_terminal=sys.stderr.isatty(), markup=False, highlight=False
+        )
         self._clocks: dict[str, _Clock] = {}
         self._shown: dict[str, TaskID] = {}
         self._bars = Bars(
@@ -69,7 +72,9 @@ class _Display(logging.Handler):
             self._bars.start()
             if progress.task not in self._shown:
                 self._shown[progress.task] = self._bars.add_task(progress.task, text="")
-            self._bars.update(self._shown[progress.task], completed=progress.done, total=progress.total, text=text)
+            self._bars.update(
+                self._shown[progress.task], completed=progress.done, total=progress.total, text=text
+            )
         elif time.monotonic() - clock.printed >= _SECONDS_BETWEEN_LINES:
             clock.printed = time.monotonic()
             self._say(f"{progress.task}: {progress.done / progress.total:.0%}  {text}".strip())

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from duo_scale.config.recipe import Resources
 
 # One worker runs in this process unless --on says otherwise.
-On = Annotated[o.Backend | None, Option(help="Where workers run.", show_default="ray; one worker runs in place")]
+On = Annotated[
+    o.Backend | None, Option(help="Where workers run.", show_default="ray; one worker runs in place")
+]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="resources.KEY=VALUE", help="Repeatable.")]
 Seed = Annotated[int, Option(min=0, help="Decides the noise.")]
 
@@ -39,9 +41,12 @@ def _resources(overrides: list[str] | None, workers: int | None) -> "Resources":
 def evaluate(
     ref: o.Ref,
     data: Annotated[
-        str | None, Option(metavar="URL", help="Text or a prepared data set.", show_default="the run's held-out data")
+        str | None,
+        Option(metavar="URL", help="Text or a prepared data set.", show_default="the run's held-out data"),
     ] = None,
-    protocol: Annotated[Protocol, Option(help="paper leaves out both ends of time; strict is a true bound.")] = Protocol.paper,
+    protocol: Annotated[
+        Protocol, Option(help="paper leaves out both ends of time; strict is a true bound.")
+    ] = Protocol.paper,
     draws: Annotated[int, Option(min=1, help="Noise draws a row. More make the standard error smaller.")] = 1,
     rows: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
     seed: Seed = 0,
@@ -65,7 +70,10 @@ def evaluate(
         pipeline = o.open_pipeline(root, on, report)
         entry = pipeline.registry.resolve(ref)
         result = pipeline.evaluate(entry, sources, settings, resources)
-    ppl, figures = perplexity(result.nll), result.model_dump(include={"nll", "stderr", "tokens", "unigram_nll"})
+    ppl, figures = (
+        perplexity(result.nll),
+        result.model_dump(include={"nll", "stderr", "tokens", "unigram_nll"}),
+    )
     o.emit(
         as_json,
         {"ref": entry.ref, "protocol": protocol.value, **figures, "ppl": ppl},
@@ -80,8 +88,12 @@ def sample(
     count: Annotated[int, Option(min=1, help="How many samples.")] = 1,
     prompt: Annotated[str, Option(help="Text that every sample begins with.")] = "",
     seed: Seed = 0,
-    top_p: Annotated[float, Option(help="Keep only the likeliest tokens that hold this much of the mass.")] = 1.0,
-    greedy_tail: Annotated[bool, Option("--greedy-tail", help="Take the likeliest tokens in the last call.")] = False,
+    top_p: Annotated[
+        float, Option(help="Keep only the likeliest tokens that hold this much of the mass.")
+    ] = 1.0,
+    greedy_tail: Annotated[
+        bool, Option("--greedy-tail", help="Take the likeliest tokens in the last call.")
+    ] = False,
     root: o.Root = None,
     on: On = None,
     workers: o.Workers = None,

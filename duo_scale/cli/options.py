@@ -22,15 +22,24 @@ class Backend(StrEnum):
     local = "local"
 
 
-RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A packaged recipe, such as demo, or a YAML file.")]
+RecipeName = Annotated[
+    str, Argument(metavar="RECIPE", help="A packaged recipe, such as demo, or a YAML file.")
+]
 Ref = Annotated[str, Argument(metavar="REF", help="RUN, RUN@STEP or RUN@best.")]
 Root = Annotated[
     str | None,
-    Option(envvar="DUO_SCALE_ROOT", metavar="URL", help="The folder or s3:// URL that holds everything.", show_default="duo-store"),
+    Option(
+        envvar="DUO_SCALE_ROOT",
+        metavar="URL",
+        help="The folder or s3:// URL that holds everything.",
+        show_default="duo-store",
+    ),
 ]
 On = Annotated[Backend | None, Option(help="Where workers run.", show_default="ray")]
 Workers = Annotated[int | None, Option(min=1, help="How many workers.", show_default="one a GPU")]
-Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Name = Annotated[str | None, Option(metavar="RUN", help="The run's name.", show_default="the recipe's")]
 DataPath = Annotated[

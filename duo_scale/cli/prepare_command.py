@@ -17,15 +17,23 @@ def prepare(
         list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, URLs or hub:ORG/NAME.")
     ],
     out: Annotated[str, Option(metavar="URL", help="The folder or s3:// URL to write to.")],
-    tokenizer: Annotated[str, Option(metavar="NAME", help="A Hugging Face name or folder, a tokenizer.json, or bpe:N.")],
+    tokenizer: Annotated[
+        str, Option(metavar="NAME", help="A Hugging Face name or folder, a tokenizer.json, or bpe:N.")
+    ],
     length: Annotated[int, Option(min=3, help="Tokens in a row, with its BOS and EOS.")],
-    eos: Annotated[bool, Option(help="Put an EOS after each document. Zero-shot evaluation does not.")] = True,
+    eos: Annotated[
+        bool, Option(help="Put an EOS after each document. Zero-shot evaluation does not.")
+    ] = True,
     format: Annotated[str | None, _reading("text, json, jsonl, csv, tsv or parquet.")] = None,
-    column: Annotated[list[str] | None, _reading("The field with the text, by name or number. Repeatable.")] = None,
+    column: Annotated[
+        list[str] | None, _reading("The field with the text, by name or number. Repeatable.")
+    ] = None,
     encoding: Annotated[str | None, _reading("For files that are not Unicode, such as cp1252.")] = None,
     delimiter: Annotated[str | None, _reading("What separates a table's columns.")] = None,
     header: Annotated[bool | None, _reading("Whether a table's first row names its columns.")] = None,
-    documents: Annotated[str | None, _reading("A document of plain text: line (default), paragraph or file.")] = None,
+    documents: Annotated[
+        str | None, _reading("A document of plain text: line (default), paragraph or file.")
+    ] = None,
     member: Annotated[str | None, _reading("A glob for the files to read inside a zip.")] = None,
     strip: Annotated[bool | None, _reading("Remove white space around each document.", "--strip")] = None,
     detokenizer: Annotated[str | None, _reading("wikitext, ptb, lm1b, lambada or scientific-papers.")] = None,
@@ -65,9 +73,13 @@ def prepare(
         plan = data.Preparation(text, length, *data.named_tokenizer(tokenizer), eos_between_documents=eos)
         store = open_store(out)
         store.check(writable=True)
-        manifest = data.prepare(plan, store, tokenizing_pool(on.value if on else None, workers), report).manifest
+        manifest = data.prepare(
+            plan, store, tokenizing_pool(on.value if on else None, workers), report
+        ).manifest
     tokens = manifest.rows * manifest.length
-    counts = manifest.model_dump(include={"documents", "rows", "fingerprint", "dropped_tokens", "blank_documents"})
+    counts = manifest.model_dump(
+        include={"documents", "rows", "fingerprint", "dropped_tokens", "blank_documents"}
+    )
     o.emit(
         as_json,
         {"url": store.url, "tokens": tokens, **counts},

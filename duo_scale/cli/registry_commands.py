@@ -19,7 +19,9 @@ def _summaries(root: str | None, names: list[str] | None) -> tuple[list[dict[str
 
     with display():
         registry = o.open_registry(root)
-        return [summarize_run(run) for run in registry.runs(names)], f"There are no runs in {registry.root.url}."
+        return [
+            summarize_run(run) for run in registry.runs(names)
+        ], f"There are no runs in {registry.root.url}."
 
 
 def _figure(value: float | None) -> str:
@@ -40,7 +42,11 @@ def status(runs: Runs = None, root: o.Root = None, as_json: o.Json = False) -> N
         )
         for each in summaries
     ]
-    o.emit(as_json, summaries, o.table(("run", "state", "step", "loss", "bound", "updated"), rows) if rows else empty)
+    o.emit(
+        as_json,
+        summaries,
+        o.table(("run", "state", "step", "loss", "bound", "updated"), rows) if rows else empty,
+    )
 
 
 @registry_app.command("list")
@@ -48,7 +54,12 @@ def list_runs(runs: Runs = None, root: o.Root = None, as_json: o.Json = False) -
     """List the runs and their checkpoints."""
     summaries, empty = _summaries(root, runs)
     rows = [
-        (each["run"], each["parent"] or "-", each["best_step"] or "-", " ".join(map(str, each["checkpoints"])))
+        (
+            each["run"],
+            each["parent"] or "-",
+            each["best_step"] or "-",
+            " ".join(map(str, each["checkpoints"])),
+        )
         for each in summaries
     ]
     o.emit(as_json, summaries, o.table(("run", "teacher", "best", "checkpoints"), rows) if rows else empty)
@@ -82,7 +93,9 @@ def _lineage_text(lineage: list[dict[str, Any]]) -> str:
             if older is None or older[key]["fingerprint"] != each[key]["fingerprint"]:
                 data = each[key]
                 sources = ", ".join(data["sources"])
-                facts[label] = f"{data['fingerprint'][:12]}  {data['rows']:,} rows of {sources}  {data['url']}"
+                facts[label] = (
+                    f"{data['fingerprint'][:12]}  {data['rows']:,} rows of {sources}  {data['url']}"
+                )
         if older is None:
             tokenizer = each["tokenizer"]
             facts["tokenizer"] = f"{tokenizer['name']}, {tokenizer['size']} tokens  {tokenizer['url']}"
@@ -99,7 +112,9 @@ def verify(runs: Runs = None, root: o.Root = None, as_json: o.Json = False) -> N
         registry = o.open_registry(root)
         names = runs or registry.names()
         damage = find_damage(registry, names, report)
-    o.emit(as_json, {"runs": names, "damage": damage}, "\n".join(damage) or f"No damage in {len(names)} run(s).")
+    o.emit(
+        as_json, {"runs": names, "damage": damage}, "\n".join(damage) or f"No damage in {len(names)} run(s)."
+    )
     raise typer.Exit(1 if damage else 0)
 
 
@@ -124,7 +139,9 @@ def prune(
                 size = run.store.size(removal.folder)
                 if not dry_run:
                     upkeep.remove(run, removal)
-                removed.append({"ref": f"{run.name}@{removal.step}", "committed": removal.committed, "bytes": size})
+                removed.append(
+                    {"ref": f"{run.name}@{removal.step}", "committed": removal.committed, "bytes": size}
+                )
     verb = "Would remove" if dry_run else "Removed"
     lines = [
         f"{verb} {each['ref']}{'' if each['committed'] else ' (unusable)'}, {each['bytes'] / 1e6:,.1f} MB"

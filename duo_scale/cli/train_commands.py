@@ -72,7 +72,8 @@ def distill(
     teacher: Annotated[str, Option(metavar="REF", help="The checkpoint to distil.")],
     data: Annotated[str | None, Option(metavar="URL", help="Distil on this text.")] = None,
     name: Annotated[
-        str | None, Option(metavar="RUN", help="Rounds are named RUN-dcd1 and on.", show_default="the teacher's")
+        str | None,
+        Option(metavar="RUN", help="Rounds are named RUN-dcd1 and on.", show_default="the teacher's"),
     ] = None,
     until: o.Until = None,
     root: o.Root = None,

@@ -64,7 +64,7 @@ class ProcessPool:
             yield lambda documents: executor.submit(_encode, documents)
         except BrokenProcessPool:
             raise DuoScaleError(
-                "a tokenizer process died, perhaps for lack of memory; run again with fewer --workers to go on"
+                "a tokenizer process died, perhaps for lack of memory; go on with fewer --workers"
             ) from None
         finally:
             executor.shutdown(cancel_futures=True)

@@ -22,7 +22,7 @@ class Bookmark(Record):
 
     tokenizer: str
     rows_per_shard: int
-    shards: list[Blob] = []
+    shards: tuple[Blob, ...] = ()
     fingerprint: str = ""
     # Go on from this document, leaving out this many tokens, which are packed already.
     document: int = 0
@@ -73,7 +73,7 @@ class Packer:
                 bookmark = Bookmark(
                     tokenizer=self._tokenizer_fingerprint,
                     rows_per_shard=self.rows_per_shard,
-                    shards=self.shards,
+                    shards=tuple(self.shards),
                     fingerprint=self.fingerprint,
                     document=self.documents,
                     packed_tokens=position,

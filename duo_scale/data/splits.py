@@ -83,7 +83,9 @@ def plan_splits(data: Data, root: Store) -> tuple[PlannedData, PlannedData]:
     return train, PlannedData.in_root(validation)
 
 
-def make_splits(planned: tuple[PlannedData, PlannedData], root: Store, pool: Pool, report: ProgressSink) -> None:
+def make_splits(
+    planned: tuple[PlannedData, PlannedData], root: Store, pool: Pool, report: ProgressSink
+) -> None:
     train, validation = (each.make(root, pool, report) for each in planned)
     require_same_tokenizer(validation, train.manifest.tokenizer, "the training data")
 

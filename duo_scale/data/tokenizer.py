@@ -70,7 +70,12 @@ class Tokenizer:
     def save(self, store: Store, name: str) -> TokenizerInfo:
         file = Blob.write(store, name, self.definition.encode())
         return TokenizerInfo(
-            name=self.name, size=self.size, bos=self.bos, eos=self.eos, fingerprint=self.fingerprint, file=file
+            name=self.name,
+            size=self.size,
+            bos=self.bos,
+            eos=self.eos,
+            fingerprint=self.fingerprint,
+            file=file,
         )
 
     @classmethod
@@ -93,7 +98,9 @@ def signature(name: str) -> Any:
     if not os.path.exists(path):
         return name
     files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return [str(path.resolve())] + [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return [str(path.resolve())] + [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files
+    ]
 
 
 def train_bpe(name: str, texts: Iterable[str]) -> Tokenizer:
@@ -145,7 +152,9 @@ def _from_file(url: str) -> tuple[Any, int, int]:
         bos, eos = (backend.token_to_id(token) for token in frame)
         if bos is not None and eos is not None:
             return backend, bos, eos
-    raise ValueError("it has no recognisable end-of-text token; give the folder with its tokenizer_config.json")
+    raise ValueError(
+        "it has no recognisable end-of-text token; give the folder with its tokenizer_config.json"
+    )
 
 
 def _from_transformers(name: str) -> tuple[Any, int, int]:

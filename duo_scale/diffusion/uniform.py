@@ -20,7 +20,9 @@ def corrupt(clean: Tensor, alpha: Tensor, vocabulary: int, noise: Noise) -> Tens
 def _pick(values: Tensor, ids: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         # A mask fuses with its neighbours, where the gradient of a gather is a K-wide tensor of its own.
-        return torch.where(torch.arange(values.shape[-1], device=ids.device) == ids[:, None], values, 0).sum(-1)
+        return torch.where(torch.arange(values.shape[-1], device=ids.device) == ids[:, None], values, 0).sum(
+            -1
+        )
     return values.gather(-1, ids[:, None])[:, 0]
 
 

@@ -68,7 +68,9 @@ def estimate_bound(
     strata = torch.from_numpy(permutation(count, settings.seed, 2))
     size = min(rows_at_once, count)
     # All workers make as many calls, of one shape. What lies beyond the end repeats the last draw.
-    starts = range(world.rank * size, math.ceil(count / (size * world.size)) * size * world.size, size * world.size)
+    starts = range(
+        world.rank * size, math.ceil(count / (size * world.size)) * size * world.size, size * world.size
+    )
     chunks = [torch.arange(start, start + size).clamp(max=count - 1) for start in starts]
     losses = torch.zeros(starts.stop, dtype=torch.float64, device=world.device)
     for start, items, tokens in zip(starts, chunks, _read_ahead(data, chunks, draws), strict=True):

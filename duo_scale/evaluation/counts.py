@@ -26,7 +26,9 @@ def _spread(pieces: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def mean_entropy(data: Rows, rows: int) -> float:
-    return float(np.concatenate([entropies(data.read(*piece)) for piece in _spread(_pieces(data, rows))]).mean())
+    return float(
+        np.concatenate([entropies(data.read(*piece)) for piece in _spread(_pieces(data, rows))]).mean()
+    )
 
 
 def unigram_nll(train: Rows, held_out: Rows, rows: int, vocabulary: int) -> float:

@@ -28,7 +28,9 @@ class Launcher:
     workers: int
 
     @classmethod
-    def choose(cls, backend: Backend | None, resources: Resources, cpu_workers: int = _CPU_WORKERS) -> "Launcher":
+    def choose(
+        cls, backend: Backend | None, resources: Resources, cpu_workers: int = _CPU_WORKERS
+    ) -> "Launcher":
         """One worker a GPU unless told otherwise. Refuses what this machine cannot give."""
         device = cast(Literal["cpu", "cuda"], choose_device(resources.device))
         gpus = torch.cuda.device_count() if device == "cuda" else 0
@@ -47,7 +49,9 @@ class Launcher:
         if torchrun_rank() is not None or (self.workers == 1 and not trains and self.backend != "ray"):
             run_in_process(job, report)
             return
-        workers = f"{self.workers} {'GPU' if self.device == 'cuda' else 'CPU'} worker{'s' * (self.workers > 1)}"
+        workers = (
+            f"{self.workers} {'GPU' if self.device == 'cuda' else 'CPU'} worker{'s' * (self.workers > 1)}"
+        )
         if self.backend == "local":
             from duo_scale.launch.local import run_locally
 

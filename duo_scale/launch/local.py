@@ -49,8 +49,8 @@ def run_locally(job: Job, workers: int, report: ProgressSink) -> None:
     killed = next((process for process in failed if (process.exitcode or 0) < 0), None)
     if killed:
         raise DuoScaleError(
-            f"{killed.name} was killed by {signal.Signals(-(killed.exitcode or 0)).name}, perhaps for lack of "
-            "memory; run the command again to go on from the last checkpoint"
+            f"{killed.name} was killed by {signal.Signals(-(killed.exitcode or 0)).name}, perhaps for lack "
+            "of memory; run the command again to go on from the last checkpoint"
         )
     if failed:
         raise inbox.cause() or DuoScaleError(f"{failed[0].name} exited with status {failed[0].exitcode}")
@@ -66,7 +66,9 @@ def _interrupts_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _supervise(processes: dict[Connection, BaseProcess], inbox: Inbox, stop: threading.Event) -> list[BaseProcess]:
+def _supervise(
+    processes: dict[Connection, BaseProcess], inbox: Inbox, stop: threading.Event
+) -> list[BaseProcess]:
     """Relays messages until the workers end, and returns those that failed."""
     running, failed, deadline, told = dict(processes), [], float("inf"), False
     while running and time.monotonic() < deadline:

@@ -13,7 +13,9 @@ def join_through_file(path: str, rank: int, workers: int, device_type: str) -> N
     """torch's usual rendezvous, over TCP, listens on every interface."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    join_process_group(device_type, store=torch.distributed.FileStore(path, workers), rank=rank, world_size=workers)
+    join_process_group(
+        device_type, store=torch.distributed.FileStore(path, workers), rank=rank, world_size=workers
+    )
 
 
 def threads_each(workers: int) -> int:

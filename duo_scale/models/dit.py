@@ -138,7 +138,12 @@ class DiT(nn.Module):
 
     @classmethod
     def for_inference(
-        cls, shape: Network, vocabulary: int, weights: dict[str, Tensor], device: torch.device, numerics: Numerics
+        cls,
+        shape: Network,
+        vocabulary: int,
+        weights: dict[str, Tensor],
+        device: torch.device,
+        numerics: Numerics,
     ) -> "DiT":
         with torch.device("meta"):
             network = cls(shape, vocabulary)

@@ -50,7 +50,7 @@ class Logits:
     def row_losses(
         self, token_loss: TokenLoss, *arguments: "Tensor | Logits", row_weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Σ row_weights · (a row's mean loss), which has a gradient, and each row's mean loss, which has none.
+        """The weighted sum of the rows' mean losses, and those means. Only the sum has a gradient.
 
         `token_loss` gets a chunk's logits and then the same tokens of each argument. An argument has one
         value a token or one a row, or is another network's Logits.

@@ -24,7 +24,10 @@ def reproduction(recipe: Recipe, data: Splits) -> list[Task]:
     plan, resources = recipe.evaluate, recipe.resources
     bounds = [
         EvaluateTask(ref=base.final_ref, data=data.validation, settings=settings, resources=resources)
-        for settings in (Scoring(protocol="paper", draws=plan.draws), Scoring(protocol="strict", draws=plan.draws))
+        for settings in (
+            Scoring(protocol="paper", draws=plan.draws),
+            Scoring(protocol="strict", draws=plan.draws),
+        )
     ]
     samples = [
         SampleTask(ref=run.final_ref, settings=Sampling(steps=steps, count=plan.samples), resources=resources)

@@ -45,7 +45,9 @@ class Pipeline:
 
     def distill(self, recipe: Recipe, teacher: Entry, until: int | None = None) -> Entry:
         if recipe.distill is None:
-            raise UserError("the recipe has no distill section; add one, or pass --set 'distill={}' for the paper's")
+            raise UserError(
+                "the recipe has no distill section; add one, or pass --set 'distill={}' for the paper's"
+            )
         # A student is a copy of its teacher, whatever network the recipe describes.
         recipe = recipe.model_copy(update={"model": teacher.run.record.recipe.model})
         launcher = self._begin(recipe, _rounds(recipe))
@@ -55,7 +57,9 @@ class Pipeline:
         self._train(tasks, launcher)
         return self.registry.resolve(tasks[-1].run)
 
-    def evaluate(self, entry: Entry, sources: list[Source], settings: Scoring, resources: Resources) -> BoundResult:
+    def evaluate(
+        self, entry: Entry, sources: list[Source], settings: Scoring, resources: Resources
+    ) -> BoundResult:
         launcher = Launcher.choose(self.backend, resources, cpu_workers=1)
         data = self._evaluation_data(entry, sources)
         require_same_tokenizer(Dataset.open(self.registry.root, data), entry.run.record.tokenizer, entry.ref)
@@ -104,7 +108,10 @@ class Pipeline:
         if prepared := find_prepared(sources):
             return DataRef(url=prepared.store.url)
         preparation = Preparation(
-            Text(sources), record.recipe.data.length, record.tokenizer.file.sha256, lambda _: entry.run.tokenizer()
+            Text(sources),
+            record.recipe.data.length,
+            record.tokenizer.file.sha256,
+            lambda _: entry.run.tokenizer(),
         )
         planned = PlannedData.in_root(preparation)
         self._wait_for_leader([planned])
@@ -112,7 +119,7 @@ class Pipeline:
         return planned.ref
 
     def _wait_for_leader(self, planned: Sequence[PlannedData]) -> None:
-        """Under torchrun every worker runs the whole command. One prepares; torchrun ends the rest if it fails."""
+        """Under torchrun every worker runs the whole command, and only the first prepares."""
         while torchrun_rank() and not all(each.is_ready(self.registry.root) for each in planned):
             time.sleep(1)
 

@@ -81,7 +81,9 @@ def _damage_in_run(registry: Registry, run: Run) -> Iterator[str]:
         for key in run.result_keys(kind):
             yield from _fault(run.find_result, kind, key)
     if run.record.parent:
-        yield from (f"the teacher of {run.name}: {f}" for f in _fault(registry.resolve, str(run.record.parent)))
+        yield from (
+            f"the teacher of {run.name}: {f}" for f in _fault(registry.resolve, str(run.record.parent))
+        )
 
 
 def damage_in_checkpoint(entry: Entry) -> Iterator[str]:

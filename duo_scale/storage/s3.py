@@ -36,7 +36,9 @@ _BROKEN_CONNECTION = (
     ConnectionError,
     TimeoutError,
 )
-_CREDENTIALS_ADVICE = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (or AWS_PROFILE), and AWS_ENDPOINT_URL"
+_CREDENTIALS_ADVICE = (
+    "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (or AWS_PROFILE), and AWS_ENDPOINT_URL"
+)
 
 
 class S3Store(Store):
@@ -155,7 +157,9 @@ class S3Store(Store):
                     raise self._explain(verb, url, error) from None
                 waited = time.monotonic() - started
                 if waited >= (patience or _patience()):
-                    raise StoreError(f"cannot {verb} {url} after trying for {waited:.0f} s: {error}") from None
+                    raise StoreError(
+                        f"cannot {verb} {url} after trying for {waited:.0f} s: {error}"
+                    ) from None
                 if pause > 1 and not patience:
                     log.warning("The store %s is not answering; retrying.", self._path.partition("/")[0])
             time.sleep(pause * random.uniform(0.5, 1))
@@ -187,7 +191,9 @@ def _patience() -> float:
 def _response(error: BaseException) -> tuple[int, str]:
     """The HTTP status and S3 error code behind one of s3fs's errors."""
     response = getattr(error.__cause__, "response", None) or {}
-    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get(
+        "Code", ""
+    )
 
 
 def _is_transient(error: BaseException) -> bool:

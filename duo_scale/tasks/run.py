@@ -18,7 +18,9 @@ from duo_scale.tasks.specs import EvaluateTask, Job, SampleTask, Task, TrainTask
 def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> None:
     """Called on every worker, once torch's process group (if there is one) is up."""
     world = World(job.device)
-    context = Context(Registry(open_store(job.root)), world, report if world.is_leader else ignore_progress, should_stop)
+    context = Context(
+        Registry(open_store(job.root)), world, report if world.is_leader else ignore_progress, should_stop
+    )
     for task in job.tasks:
         context.stop_if_asked()
         run_task(task, context)

@@ -42,8 +42,10 @@ def draw(
     world: World,
     advance: Callable[[int, int], None] = lambda done, total: None,
 ) -> np.ndarray:
-    """Tokens [count, length] on every worker. Batches are dealt out whole, so their number changes nothing."""
-    prefix = torch.tensor(prompt_tokens(settings.prompt, tokenizer, length), dtype=torch.long, device=world.device)
+    """Tokens [count, length] on every worker. Batches are dealt out whole, whatever the workers."""
+    prefix = torch.tensor(
+        prompt_tokens(settings.prompt, tokenizer, length), dtype=torch.long, device=world.device
+    )
     size = min(rows_at_once, settings.count)
     turns = math.ceil(settings.count / (size * world.size))
     calls, total = itertools.count(1), turns * ancestral.network_calls(settings.steps)

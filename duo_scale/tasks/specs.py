@@ -64,7 +64,9 @@ class EvaluateTask(Part):
 
     def result(self, registry: Registry) -> BoundResult | None:
         entry = _existing_entry(registry, self.ref)
-        return entry and entry.run.find_result(BoundResult, self.key(entry, Dataset.open(registry.root, self.data)))
+        return entry and entry.run.find_result(
+            BoundResult, self.key(entry, Dataset.open(registry.root, self.data))
+        )
 
     def is_done(self, registry: Registry) -> bool:
         return self.result(registry) is not None

@@ -87,7 +87,8 @@ class Training:
         last_step = self._run.record.last_step
         with RowStream(data, batch, self._seed, share.lanes, state.step) as stream:
             batches = (
-                share.split(rows, self._seed, step, world.device) for step, rows in enumerate(stream, state.step)
+                share.split(rows, self._seed, step, world.device)
+                for step, rows in enumerate(stream, state.step)
             )
             loop.run(batches, min(last_step, self._task.until or last_step))
 
@@ -135,7 +136,9 @@ class Training:
     def _prune(self) -> None:
         cadence = self._recipe.cadence
         try:
-            for removal in upkeep.removable(self._context.registry, self._run, cadence.keep, cadence.keep_every):
+            for removal in upkeep.removable(
+                self._context.registry, self._run, cadence.keep, cadence.keep_every
+            ):
                 upkeep.remove(self._run, removal)
         except (StoreError, DamagedError, UserError) as error:
             log.warning("Old checkpoints stay for now: %s.", error)

@@ -41,4 +41,6 @@ class Share:
         noise = Noise.for_rows(lanes, seed, "train", step)
         time = noise.stratified(lanes, self.batch)
         spans = (slice(start, start + self.micro_rows) for start in range(0, padded, self.micro_rows))
-        return [Batch(tokens[span], time[span], Noise(noise.keys[span]), weights[span], step) for span in spans]
+        return [
+            Batch(tokens[span], time[span], Noise(noise.keys[span]), weights[span], step) for span in spans
+        ]

@@ -17,7 +17,14 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem, SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    LoadPlanner,
+    ReadItem,
+    SavePlan,
+    SavePlanner,
+    WriteItem,
+)
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
@@ -68,10 +75,13 @@ class Writer(_ExplicitLocation, StorageWriter):
         results = []
         for number, (group, items) in enumerate(_files(plan.items)):
             tensors: dict[str, Any] = {
-                piece_key(item.index.fqn, item.index.offset or ()): planner.resolve_data(item) for item in items
+                piece_key(item.index.fqn, item.index.offset or ()): planner.resolve_data(item)
+                for item in items
             }
             content = safetensors.torch.save({key: each.cpu().contiguous() for key, each in tensors.items()})
-            file = Blob.write(self._store, f"{self._folder}/{group}-{self._rank}-{number}.safetensors", content)
+            file = Blob.write(
+                self._store, f"{self._folder}/{group}-{self._rank}-{number}.safetensors", content
+            )
             results += [WriteResult(item.index, _piece_bytes(item), (file, _sizes(item))) for item in items]
         return _done(results)
 
@@ -123,7 +133,9 @@ class Reader(_ExplicitLocation, StorageReader):
 
         return Metadata({name: describe(tensor) for name, tensor in self._index.tensors.items()})
 
-    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:

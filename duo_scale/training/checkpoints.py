@@ -35,7 +35,9 @@ def load(state: TrainState, entry: Entry, world: World) -> None:
     """Raises DamagedError on every worker if any of them meets damage."""
     index = world.on_leader(entry.read_index)
     with _original_errors():
-        dcp.load(state.tensors(), storage_reader=Reader(entry.run.store, index), process_group=world.background)
+        dcp.load(
+            state.tensors(), storage_reader=Reader(entry.run.store, index), process_group=world.background
+        )
     state.resume_at(entry.checkpoint.step)
 
 

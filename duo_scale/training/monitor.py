@@ -45,7 +45,9 @@ class Monitor:
     def add_step(self, loss_and_norm: Tensor) -> None:
         self._steps.append(loss_and_norm)
 
-    def log(self, step: int, settings: dict[str, float], validate: Callable[[], dict[str, float]] | None) -> None:
+    def log(
+        self, step: int, settings: dict[str, float], validate: Callable[[], dict[str, float]] | None
+    ) -> None:
         """Make one row of the steps since the last. Every worker must call it."""
         losses, norms = self._world.total(torch.stack(self._steps)).T
         rate = len(self._steps) * self._tokens_per_step / (time.monotonic() - self._since)
@@ -93,7 +95,9 @@ class Monitor:
             record = self._run.record
             task = f"{'distill' if record.parent else 'train'} {record.name}"
             figures = {"step": f"{step}/{record.last_step}", **self._figures}
-            self._report(Progress(task, step - record.first_step, record.last_step - record.first_step, figures))
+            self._report(
+                Progress(task, step - record.first_step, record.last_step - record.first_step, figures)
+            )
 
     def close(self) -> None:
         self._publisher.shutdown()

@@ -63,7 +63,11 @@ class TrainState:
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds. Loading into these in place, then `resume_at`, restores the state."""
         groups = {"model": self._weights, "ema": self._averages, **self._moments}
-        return {f"{group}.{name}": each.detach() for group, named in groups.items() for name, each in named.items()}
+        return {
+            f"{group}.{name}": each.detach()
+            for group, named in groups.items()
+            for name, each in named.items()
+        }
 
     def resume_at(self, step: int) -> None:
         self.step = step
@@ -87,7 +91,9 @@ class TrainState:
         self.model.zero_grad()
         self.step += 1
         reshard(self.ema)
-        torch._foreach_lerp_(self._local_averages, self._local_weights, 1 - ema_decay(self._settings, self.step))
+        torch._foreach_lerp_(
+            self._local_averages, self._local_weights, 1 - ema_decay(self._settings, self.step)
+        )
         return torch.stack([loss, norm.to(loss.dtype)])
 
     def _accumulate_gradients(self, objective: Objective, batches: Sequence[Batch]) -> Tensor:
@@ -105,7 +111,9 @@ class TrainState:
 
     def _seed_dropout(self, micro_batch: int) -> None:
         device = self._world.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
         generator.manual_seed(derive_seed(self._seed, "dropout", self.step, self._world.rank, micro_batch))
 
     def _clip(self, gradients: list[Tensor]) -> Tensor:

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+# Values reach the shell through the environment, so spaces, quotes and $ in them stay text.
+override DATA := $(value DATA)
+override ROOT := $(value ROOT)
+override ON := $(value ON)
+override WORKERS := $(value WORKERS)
+export DATA ROOT ON WORKERS
+FLAGS = $(if $(ROOT),--root "$$ROOT") $(if $(ON),--on "$$ON") $(if $(WORKERS),--workers "$$WORKERS") $(ARGS)
+
+.PHONY: demo install test lint
+
+demo: install
+	$(BIN)/duo-scale reproduce demo $(if $(DATA),--data "$$DATA") $(FLAGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check && $(BIN)/ruff format --check && $(BIN)/mypy && $(BIN)/lint-imports
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "duo-scale needs Python 3.11 or later: run make with PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
