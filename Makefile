@@ -19,7 +19,7 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 
 lint: install
-	$(BIN)/ruff check && $(BIN)/ruff format --check && $(BIN)/mypy && $(BIN)/lint-imports
+	$(BIN)/ruff check && $(BIN)/ruff format --check && $(BIN)/mypy && $(BIN)/lint-imports --no-logo
 
 install: $(VENV)/installed
 

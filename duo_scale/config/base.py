@@ -1,9 +1,9 @@
 """What all settings share."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 
 _CREDENTIALS = re.compile(
     r"://[^/]*:[^/]*@|https?://[^/]*@|://.*[?&][\w-]*(signature|sig|token|credential|secret|key|password)=",
@@ -15,6 +15,17 @@ class Settings(BaseModel):
     """Frozen, and refusing unknown keys: a typing mistake must not cost a run."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _truth_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads `on`, `off`, `yes` and `no` as truth values, which would pass for 1 and 0."""
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (
+            bool,
+            bool | None,
+        ):
+            raise ValueError("needs a number or a name, and got a yes or a no")
+        return value
 
 
 def without_credentials(url: str) -> str:

@@ -44,15 +44,16 @@ class Launcher:
 
     def run(self, tasks: list[Task], root: Store, report: ProgressSink) -> None:
         job = Job(root=root.url, device=self.device, tasks=tasks)
-        trains = any(isinstance(task, TrainTask) for task in tasks)
-        # Starting a backend takes longer than most samples and scores do.
-        if torchrun_rank() is not None or (self.workers == 1 and not trains and self.backend != "ray"):
+        # Starting Ray takes longer than most samples and scores do.
+        is_quick = self.workers == 1 and not any(isinstance(task, TrainTask) for task in tasks)
+        backend = self.backend or ("local" if is_quick else "ray")
+        if torchrun_rank() is not None or (backend == "local" and self.workers == 1):
             run_in_process(job, report)
             return
         workers = (
             f"{self.workers} {'GPU' if self.device == 'cuda' else 'CPU'} worker{'s' * (self.workers > 1)}"
         )
-        if self.backend == "local":
+        if backend == "local":
             from duo_scale.launch.local import run_locally
 
             log.info("Starting %s.", workers)

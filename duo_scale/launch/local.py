@@ -17,7 +17,7 @@ import torch
 
 from duo_scale.errors import DuoScaleError
 from duo_scale.launch.messages import STOPPING, Inbox, Message, reporting_to, stop_requests
-from duo_scale.launch.one_machine import join_through_file, threads_each
+from duo_scale.launch.one_machine import join_on_loopback, threads_each
 from duo_scale.runtime.processes import follow_parent
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.tasks.specs import Job
@@ -112,7 +112,7 @@ def _work(job_json: str, rank: int, workers: int, rendezvous: str, pipe: Connect
             from duo_scale.tasks.run import run_job
 
             job = Job.model_validate_json(job_json)
-            join_through_file(rendezvous, rank, workers, job.device)
+            join_on_loopback(torch.distributed.FileStore(rendezvous, workers), rank, workers, job.device)
             run_job(job, post, lambda: terminated.is_set() or pipe.poll())
     except Exception:
         # The driver has the cause. An orderly exit would wait for collectives that can no longer finish.

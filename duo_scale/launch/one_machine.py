@@ -9,13 +9,11 @@ from duo_scale.runtime.processes import available_cores
 from duo_scale.runtime.world import join_process_group
 
 
-def join_through_file(path: str, rank: int, workers: int, device_type: str) -> None:
-    """torch's usual rendezvous, over TCP, listens on every interface."""
+def join_on_loopback(store: torch.distributed.Store, rank: int, workers: int, device_type: str) -> None:
+    """`store` is a file or memory: torch's usual rendezvous, over TCP, listens on every interface."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    join_process_group(
-        device_type, store=torch.distributed.FileStore(path, workers), rank=rank, world_size=workers
-    )
+    join_process_group(device_type, store=store, rank=rank, world_size=workers)
 
 
 def threads_each(workers: int) -> int:

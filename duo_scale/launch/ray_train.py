@@ -18,7 +18,7 @@ from ray.train.torch.config import _TorchBackend
 
 from duo_scale.errors import DuoScaleError
 from duo_scale.launch.messages import STOPPING, Failure, Inbox, Message, reporting_to
-from duo_scale.launch.one_machine import join_through_file, threads_each
+from duo_scale.launch.one_machine import join_on_loopback, threads_each
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.tasks.specs import Job
 
@@ -89,7 +89,10 @@ def _work(config: dict[str, Any]) -> None:
 
             torch.set_num_threads(config["threads"])
             os.environ["LOCAL_RANK"] = str(ray.train.torch.get_device().index or 0)
-            join_through_file(config["rendezvous"], rank, context.get_world_size(), job.device)
+            workers = context.get_world_size()
+            join_on_loopback(
+                torch.distributed.FileStore(config["rendezvous"], workers), rank, workers, job.device
+            )
             run_job(job, courier.post, lambda: courier.stop)
     finally:
         courier.deliver()

@@ -109,8 +109,8 @@ class Block(nn.Module):
             return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(vectors.dtype)
 
         query, key, value = self.attn_qkv(normed).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        by_head = (each.transpose(1, 2) for each in (rotate(query), rotate(key), value))
-        return self.attn_out(F.scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2))
+        query, key, value = (each.transpose(1, 2) for each in (rotate(query), rotate(key), value))
+        return self.attn_out(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
 
 
 class OutputLayer(nn.Module):

@@ -31,8 +31,7 @@ class World:
     """
 
     def __init__(self, device_type: str, alone: bool = False) -> None:
-        index = torch.cuda.current_device() if device_type == "cuda" else None
-        self.device = torch.device(device_type, index)
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if device_type == "cuda" else "cpu")
         joined = dist.is_initialized() and not alone
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self._control: Any = dist.new_group(backend="gloo", timeout=TIMEOUT) if joined else None

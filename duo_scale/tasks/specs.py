@@ -63,10 +63,9 @@ class EvaluateTask(Part):
         return _result_key(entry, self.settings.model_dump(mode="json"), data.fingerprint)
 
     def result(self, registry: Registry) -> BoundResult | None:
-        entry = _existing_entry(registry, self.ref)
-        return entry and entry.run.find_result(
-            BoundResult, self.key(entry, Dataset.open(registry.root, self.data))
-        )
+        if (entry := _existing_entry(registry, self.ref)) is None:
+            return None
+        return entry.run.find_result(BoundResult, self.key(entry, Dataset.open(registry.root, self.data)))
 
     def is_done(self, registry: Registry) -> bool:
         return self.result(registry) is not None
@@ -82,8 +81,9 @@ class SampleTask(Part):
         return _result_key(entry, self.settings.model_dump(mode="json"))
 
     def result(self, registry: Registry) -> SampleResult | None:
-        entry = _existing_entry(registry, self.ref)
-        return entry and entry.run.find_result(SampleResult, self.key(entry))
+        if (entry := _existing_entry(registry, self.ref)) is None:
+            return None
+        return entry.run.find_result(SampleResult, self.key(entry))
 
     def is_done(self, registry: Registry) -> bool:
         return self.result(registry) is not None

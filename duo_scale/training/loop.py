@@ -7,7 +7,7 @@ import torch
 
 from duo_scale.config.method import Optimization
 from duo_scale.config.recipe import Cadence
-from duo_scale.errors import NonFiniteError, StoppedError
+from duo_scale.errors import DuoScaleError, StoppedError
 from duo_scale.objectives.base import Batch, Objective
 from duo_scale.runtime.world import World
 from duo_scale.training.checkpoints import Checkpointer
@@ -38,8 +38,8 @@ class Loop:
                 self._record(is_last, stopping)
                 if stopping:
                     raise StoppedError(f"stopped and saved at step {self.state.step}")
-        except (StoppedError, NonFiniteError):
-            # Every worker raises these at the same step, so a checkpoint on its way can still arrive.
+        except DuoScaleError:
+            # A checkpoint on its way is older than the failure, and has its own thread on every worker.
             self.checkpointer.wait()
             raise
         finally:

@@ -1,7 +1,7 @@
 """Everything that a step changes: the weights, their average and the optimiser."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -62,7 +62,11 @@ class TrainState:
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds. Loading into these in place, then `resume_at`, restores the state."""
-        groups = {"model": self._weights, "ema": self._averages, **self._moments}
+        groups: dict[str, Mapping[str, Tensor]] = {
+            "model": self._weights,
+            "ema": self._averages,
+            **self._moments,
+        }
         return {
             f"{group}.{name}": each.detach()
             for group, named in groups.items()

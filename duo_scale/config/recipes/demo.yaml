@@ -6,23 +6,23 @@ data:
   hold_out: 0.05
   # A denoiser sits at the unigram level until its attention finds the neighbouring tokens.
   # Short rows and a small vocabulary get it there within a minute.
-  tokenizer: bpe:320
+  tokenizer: bpe:300
   length: 24
 
 model: {width: 96, blocks: 1, heads: 6, time_width: 32, dropout: 0}
 
 objective:
   curriculum:
-    steps: 600
+    steps: 450
     tau: 0.001
     window: {alpha: [0.05, 0.95]}
 
-train: {steps: 1200, batch: 96, lr: 3.0e-3, warmup: 40, betas: [0.9, 0.99], ema: 0.99}
+train: {steps: 900, batch: 64, lr: 3.5e-3, warmup: 40, betas: [0.9, 0.99], ema: 0.99}
 
-distill: {rounds: 5, steps: 20, batch: 96, lr: 3.0e-4, warmup: 10, ema: 0.9, delta: 0.015625}
+distill: {rounds: 5, steps: 20, batch: 64, lr: 3.0e-4, warmup: 10, ema: 0.9, delta: 0.015625}
 
-evaluate: {draws: 4, sample_steps: [4, 8, 16, 32], samples: 96}
+evaluate: {draws: 4, sample_steps: [2, 4, 8, 16], samples: 64}
 
-cadence: {log_every: 10, checkpoint_every: 200, validate_every: 200, validation_rows: 2048}
+cadence: {log_every: 10, checkpoint_every: 150, validate_every: 150, validation_rows: 2048}
 
-resources: {micro_batch: 48}
+resources: {micro_batch: 32}

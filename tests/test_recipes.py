@@ -1,0 +1,85 @@
+import pytest
+
+from duo_scale.config.load import PACKAGED, load_recipe
+from duo_scale.errors import UserError
+
+
+@pytest.mark.parametrize("name", [path.stem for path in PACKAGED.glob("*.yaml")])
+def test_packaged_recipes_load(name):
+    recipe = load_recipe(name)
+    assert recipe.name == name
+    assert type(recipe).model_validate_json(recipe.model_dump_json()) == recipe
+
+
+def test_a_recipe_extends_another_but_has_its_own_name(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: demo\nname: base\ntrain: {lr: 1e-4}")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\ntrain: {steps: 7}")
+    recipe = load_recipe(str(tmp_path / "mine.yaml"), ["seed=3"])
+    assert (recipe.name, recipe.seed, recipe.train.steps, recipe.train.lr) == ("mine", 3, 7, 1e-4)
+    assert recipe.train.batch == load_recipe("demo").train.batch
+
+
+def test_a_window_in_another_unit_replaces_the_old_one():
+    window = load_recipe("demo", ["objective.curriculum.window.t=[0.03, 0.15]"]).objective.curriculum.window
+    assert (window.t, window.alpha) == ((0.03, 0.15), None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows_loads(tmp_path, encoding):
+    (tmp_path / "mine.yaml").write_bytes("extends: demo\r\n# τ\r\nseed: 4\r\n".encode(encoding))
+    assert load_recipe(str(tmp_path / "mine.yaml")).seed == 4
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", r"unknown key train.stpes \(did you mean steps\?\)"),
+        ("objective.curriculum.tua=3", r"did you mean tau\?"),
+        ("data.train={url: a.csv, colum: b}", r"did you mean column\?"),
+        ("xyz=1", "the keys here are version, name"),
+        ("train.steps=0", "train.steps: .*greater than 0"),
+        ("train.steps=true", "train.steps: .*number"),
+        ("train.lr=.nan", "train.lr: .*finite"),
+        ("train.steps", "section.key=value"),
+        ("objective.curriculum.window.alpha=[0.9, 0.1]", "is empty"),
+        ("objective.curriculum.window.t=[0, 1]", "strictly between"),
+        ("objective.curriculum.window={t: [0.1, 0.2], gamma: [1, 2]}", "exactly one"),
+        ("objective.curriculum.schedule=log-linear", "final_tau above 0"),
+        ("objective.curriculum.final_tau=0.1", "no effect"),
+        ("model.heads=5", "multiple of twice"),
+        ("distill.rounds=8", "would pass 1"),
+        ("name=../up", "cannot name a run"),
+        ("data.hold_out=1.5", "whole number"),
+        ("version=2", "upgrade"),
+    ],
+)
+def test_mistakes_are_named(override, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("demo", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: demo\nseed: 1\nseed: 2", "line 3: .*seed is given twice"),
+        ("extends: demo\ntrain:\n\tsteps: 2", "line 3: not valid YAML"),
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: dmeo", "no recipe 'dmeo'"),
+        ("", "not a recipe"),
+        ("seed: 1", "data is missing"),
+        ("!!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_broken_files_are_explained(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_recipe(str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://me:hunter2@bucket/a.txt", "https://localhost/a.txt?X-Amz-Signature=hunter2"]
+)
+def test_a_secret_in_a_url_is_refused_and_not_repeated(url):
+    with pytest.raises(UserError, match="through the environment") as refusal:
+        load_recipe("demo", [{"data": {"train": url}}])
+    assert "hunter2" not in str(refusal.value)

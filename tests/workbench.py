@@ -1,0 +1,165 @@
+"""A folder with a small corpus and recipe, and ways to run duo-scale in it as a user would."""
+
+import contextlib
+import io
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import yaml
+
+from duo_scale.cli.main import main
+from duo_scale.registry.catalog import Registry
+from duo_scale.registry.weights import read_weights
+from duo_scale.storage.store import open_store
+
+PROGRAM = str(Path(sys.executable).with_name("duo-scale"))
+WORDS = ["noise", "signal", "token", "teacher", "student", "the", "a", "follows", "leads", "<b>&", "über"]
+
+TINY = {
+    "data": {"tokenizer": "bpe:283", "length": 12, "hold_out": 0.1},
+    "model": {"width": 16, "blocks": 2, "heads": 2, "time_width": 8, "dropout": 0.1},
+    "objective": {"curriculum": {"steps": 6, "schedule": "log-linear", "tau": 0.05, "final_tau": 0.001}},
+    # Seven rows divide among neither two workers nor three.
+    "train": {"steps": 12, "batch": 7, "lr": 0.01, "warmup": 3, "ema": 0.9, "clip": 0.5},
+    "distill": {"rounds": 2, "steps": 4, "batch": 5, "lr": 0.003, "warmup": 6, "delta": 0.125, "ema": 0.9},
+    "evaluate": {"sample_steps": [2, 4], "samples": 5},
+    "cadence": {"log_every": 2, "checkpoint_every": 4, "validate_every": 8, "validation_rows": 9},
+    "resources": {"workers": 1, "micro_batch": 2, "compile": "none", "device": "cpu"},
+}
+
+
+def sentences(count, seed=0):
+    generator = random.Random(seed)
+    return [" ".join(generator.choices(WORDS, k=generator.randint(3, 20))) + "." for _ in range(count)]
+
+
+def settings(**changes):
+    """settings(train__steps=3) is ["--set", "train.steps=3"]."""
+    return [part for key, value in changes.items() for part in ("--set", f"{key.replace('__', '.')}={value}")]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+def flip_a_byte(store, name, position=None):
+    content = bytearray(store.read(name))
+    content[len(content) // 2 if position is None else position] ^= 1
+    store.write(name, bytes(content))
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+class Workbench:
+    def __init__(self, folder):
+        self.folder, self.root = folder, str(folder / "root")
+        self.text, self.recipe = folder / "corpus.txt", str(folder / "tiny.yaml")
+        self.text.write_text("\n".join(sentences(200)), "utf-8")
+        Path(self.recipe).write_text(
+            yaml.safe_dump({**TINY, "data": {**TINY["data"], "train": str(self.text)}})
+        )
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    @property
+    def registry(self):
+        return Registry(open_store(self.root))
+
+    def weights(self, ref, which="ema"):
+        return read_weights(self.registry.resolve(ref), which)
+
+    def run(self, *arguments):
+        """The command line, in this process."""
+        out, err = io.StringIO(), io.StringIO()
+        with (
+            mock.patch.object(sys, "argv", ["duo-scale", *map(str, arguments)]),
+            mock.patch.dict(os.environ, DUO_SCALE_ROOT=self.root),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            try:
+                main()
+            except SystemExit as exit:
+                code = exit.code
+        return Outcome(code, out.getvalue(), err.getvalue())
+
+    def json(self, *arguments):
+        outcome = self.run(*arguments, "--json")
+        assert outcome.code == 0, outcome.err
+        return json.loads(outcome.out)
+
+    def train(self, *arguments):
+        return self.json("train", self.recipe, "--on", "local", *arguments)
+
+    def distill(self, *arguments):
+        return self.json("distill", self.recipe, "--on", "local", *arguments)
+
+    def start(self, *arguments, prefix=(PROGRAM,), **environment):
+        """The installed program, in a process group of its own as a shell would start it."""
+        log = self.folder / f"process-{len(self._started)}.log"
+        with open(log, "w") as stream:
+            process = subprocess.Popen(
+                [*prefix, *map(str, arguments)],
+                stdout=subprocess.PIPE,
+                stderr=stream,
+                text=True,
+                cwd=self.folder,
+                env={**os.environ, "DUO_SCALE_ROOT": self.root, **environment},
+                start_new_session=True,
+            )
+        process.log = log
+        self._started.append(process)
+        return process
+
+    def finish(self, process, seconds=600):
+        out, _ = process.communicate(timeout=seconds)
+        return Outcome(process.returncode, out, process.log.read_text())
+
+    def wait_for_step(self, process, name, step):
+        def reached():
+            assert process.poll() is None, process.log.read_text()
+            run = self.registry.find(name)
+            return run is not None and run.step >= step
+
+        wait_until(reached)
+
+
+def assert_same_weights(first, second):
+    """Adam magnifies rounding in a rare, tiny gradient, so the mean is held tighter than the worst case."""
+    assert first.keys() == second.keys()
+    for name in first:
+        error = (first[name] - second[name]).abs()
+        assert error.mean() < 3e-6 and error.max() < 1e-3, name
