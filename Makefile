@@ -10,10 +10,13 @@ override WORKERS := $(value WORKERS)
 export DATA ROOT ON WORKERS
 FLAGS = $(if $(ROOT),--root "$$ROOT") $(if $(ON),--on "$$ON") $(if $(WORKERS),--workers "$$WORKERS") $(ARGS)
 
-.PHONY: demo install test lint
+.PHONY: demo bench install test lint
 
 demo: install
 	$(BIN)/duo-scale reproduce demo $(if $(DATA),--data "$$DATA") $(FLAGS)
+
+bench: install
+	$(BIN)/duo-scale bench $(if $(ROOT),--root "$$ROOT") $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)

@@ -1,7 +1,9 @@
 import os
+import uuid
 
 import pytest
 
+from tests.minio import Minio, Relay
 from tests.workbench import Workbench
 
 # Nothing in the tests may reach a cloud, or borrow the developer's settings.
@@ -29,6 +31,40 @@ def reproduced(tmp_path_factory):
     with Workbench(tmp_path_factory.mktemp("reproduced")) as workbench:
         workbench.outcome = workbench.json("reproduce", workbench.recipe, "--on", "local")
         yield workbench
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def bucket(minio, tmp_path, monkeypatch):
+    """The URL of an empty bucket, with the environment pointing at it."""
+    name = f"test-{uuid.uuid4().hex[:8]}"
+    minio.make_bucket(name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.url)
+    monkeypatch.setenv("DUO_SCALE_CACHE", str(tmp_path / "cache"))
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def relay(minio, bucket, monkeypatch):
+    server = Relay(minio)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture(params=["folder", "s3"])
+def anywhere(request, bench):
+    """A workbench with its root in each kind of store."""
+    if request.param == "s3":
+        bench.root = request.getfixturevalue("bucket") + "/a root"
+    return bench
 
 
 @pytest.hookimpl(wrapper=True)

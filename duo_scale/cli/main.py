@@ -6,8 +6,16 @@ from typing import Annotated
 
 import typer
 
-from duo_scale.cli import model_commands, options, prepare_command, registry_commands, train_commands
+from duo_scale.cli import (
+    bench_command,
+    model_commands,
+    options,
+    prepare_command,
+    registry_commands,
+    train_commands,
+)
 from duo_scale.errors import DuoScaleError, StoppedError
+from duo_scale.runtime.processes import torchrun_rank
 from duo_scale.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -37,9 +45,26 @@ for command in (
     model_commands.sample,
     model_commands.report,
     registry_commands.status,
+    bench_command.bench,
 ):
     app.command()(command)
 app.add_typer(registry_commands.registry_app, name="registry")
+
+
+def _run() -> None:
+    rank = torchrun_rank()
+    if rank is None:
+        app(prog_name="duo-scale")
+        return
+    from duo_scale.launch import torchrun
+
+    if rank:
+        torchrun.follow()
+        return
+    try:
+        app(prog_name="duo-scale")
+    finally:
+        torchrun.dismiss()
 
 
 def main() -> None:
@@ -47,7 +72,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        app(prog_name="duo-scale")
+        _run()
     except DuoScaleError as error:
         advice = "; run the same command to go on" if isinstance(error, StoppedError) else ""
         print(options.printable(f"duo-scale: {error}{advice}"), file=sys.stderr)

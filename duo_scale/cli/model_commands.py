@@ -49,6 +49,7 @@ def evaluate(
     ] = Protocol.paper,
     draws: Annotated[int, Option(min=1, help="Noise draws a row. More make the standard error smaller.")] = 1,
     rows: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
+    eos: o.Eos = True,
     seed: Seed = 0,
     root: o.Root = None,
     on: On = None,
@@ -69,7 +70,7 @@ def evaluate(
 
         pipeline = o.open_pipeline(root, on, report)
         entry = pipeline.registry.resolve(ref)
-        result = pipeline.evaluate(entry, sources, settings, resources)
+        result = pipeline.evaluate(entry, sources, eos, settings, resources)
     ppl, figures = (
         perplexity(result.nll),
         result.model_dump(include={"nll", "stderr", "tokens", "unigram_nll"}),

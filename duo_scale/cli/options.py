@@ -1,7 +1,6 @@
 """Options that several commands share, and how results are printed."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -40,6 +39,7 @@ Workers = Annotated[int | None, Option(min=1, help="How many workers.", show_def
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 ]
+Eos = Annotated[bool, Option(help="Put an EOS after each document of text. Zero-shot evaluation does not.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Name = Annotated[str | None, Option(metavar="RUN", help="The run's name.", show_default="the recipe's")]
 DataPath = Annotated[
@@ -81,14 +81,8 @@ def resolve_recipe(
     return load_recipe(recipe, changes)
 
 
-def speaks() -> bool:
-    """Under torchrun every worker runs the command, and only the first reports."""
-    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
-
-
 def emit(as_json: bool, value: Any, text: str) -> None:
-    if speaks():
-        print(json.dumps(value) if as_json else printable(text), flush=True)
+    print(json.dumps(value) if as_json else printable(text), flush=True)
 
 
 def printable(text: str) -> str:

@@ -1,11 +1,17 @@
 """prepare."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.display import display
+from duo_scale.errors import UserError
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Recipe
+    from duo_scale.data.encoding import Pool
+    from duo_scale.data.shards import Dataset
 
 
 def _reading(help: str, *names: str) -> object:
@@ -14,16 +20,19 @@ def _reading(help: str, *names: str) -> object:
 
 def prepare(
     sources: Annotated[
-        list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, URLs or hub:ORG/NAME.")
-    ],
-    out: Annotated[str, Option(metavar="URL", help="The folder or s3:// URL to write to.")],
+        list[str] | None, Argument(metavar="SOURCE...", help="Files, folders, globs, URLs or hub:ORG/NAME.")
+    ] = None,
+    out: Annotated[str | None, Option(metavar="URL", help="The folder or s3:// URL to write to.")] = None,
     tokenizer: Annotated[
-        str, Option(metavar="NAME", help="A Hugging Face name or folder, a tokenizer.json, or bpe:N.")
-    ],
-    length: Annotated[int, Option(min=3, help="Tokens in a row, with its BOS and EOS.")],
-    eos: Annotated[
-        bool, Option(help="Put an EOS after each document. Zero-shot evaluation does not.")
-    ] = True,
+        str | None, Option(metavar="NAME", help="A Hugging Face name or folder, a tokenizer.json, or bpe:N.")
+    ] = None,
+    length: Annotated[int | None, Option(min=3, help="Tokens in a row, with its BOS and EOS.")] = None,
+    eos: o.Eos = True,
+    recipe: Annotated[
+        str | None, Option(help="Instead of all the above: prepare this recipe's data in the root.")
+    ] = None,
+    root: o.Root = None,
+    overrides: o.Overrides = None,
     format: Annotated[str | None, _reading("text, json, jsonl, csv, tsv or parquet.")] = None,
     column: Annotated[
         list[str] | None, _reading("The field with the text, by name or number. Repeatable.")
@@ -46,11 +55,7 @@ def prepare(
     as_json: o.Json = False,
 ) -> None:
     """Tokenize text and pack it into shards. After a kill, the same command goes on where it was."""
-    from duo_scale.config.load import validate
-    from duo_scale.config.source import Source
-    from duo_scale.data import prepare as data
     from duo_scale.launch.pools import tokenizing_pool
-    from duo_scale.storage.store import open_store
 
     given = {
         "format": format,
@@ -68,21 +73,66 @@ def prepare(
         "revision": revision,
     }
     reading = {name: value for name, value in given.items() if value is not None}
+    pool = tokenizing_pool(on.value if on else None, workers)
+    if recipe and not (sources or out or tokenizer or length or reading or not eos):
+        _prepare_recipe(o.resolve_recipe(recipe, overrides, None, None, None), root, pool, as_json)
+    elif sources and out and tokenizer and length and not (recipe or overrides):
+        _prepare_sources(
+            [{"url": url, **reading} for url in sources], out, tokenizer, length, eos, pool, as_json
+        )
+    else:
+        raise UserError("give SOURCE... with --out, --tokenizer and --length, or else --recipe and any --set")
+
+
+def _prepare_sources(
+    sources: list[dict[str, Any]],
+    out: str,
+    tokenizer: str,
+    length: int,
+    eos: bool,
+    pool: "Pool",
+    as_json: bool,
+) -> None:
+    from duo_scale.config.load import validate
+    from duo_scale.config.source import Source
+    from duo_scale.data import prepare as data
+    from duo_scale.storage.store import open_store
+
     with display() as report:
-        text = data.Text([validate(Source, {"url": url, **reading}, "prepare") for url in sources])
+        text = data.Text([validate(Source, source, "prepare") for source in sources])
         plan = data.Preparation(text, length, *data.named_tokenizer(tokenizer), eos_between_documents=eos)
         store = open_store(out)
         store.check(writable=True)
-        manifest = data.prepare(
-            plan, store, tokenizing_pool(on.value if on else None, workers), report
-        ).manifest
+        prepared = data.prepare(plan, store, pool, report)
+    o.emit(as_json, *_describe(prepared))
+
+
+def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: bool) -> None:
+    from duo_scale.data.shards import Dataset
+    from duo_scale.pipeline.supply import Supply
+
+    with display() as report:
+        registry = o.open_registry(root)
+        supply = Supply(registry, pool, report)
+        splits = supply.splits(recipe, recipe.name)
+        zero_shot = {f"zero_shot.{name}": ref for name, ref in supply.zero_shot(recipe, splits).items()}
+        refs = {"train": splits.train, "validation": splits.validation, **zero_shot}
+        described = {name: _describe(Dataset.open(registry.root, ref)) for name, ref in refs.items()}
+    o.emit(
+        as_json,
+        {name: value for name, (value, _) in described.items()},
+        "\n".join(f"{name}  {text}" for name, (_, text) in described.items()),
+    )
+
+
+def _describe(data: "Dataset") -> tuple[dict[str, Any], str]:
+    manifest, url = data.manifest, data.store.url
     tokens = manifest.rows * manifest.length
     counts = manifest.model_dump(
         include={"documents", "rows", "fingerprint", "dropped_tokens", "blank_documents"}
     )
-    o.emit(
-        as_json,
-        {"url": store.url, "tokens": tokens, **counts},
-        f"{store.url}: {manifest.documents:,} documents in {manifest.rows:,} rows, {tokens:,} tokens "
+    return (
+        {"url": url, "tokens": tokens, **counts},
+        f"{url}: {manifest.documents:,} documents in {manifest.rows:,} rows, {tokens:,} tokens "
         f"({manifest.dropped_tokens:,} more did not fill a row), fingerprint {manifest.fingerprint[:12]}",
     )

@@ -30,8 +30,6 @@ def reproduce(
 
         pipeline = o.open_pipeline(root, on, report)
         registry, tasks = pipeline.registry, pipeline.reproduce(resolved)
-        if not o.speaks():
-            return
         page = write_report(registry)
     bound = next(task.result(registry) for task in tasks if isinstance(task, EvaluateTask))
     assert bound is not None

@@ -77,6 +77,8 @@ class Evaluation(Settings):
     draws: PositiveInt = 1
     sample_steps: tuple[PositiveInt, ...] = (8, 16, 32, 64, 128, 256, 512, 1024)
     samples: PositiveInt = 800
+    # Other text to score, by name. It is packed with no EOS between documents, as the paper's Table 2 is.
+    zero_shot: dict[str, Sources | None] = Field(default_factory=dict)
 
 
 class Cadence(Settings):

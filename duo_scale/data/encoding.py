@@ -46,10 +46,9 @@ Submit = Callable[[list[Document]], "Future[np.ndarray]"]
 class Pool(Protocol):
     """Workers that can run an Encoder."""
 
-    @property
-    def workers(self) -> int: ...
-
-    def start(self, encoder: Encoder) -> AbstractContextManager[Submit]: ...
+    def start(self, encoder: Encoder) -> AbstractContextManager[tuple[Submit, int]]:
+        """A way to hand them a batch, and how many they are."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -57,11 +56,11 @@ class ProcessPool:
     workers: int
 
     @contextlib.contextmanager
-    def start(self, encoder: Encoder) -> Iterator[Submit]:
+    def start(self, encoder: Encoder) -> Iterator[tuple[Submit, int]]:
         context = multiprocessing.get_context("spawn")
         executor = ProcessPoolExecutor(self.workers, context, _adopt, (encoder,))
         try:
-            yield lambda documents: executor.submit(_encode, documents)
+            yield lambda documents: executor.submit(_encode, documents), self.workers
         except BrokenProcessPool:
             raise DuoScaleError(
                 "a tokenizer process died, perhaps for lack of memory; go on with fewer --workers"
@@ -94,10 +93,10 @@ def encode_in_order(
         yield from ((len(batch), encoder(batch)) for batch in first)
         return
     pending: deque[tuple[int, Future[np.ndarray]]] = deque()
-    with pool.start(encoder) as submit:
+    with pool.start(encoder) as (submit, workers):
         for batch in itertools.chain(first, batches):
             pending.append((len(batch), submit(batch)))
-            if len(pending) > 3 * pool.workers:
+            if len(pending) > 3 * workers:
                 count, tokens = pending.popleft()
                 yield count, tokens.result()
         yield from ((count, tokens.result()) for count, tokens in pending)

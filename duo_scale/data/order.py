@@ -12,8 +12,8 @@ import numpy as np
 
 # A block is one request to the store.
 _BLOCK_TOKENS = 2**17
-# Neighbouring lanes share a block, which is then fetched twice. This keeps that to a sixteenth.
-_FEWEST_BLOCKS_PER_LANE = 16
+# Small data gets smaller blocks, so that each epoch still deals the lanes different rows.
+_FEWEST_BLOCKS_PER_LANE = 2
 
 
 class Block(NamedTuple):
@@ -49,6 +49,10 @@ class RowOrder:
         index = int(before.searchsorted(position, side="right")) - 1
         start = int(starts[index])
         return Block(epoch, start, min(start + self.block_rows, self._rows)), position - int(before[index])
+
+    def row(self, step: int, lane: int) -> int:
+        block, place = self.locate(step, lane)
+        return block.start + int(self.shuffled_rows(block)[place])
 
     def shuffled_rows(self, block: Block) -> np.ndarray:
         """The block's rows in the order they are visited, counted from its start."""

@@ -19,7 +19,7 @@ from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.storage.records import digest
-from duo_scale.storage.store import Store
+from duo_scale.storage.store import Store, require_no_credentials
 
 
 def held_out_count(hold_out: float, total: int, unit: str) -> int:
@@ -71,6 +71,7 @@ class Preparation:
 
 def named_tokenizer(name: str) -> tuple[Any, Callable[[Preparation], Tokenizer]]:
     """A Preparation's two tokenizer fields, for a tokenizer that the user names."""
+    require_no_credentials(name)
     if tokenizers.bpe_size(name):
         return name, lambda plan: tokenizers.train_bpe(name, (document.text for document in plan.documents()))
     return tokenizers.signature(name), lambda _: tokenizers.load_pretrained(name)

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from duo_scale.data.cache import RowCache
 from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
 from duo_scale.errors import DamagedError, UserError
 from duo_scale.storage.records import Blob, Part, Record
@@ -69,7 +70,8 @@ class Dataset:
         self.store, self.manifest = store, manifest
         self.first_row, stop = rows or (0, manifest.rows)
         self.rows, self.length = stop - self.first_row, manifest.length
-        self.codec = RowCodec(manifest.key, manifest.length, manifest.tokenizer.size)
+        self._codec = RowCodec(manifest.key, manifest.length, manifest.tokenizer.size)
+        self._cache = RowCache.of_this_machine() if store.local_path is None else None
         self.fingerprint = manifest.fingerprint + (f"[{self.first_row}:{stop}]" if rows else "")
 
     @classmethod
@@ -95,15 +97,21 @@ class Dataset:
 
     def _read_shard(self, shard: int, start: int, stop: int) -> np.ndarray:
         name, first = self.manifest.shards[shard].name, shard * self.manifest.rows_per_shard
-        span = (start - first) * self.codec.row_bytes, (stop - first) * self.codec.row_bytes
+        span = (start - first) * self._codec.row_bytes, (stop - first) * self._codec.row_bytes
         advice = f"restore it from a copy, or delete {self.store.url} and prepare the data again"
+        cached_as = f"{self.manifest.shards[shard].sha256[:24]}-{start}-{stop}"
+        cached = self._cache.get(cached_as) if self._cache else None
+        if cached and (ids := self._codec.decode(cached, start, stop - start)) is not None:
+            return ids
         # A second read tells damage on the way from damage at rest.
         for _ in range(2):
             try:
-                ids = self.codec.decode(self.store.read(name, span), start, stop - start)
+                content = self.store.read(name, span)
             except FileNotFoundError:
                 raise DamagedError(f"{self.store.url_of(name)} is missing; {advice}") from None
-            if ids is not None:
+            if (ids := self._codec.decode(content, start, stop - start)) is not None:
+                if self._cache:
+                    self._cache.put(cached_as, content)
                 return ids
         raise DamagedError(f"{self.store.url_of(name)} is damaged within rows {start}–{stop - 1}; {advice}")
 

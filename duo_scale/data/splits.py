@@ -8,7 +8,7 @@ from duo_scale.config.source import Source
 from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Pool
 from duo_scale.data.prepare import Preparation, Text, held_out_count, named_tokenizer, prepare
-from duo_scale.data.shards import MANIFEST, DataRef, Dataset, Manifest, require_same_tokenizer
+from duo_scale.data.shards import MANIFEST, DataRef, Dataset, Manifest
 from duo_scale.errors import UserError
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.storage.records import Part
@@ -81,13 +81,6 @@ def plan_splits(data: Data, root: Store) -> tuple[PlannedData, PlannedData]:
         side=None if data.validation else ("validation", data.hold_out),
     )
     return train, PlannedData.in_root(validation)
-
-
-def make_splits(
-    planned: tuple[PlannedData, PlannedData], root: Store, pool: Pool, report: ProgressSink
-) -> None:
-    train, validation = (each.make(root, pool, report) for each in planned)
-    require_same_tokenizer(validation, train.manifest.tokenizer, "the training data")
 
 
 def _require_as_described(prepared: Dataset, data: Data) -> None:

@@ -1,6 +1,7 @@
 """Choosing workers, and starting them on a backend."""
 
 import logging
+import os
 from dataclasses import dataclass
 from typing import Literal, cast
 
@@ -8,8 +9,13 @@ import torch
 
 from duo_scale.config.recipe import Resources
 from duo_scale.errors import UserError
-from duo_scale.launch.in_process import run_in_process, torchrun_rank
+from duo_scale.launch import torchrun
+from duo_scale.launch.embedded_ray import embedded_ray
+from duo_scale.launch.in_process import run_in_process
+from duo_scale.launch.local import run_locally
+from duo_scale.launch.messages import stop_requests
 from duo_scale.runtime.hardware import choose_device
+from duo_scale.runtime.processes import torchrun_rank
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.storage.store import Store
 from duo_scale.tasks.specs import Job, Task, TrainTask
@@ -47,25 +53,23 @@ class Launcher:
         # Starting Ray takes longer than most samples and scores do.
         is_quick = self.workers == 1 and not any(isinstance(task, TrainTask) for task in tasks)
         backend = self.backend or ("local" if is_quick else "ray")
-        if torchrun_rank() is not None or (backend == "local" and self.workers == 1):
-            run_in_process(job, report)
-            return
         workers = (
             f"{self.workers} {'GPU' if self.device == 'cuda' else 'CPU'} worker{'s' * (self.workers > 1)}"
         )
-        if backend == "local":
-            from duo_scale.launch.local import run_locally
-
+        if torchrun_rank() is not None:
+            torchrun.lead(job, report)
+        elif backend == "ray":
+            log.info("Starting Ray with %s.", workers)
+            self._run_on_embedded_ray(job, report)
+        elif self.workers > 1:
             log.info("Starting %s.", workers)
             run_locally(job, self.workers, report)
         else:
-            log.info("Starting Ray with %s.", workers)
-            self._run_on_embedded_ray(job, report)
+            run_in_process(job, report)
 
     def _run_on_embedded_ray(self, job: Job, report: ProgressSink) -> None:
-        from duo_scale.launch.embedded_ray import embedded_ray
-        from duo_scale.launch.messages import stop_requests
-
+        if os.environ.get("RAY_ADDRESS"):
+            log.warning("RAY_ADDRESS is ignored: workers run on a private Ray instance on this machine.")
         gpus = self.workers if self.device == "cuda" else 0
         # The handlers go in second, because starting Ray installs its own.
         with embedded_ray(self.workers, gpus) as scratch, stop_requests() as stop:

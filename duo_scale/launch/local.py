@@ -20,6 +20,7 @@ from duo_scale.launch.messages import STOPPING, Inbox, Message, reporting_to, st
 from duo_scale.launch.one_machine import join_on_loopback, threads_each
 from duo_scale.runtime.processes import follow_parent
 from duo_scale.runtime.progress import ProgressSink
+from duo_scale.tasks.run import run_job
 from duo_scale.tasks.specs import Job
 
 log = logging.getLogger(__name__)
@@ -109,8 +110,6 @@ def _work(job_json: str, rank: int, workers: int, rendezvous: str, pipe: Connect
 
     try:
         with reporting_to(post, rank):
-            from duo_scale.tasks.run import run_job
-
             job = Job.model_validate_json(job_json)
             join_on_loopback(torch.distributed.FileStore(rendezvous, workers), rank, workers, job.device)
             run_job(job, post, lambda: terminated.is_set() or pipe.poll())

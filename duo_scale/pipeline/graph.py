@@ -1,6 +1,7 @@
 """The tasks that a recipe stands for, in an order in which they can run."""
 
 from duo_scale.config.recipe import Recipe, Sampling, Scoring
+from duo_scale.data.shards import DataRef
 from duo_scale.data.splits import Splits
 from duo_scale.tasks.specs import EvaluateTask, SampleTask, Task, TrainTask
 
@@ -18,16 +19,15 @@ def distillation(recipe: Recipe, data: Splits, teacher: str) -> list[TrainTask]:
     return tasks
 
 
-def reproduction(recipe: Recipe, data: Splits) -> list[Task]:
+def reproduction(recipe: Recipe, data: Splits, zero_shot: list[DataRef]) -> list[Task]:
     base = TrainTask(run=recipe.name, recipe=recipe, data=data)
     runs = [base, *distillation(recipe, data, base.final_ref)]
     plan, resources = recipe.evaluate, recipe.resources
+    paper, strict = (Scoring(protocol=protocol, draws=plan.draws) for protocol in ("paper", "strict"))
+    scored = [(data.validation, paper), (data.validation, strict), *((other, paper) for other in zero_shot)]
     bounds = [
-        EvaluateTask(ref=base.final_ref, data=data.validation, settings=settings, resources=resources)
-        for settings in (
-            Scoring(protocol="paper", draws=plan.draws),
-            Scoring(protocol="strict", draws=plan.draws),
-        )
+        EvaluateTask(ref=base.final_ref, data=rows, settings=settings, resources=resources)
+        for rows, settings in scored
     ]
     samples = [
         SampleTask(ref=run.final_ref, settings=Sampling(steps=steps, count=plan.samples), resources=resources)

@@ -1,16 +1,20 @@
 """Reading whole tensors out of a checkpoint. Every file is safetensors or JSON, so none can run code."""
 
 import hashlib
+import logging
 from collections.abc import Iterable, Iterator
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from duo_scale.errors import DamagedError
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.records import CheckpointIndex, Finished, Piece, WeightSet
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
+
+log = logging.getLogger(__name__)
 
 
 def piece_key(name: str, offsets: Iterable[int]) -> str:
@@ -38,7 +42,10 @@ def box(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
 def read_weights(entry: Entry, which: WeightSet = "ema") -> dict[str, Tensor]:
     finished = entry.finished
     if finished and which == "ema":
-        return safetensors.torch.load(finished.weights.read(entry.run.store))
+        try:
+            return safetensors.torch.load(finished.weights.read(entry.run.store))
+        except DamagedError as error:
+            log.warning("%s; reading the same weights from their checkpoint.", error)
     index, prefix = entry.read_index(), f"{which}."
     stored = {name: tensor for name, tensor in index.tensors.items() if name.startswith(prefix)}
     weights = {name: torch.empty(tensor.shape) for name, tensor in stored.items()}

@@ -21,3 +21,7 @@ def follow_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def torchrun_rank() -> int | None:
+    return int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None

@@ -58,11 +58,15 @@ class Store(ABC):
         """Fail at once, with the cause, if the store cannot be used."""
 
 
-def open_store(url: str) -> Store:
+def require_no_credentials(url: str) -> None:
     try:
         without_credentials(url)
     except ValueError as error:
         raise UserError(str(error)) from None
+
+
+def open_store(url: str) -> Store:
+    require_no_credentials(url)
     scheme, separator, rest = url.partition("://")
     if separator and scheme.lower() == "s3":
         from duo_scale.storage.s3 import S3Store

@@ -1,0 +1,46 @@
+"""Workers that torchrun started. The first runs the command, and hands its job to the others."""
+
+import functools
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from duo_scale.launch.messages import stop_requests
+from duo_scale.runtime.progress import ProgressSink, ignore_progress
+from duo_scale.runtime.world import join_process_group
+from duo_scale.tasks.run import run_job
+from duo_scale.tasks.specs import Job
+
+# The others wait while the first prepares the data. If it fails, torchrun ends them.
+_LONGEST_PREPARATION = timedelta(days=7)
+_JOB = "job"
+
+
+@functools.cache
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    store, rank, workers = next(dist.rendezvous("env://", timeout=_LONGEST_PREPARATION))
+    return dist.PrefixStore(f"duo-scale/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store), rank, workers
+
+
+def lead(job: Job, report: ProgressSink) -> None:
+    _rendezvous()[0].set(_JOB, job.model_dump_json())
+    _work(job, report)
+
+
+def dismiss() -> None:
+    """Let the others go, if the command had no job for them."""
+    _rendezvous()[0].compare_set(_JOB, "", "null")
+
+
+def follow() -> None:
+    if (job := _rendezvous()[0].get(_JOB)) != b"null":
+        _work(Job.model_validate_json(job), ignore_progress)
+
+
+def _work(job: Job, report: ProgressSink) -> None:
+    store, rank, workers = _rendezvous()
+    join_process_group(job.device, store=store, rank=rank, world_size=workers)
+    with stop_requests() as stop:
+        run_job(job, report, stop.is_set)
+    dist.destroy_process_group()
