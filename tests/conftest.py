@@ -2,6 +2,7 @@ import os
 import uuid
 
 import pytest
+import torch
 
 from tests.minio import Minio, Relay
 from tests.workbench import Workbench
@@ -16,7 +17,10 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Tests run side by side, and bit-identical results need one thread count everywhere.
+    OMP_NUM_THREADS="1",
 )
+torch.set_num_threads(1)
 
 
 @pytest.fixture

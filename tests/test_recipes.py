@@ -77,7 +77,12 @@ def test_broken_files_are_explained(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://me:hunter2@bucket/a.txt", "https://localhost/a.txt?X-Amz-Signature=hunter2"]
+    "url",
+    [
+        "s3://me:hunter2@bucket/a.txt",
+        "s3://me:a/hunter2+b@bucket/a.txt",
+        "https://localhost/a.txt?X-Amz-Signature=hunter2",
+    ],
 )
 def test_a_secret_in_a_url_is_refused_and_not_repeated(url):
     with pytest.raises(UserError, match="through the environment") as refusal:

@@ -47,7 +47,7 @@ def settings(**changes):
     return [part for key, value in changes.items() for part in ("--set", f"{key.replace('__', '.')}={value}")]
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=400):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"

@@ -62,7 +62,7 @@ def list_runs(runs: Runs = None, root: o.Root = None, as_json: o.Json = False) -
         )
         for each in summaries
     ]
-    o.emit(as_json, summaries, o.table(("run", "teacher", "best", "checkpoints"), rows) if rows else empty)
+    o.emit(as_json, summaries, o.table(("run", "parent", "best", "checkpoints"), rows) if rows else empty)
 
 
 @registry_app.command()
@@ -79,8 +79,10 @@ def show(ref: o.Ref, root: o.Root = None, as_json: o.Json = False) -> None:
 def _lineage_text(lineage: list[dict[str, Any]]) -> str:
     lines = []
     for depth, each in enumerate(lineage):
-        stage = f"DCD round {each['round']}" if each["round"] else "trained from scratch"
-        lines.append(f"{'taught by ' if depth else ''}{each['ref']}  ({stage}, created {each['created']})")
+        stage = "continued" if each["parent"] else "trained from scratch"
+        stage = f"DCD round {each['round']}" if each["round"] else stage
+        link = "" if not depth else "taught by " if lineage[depth - 1]["round"] else "from "
+        lines.append(f"{link}{each['ref']}  ({stage}, created {each['created']})")
         metrics = each["metrics"]
         facts = {
             "metrics": f"loss {_figure(metrics.get('loss'))}, bound {_figure(metrics.get('validation_nll'))}",
@@ -127,15 +129,17 @@ def prune(
     root: o.Root = None,
     as_json: o.Json = False,
 ) -> None:
-    """Remove old checkpoints and dead uploads. The latest, the best and every teacher stay."""
+    """Remove old checkpoints and dead uploads. The latest, the best and every parent stay."""
     from duo_scale.registry import upkeep
 
     removed: list[dict[str, Any]] = []
     with display():
         registry = o.open_registry(root)
         for run in registry.runs(runs):
-            keep_every = run.record.recipe.cadence.keep_every if milestones else None
-            for removal in upkeep.removable(registry, run, keep, keep_every):
+            removals = upkeep.removable(registry, run, keep, milestones)
+            if any(removal.committed for removal in removals):
+                upkeep.require_whole_latest(run)
+            for removal in removals:
                 size = run.store.size(removal.folder)
                 if not dry_run:
                     upkeep.remove(run, removal)

@@ -81,10 +81,12 @@ def distill(
     as_json: o.Json = False,
 ) -> None:
     """Distil a model to fewer sampling steps, one run for each round of DCD."""
-    resolved = o.resolve_recipe(recipe, overrides, workers, name or teacher.partition("@")[0], data)
     with display() as report:
-        pipeline = o.open_pipeline(root, on, report)
-        outcome = _outcome(pipeline.distill(resolved, pipeline.registry.resolve(teacher), until))
+        entry = o.open_registry(root).resolve(teacher)
+        # Students of an earlier checkpoint must not take the names that `reproduce` will need.
+        default_name = entry.run.name if entry.finished else entry.ref.replace("@", "-")
+        resolved = o.resolve_recipe(recipe, overrides, workers, name or default_name, data)
+        outcome = _outcome(o.open_pipeline(root, on, report).distill(resolved, entry, until))
     o.emit(as_json, *outcome)
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 
 _CREDENTIALS = re.compile(
-    r"://[^/]*:[^/]*@|https?://[^/]*@|://.*[?&][\w-]*(signature|sig|token|credential|secret|key|password)=",
+    r"://[^/]*:[^/]*@|://[^/@:\[]+:(?![0-9]+/)[^@]*@|https?://[^/]*@"
+    r"|://.*[?&][\w-]*(signature|sig|token|credential|secret|key|password)=",
     re.IGNORECASE,
 )
 

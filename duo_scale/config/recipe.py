@@ -31,6 +31,12 @@ def _run_name(name: str) -> str:
     return name
 
 
+def _fixed_ref(ref: str) -> str:
+    if not re.fullmatch(rf"{RUN_NAME.pattern}@[1-9][0-9]*", ref):
+        raise ValueError("name one checkpoint, as RUN@STEP")
+    return ref
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
 
@@ -111,6 +117,8 @@ class Recipe(Settings):
     version: int = RECIPE_VERSION
     name: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_run_name)]
     seed: NonNegativeInt = 0
+    # RUN@STEP: take over that checkpoint's weights, optimiser and step, and train on under this recipe.
+    start_from: Annotated[str, AfterValidator(_fixed_ref)] | None = None
     data: Data
     model: Network = Network()
     objective: Duo = Duo()

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import IO, Self
 
-from duo_scale.errors import UserError
+from duo_scale.config import environment
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,7 @@ class RowCache:
     def of_this_machine(cls) -> Self:
         # Not the home folder, which on a cluster is small and far away.
         default = Path(tempfile.gettempdir(), f"duo-scale-rows-{os.getuid()}")
-        try:
-            limit = int(float(os.environ.get(SIZE_VARIABLE) or _DEFAULT_GB) * 1e9)
-        except (ValueError, OverflowError):
-            raise UserError(f"{SIZE_VARIABLE} must be a number of gigabytes") from None
+        limit = int(environment.number(SIZE_VARIABLE, _DEFAULT_GB, "gigabytes") * 1e9)
         return cls(Path(os.environ.get(FOLDER_VARIABLE) or default).expanduser(), limit)
 
     def get(self, name: str) -> bytes | None:

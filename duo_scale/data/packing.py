@@ -12,7 +12,7 @@ from duo_scale.storage.records import Blob, Record
 from duo_scale.storage.store import Store
 
 SHARD_TOKENS = 2**24
-_BOOKMARK = "bookmark.json"
+BOOKMARK = "bookmark.json"
 
 
 class Bookmark(Record):
@@ -45,7 +45,7 @@ class Packer:
         self.folder = shard_folder(key)
         self._codec = RowCodec(key, length, tokenizer.size)
         try:
-            bookmark = Bookmark.find(store, f"{self.folder}/{_BOOKMARK}")
+            bookmark = Bookmark.find(store, f"{self.folder}/{BOOKMARK}")
         except DamagedError:
             bookmark = None
         self._tokenizer_fingerprint = tokenizer.fingerprint
@@ -78,7 +78,7 @@ class Packer:
                     document=self.documents,
                     packed_tokens=position,
                 )
-                self._store.write(f"{self.folder}/{_BOOKMARK}", bookmark.encode())
+                self._store.write(f"{self.folder}/{BOOKMARK}", bookmark.encode())
         self.documents += documents
 
     def finish(self) -> int:
@@ -88,9 +88,6 @@ class Packer:
         if self._filled:
             self._write_shard()
         return dropped
-
-    def discard_bookmark(self) -> None:
-        self._store.delete(f"{self.folder}/{_BOOKMARK}")
 
     def _write_shard(self) -> None:
         rows = frame(self._buffer[: self._filled], self._length, self._tokenizer)

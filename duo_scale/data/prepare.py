@@ -5,21 +5,23 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from duo_scale.config.source import Source
 from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Encoder, Pool, encode_in_order
-from duo_scale.data.packing import SHARD_TOKENS, Packer, shard_folder
+from duo_scale.data.packing import BOOKMARK, SHARD_TOKENS, Packer, shard_folder
 from duo_scale.data.shards import MANIFEST, Dataset, Manifest
 from duo_scale.data.sources import Corpus, Document
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
-from duo_scale.runtime.progress import Progress, ProgressSink
+from duo_scale.runtime.progress import Progress, ProgressSink, ignore_progress
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store, require_no_credentials
+
+_DOCUMENTS_PER_REPORT = 500
 
 
 def held_out_count(hold_out: float, total: int, unit: str) -> int:
@@ -38,10 +40,20 @@ class Text:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.names = [source.url for source in sources]
         self.corpus = Corpus(sources)
+        self._count: int | None = None
 
-    @functools.cached_property
-    def count(self) -> int:
-        return sum(1 for _ in self.corpus)
+    def count(self, report: ProgressSink) -> int:
+        if self._count is None:
+            self._count = sum(1 for _ in self.read(Progress("count documents", 0, 1), report))
+            report(Progress("count documents", 1, 1, {"documents": f"{self._count:,}"}))
+        return self._count
+
+    def read(self, progress: Progress, report: ProgressSink) -> Iterator[Document]:
+        """Reports as it goes, so that passing over documents does not look like a hang."""
+        for number, document in enumerate(self.corpus):
+            if number % _DOCUMENTS_PER_REPORT == 0:
+                report(replace(progress, done=min(self.corpus.fraction_read(), 0.99)))
+            yield document
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,7 @@ class Preparation:
     length: int
     # The tokenizer is loaded only if there is work to do, so something else must stand for it in the key.
     tokenizer_signature: Any
-    load_tokenizer: Callable[["Preparation"], Tokenizer] = field(repr=False)
+    load_tokenizer: Callable[[Iterable[Document]], Tokenizer] = field(repr=False)
     eos_between_documents: bool = True
     side: tuple[Literal["train", "validation"], float] | None = None
 
@@ -61,19 +73,20 @@ class Preparation:
         settings = [self.tokenizer_signature, self.length, self.eos_between_documents, self.side]
         return digest([Manifest.VERSION, self.text.corpus.signature(), settings])
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self, progress: Progress, report: ProgressSink) -> Iterator[Document]:
         if self.side is None:
-            return iter(self.text.corpus)
-        side, hold_out = self.side
-        boundary = self.text.count - held_out_count(hold_out, self.text.count, "documents")
-        return itertools.islice(self.text.corpus, *((0, boundary) if side == "train" else (boundary, None)))
+            return self.text.read(progress, report)
+        (side, hold_out), count = self.side, self.text.count(report)
+        boundary = count - held_out_count(hold_out, count, "documents")
+        span = (0, boundary) if side == "train" else (boundary, None)
+        return itertools.islice(self.text.read(progress, report), *span)
 
 
-def named_tokenizer(name: str) -> tuple[Any, Callable[[Preparation], Tokenizer]]:
+def named_tokenizer(name: str) -> tuple[Any, Callable[[Iterable[Document]], Tokenizer]]:
     """A Preparation's two tokenizer fields, for a tokenizer that the user names."""
     require_no_credentials(name)
     if tokenizers.bpe_size(name):
-        return name, lambda plan: tokenizers.train_bpe(name, (document.text for document in plan.documents()))
+        return name, lambda documents: tokenizers.train_bpe(name, (each.text for each in documents))
     return tokenizers.signature(name), lambda _: tokenizers.load_pretrained(name)
 
 
@@ -84,7 +97,7 @@ def prepare(
     if not store.exists(MANIFEST):
         manifest = _pack(plan, store, pool, report, shard_tokens)
         if store.create(MANIFEST, manifest.encode()):
-            _remove_other_attempts(store, plan.key)
+            _tidy_up(store, plan.key)
     manifest = Manifest.read(store, MANIFEST)
     if manifest.key != plan.key:
         raise UserError(
@@ -96,18 +109,19 @@ def prepare(
 
 
 def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, shard_tokens: int) -> Manifest:
-    task = f"prepare {plan.side[0]}" if plan.side else "prepare"
-    report(Progress(task, 0, 1))
-    tokenizer = plan.load_tokenizer(plan)
+    figures: dict[str, str] = {}
+    progress = Progress(f"prepare {plan.side[0]}" if plan.side else "prepare", 0, 1, figures)
+    if plan.side:
+        plan.text.count(report)
+    tokenizer = plan.load_tokenizer(plan.documents(progress, ignore_progress))
     packer = Packer(store, plan.key, tokenizer, plan.length, shard_tokens)
-    remaining = itertools.islice(plan.documents(), packer.documents, None)
-    started, encoded, figures = time.monotonic(), 0, {}
+    remaining = itertools.islice(plan.documents(progress, report), packer.documents, None)
+    started, encoded = time.monotonic(), 0
     for count, tokens in encode_in_order(remaining, Encoder(tokenizer, plan.eos_between_documents), pool):
         packer.add(count, tokens)
         encoded += len(tokens)
-        rate = encoded / (time.monotonic() - started)
-        figures = {"documents": f"{packer.documents:,}", "tokens/s": f"{rate:,.0f}"}
-        report(Progress(task, min(plan.text.corpus.fraction_read(), 0.99), 1, figures))
+        figures["documents"] = f"{packer.documents:,}"
+        figures["tokens/s"] = f"{encoded / (time.monotonic() - started):,.0f}"
     dropped = packer.finish()
     if not packer.rows:
         part = f"the {plan.side[0]} part of " if plan.side else ""
@@ -129,12 +143,13 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
         dropped_tokens=dropped,
         shards=packer.shards,
     )
-    packer.discard_bookmark()
-    report(Progress(task, 1, 1, figures))
+    report(replace(progress, done=1))
     return manifest
 
 
-def _remove_other_attempts(store: Store, key: str) -> None:
+def _tidy_up(store: Store, key: str) -> None:
+    """Removes the bookmark, and what attempts with other inputs left."""
+    store.delete(f"{shard_folder(key)}/{BOOKMARK}")
     for name in store.list(""):
         if re.fullmatch(r"shards-[0-9a-f]{16}", name) and name != shard_folder(key):
             store.delete(name)

@@ -1,7 +1,7 @@
 """A worker's rows, step after step, fetched ahead of need."""
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Self
 
 import numpy as np
@@ -19,16 +19,17 @@ class RowStream:
     def __init__(self, data: Dataset, batch: int, seed: int, lanes: range, first_step: int) -> None:
         self._data, self._lanes = data, lanes
         self._order = RowOrder(data.rows, data.length, batch, seed)
-        self._fetchers = ThreadPoolExecutor(_FETCHERS, "rows")
+        # Its threads are daemons, so a fetch that is waiting out an outage cannot keep the process alive.
+        self._fetchers = ThreadPool(_FETCHERS)
         self._next_to_plan = first_step
-        self._planned: deque[list[tuple[Future[np.ndarray], int]]] = deque()
-        self._current: dict[Block, Future[np.ndarray]] = {}
+        self._planned: deque[list[tuple[AsyncResult[np.ndarray], int]]] = deque()
+        self._current: dict[Block, AsyncResult[np.ndarray]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._fetchers.shutdown(wait=False, cancel_futures=True)
+        self._fetchers.terminate()
 
     def __iter__(self) -> Self:
         return self
@@ -38,14 +39,14 @@ class RowStream:
             self._plan_step()
         rows = np.empty((len(self._lanes), self._data.length), np.int64)
         for lane, (block, place) in enumerate(self._planned.popleft()):
-            rows[lane] = block.result()[place]
+            rows[lane] = block.get()[place]
         return rows
 
     def _plan_step(self) -> None:
         places = [self._order.locate(self._next_to_plan, lane) for lane in self._lanes]
         # A lane never returns to a block it has left, so only the blocks of the last step are worth keeping.
         self._current = {
-            block: self._current.get(block) or self._fetchers.submit(self._fetch, block)
+            block: self._current.get(block) or self._fetchers.apply_async(self._fetch, [block])
             for block in dict.fromkeys(block for block, _ in places)
         }
         self._planned.append([(self._current[block], place) for block, place in places])

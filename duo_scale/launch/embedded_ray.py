@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from duo_scale.errors import UserError
+from duo_scale.runtime.processes import shielding_children
 
 _OBJECT_STORE_BYTES = 200 * 2**20
 # Ray's sockets lie some 70 characters below its folder, and a socket's path may have 107.
@@ -63,7 +64,7 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[Path]:
             except ImportError:
                 raise UserError("Ray is not installed; install ray[train], or use --on local") from None
             try:
-                with _environment(HOME=folder):
+                with _environment(HOME=folder), shielding_children():
                     ray.init(
                         address="local",
                         num_cpus=cpus,

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
@@ -18,7 +17,7 @@ import torch
 from duo_scale.errors import DuoScaleError
 from duo_scale.launch.messages import STOPPING, Inbox, Message, reporting_to, stop_requests
 from duo_scale.launch.one_machine import join_on_loopback, threads_each
-from duo_scale.runtime.processes import follow_parent
+from duo_scale.runtime.processes import follow_parent, shielding_children
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.tasks.run import run_job
 from duo_scale.tasks.specs import Job
@@ -38,7 +37,7 @@ def run_locally(job: Job, workers: int, report: ProgressSink) -> None:
                 ours, theirs = context.Pipe()
                 arguments = job.model_dump_json(), rank, workers, f"{scratch}/rendezvous", theirs
                 process = context.Process(target=_work, args=arguments, name=f"worker {rank}")
-                with _interrupts_blocked():
+                with shielding_children():
                     process.start()
                 processes[ours] = process
                 theirs.close()
@@ -55,16 +54,6 @@ def run_locally(job: Job, workers: int, report: ProgressSink) -> None:
         )
     if failed:
         raise inbox.cause() or DuoScaleError(f"{failed[0].name} exited with status {failed[0].exitcode}")
-
-
-@contextlib.contextmanager
-def _interrupts_blocked() -> Iterator[None]:
-    """A child inherits the mask, so Ctrl-C cannot break in while it is still importing."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _supervise(

@@ -2,8 +2,12 @@
 
 import contextlib
 import logging
+import math
+import os
 import signal
+import stat
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +16,9 @@ from duo_scale.errors import DuoScaleError
 from duo_scale.runtime.progress import Progress, ProgressSink
 
 log = logging.getLogger(__name__)
+
+STOPPING = "Saving before stopping. Press Ctrl-C again to stop without saving."
+_ECHO_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -57,19 +64,19 @@ def reporting_to(post: Post, rank: int) -> Iterator[None]:
 
 
 class Inbox:
-    """In the driver: passes progress on, says each notice once, and remembers why workers failed."""
+    """In the driver: passes progress on, says once what all workers say, and remembers why they failed."""
 
     def __init__(self, report: ProgressSink) -> None:
         self._report = report
-        self._said: set[Notice] = set()
+        self._said: dict[Notice, float] = {}
         self._failures: list[Failure] = []
 
     def receive(self, message: Message) -> None:
         match message:
             case Progress():
                 self._report(message)
-            case Notice() if message not in self._said:
-                self._said.add(message)
+            case Notice() if time.monotonic() - self._said.get(message, -math.inf) > _ECHO_SECONDS:
+                self._said[message] = time.monotonic()
                 log.log(message.level, "%s", message.text)
             case Failure():
                 self._failures.append(message)
@@ -81,23 +88,29 @@ class Inbox:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C or SIGTERM sets the event, so that work can be saved. Another Ctrl-C does not wait."""
+    """Ctrl-C, SIGTERM or a hang-up sets the event, so work can be saved. Another Ctrl-C does not wait."""
     requested = threading.Event()
 
     def handle(number: int, _: object) -> None:
         if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
+        if number == signal.SIGHUP:
+            # Writing to the lost terminal would fail before the save. It no longer even passes for one.
+            for stream in (1, 2):
+                if stat.S_ISCHR(os.fstat(stream).st_mode):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         requested.set()
 
     if threading.current_thread() is not threading.main_thread():
         yield requested
         return
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Under nohup a hang-up is to be ignored.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield requested
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-STOPPING = "Saving before stopping. Press Ctrl-C again to stop without saving."

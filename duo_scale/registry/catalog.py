@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from duo_scale.config.recipe import RUN_NAME
 from duo_scale.errors import UserError
-from duo_scale.registry.records import Checkpoint, CheckpointIndex, Finished, RunRecord
+from duo_scale.registry.records import Checkpoint, CheckpointIndex, Finished, JournalEntry, RunRecord
 from duo_scale.registry.run import Run
 from duo_scale.storage.store import Store
 
@@ -41,6 +41,7 @@ class Registry:
     def __init__(self, root: Store) -> None:
         self.root = root
         self._records: dict[str, RunRecord] = {}
+        self._journals: dict[str, dict[int, JournalEntry]] = {}
 
     def store_of(self, name: str) -> Store:
         return self.root.child(f"{_RUNS}/{name}")
@@ -57,7 +58,7 @@ class Registry:
         if record is None:
             return None
         self._records[name] = record
-        return Run(self.store_of(name), record)
+        return Run(self.store_of(name), record, self._journals.setdefault(name, {}))
 
     def get(self, name: str) -> Run:
         if run := self.find(name):
@@ -97,7 +98,7 @@ class Registry:
         raise UserError(f"there is no checkpoint {ref}; use {name}@best or one of the steps {steps}")
 
     def lineage(self, entry: Entry) -> list[Entry]:
-        """The entry, its teacher, that one's teacher, and so on."""
+        """The entry, its parent, that one's parent, and so on."""
         entries = [entry]
         while parent := entries[-1].run.record.parent:
             entries.append(self.resolve(str(parent)))

@@ -5,14 +5,16 @@ from typing import Any
 
 from duo_scale.config.recipe import Recipe
 from duo_scale.errors import UserError
-from duo_scale.registry.records import RunRecord
+from duo_scale.registry.records import DataPin, RunRecord
 
 
 def _settings(recipe: Recipe, round_number: int | None) -> dict[str, Any]:
     """Resources and cadence are left out. So are the data's names: its fingerprints stand for them."""
     shared: dict[str, Any] = {"seed": True, "model": True, "data": {"length"}}
     if round_number is None:
-        return recipe.model_dump(mode="json", include={**shared, "objective": True, "train": True})
+        return recipe.model_dump(
+            mode="json", include={**shared, "start_from": True, "objective": True, "train": True}
+        )
     included = {**shared, "distill": True}
     return recipe.model_dump(mode="json", include=included, exclude={"distill": {"rounds"}})
 
@@ -23,7 +25,8 @@ def _inputs(record: RunRecord) -> dict[str, Any]:
         "tokenizer": record.tokenizer.fingerprint[:12],
         "training data": _shortened(record.train_data.fingerprint),
         "validation data": _shortened(record.validation_data.fingerprint),
-        "teacher": parent and f"{parent} (weights {parent.weights_sha256[:12]})",
+        "teacher": parent and str(parent),
+        "the parent's weights": parent and parent.weights_sha256[:12],
     }
 
 
@@ -43,11 +46,20 @@ def require_same_run(existing: RunRecord, wanted: RunRecord) -> None:
     _refuse(existing, _inputs(existing), _inputs(wanted))
 
 
+def require_same_inputs(
+    existing: RunRecord, teacher: str | None, train: DataPin, validation: DataPin
+) -> None:
+    """For a round whose teacher may not be trained yet, and so has no weights to compare."""
+    wanted = _inputs(existing.model_copy(update={"train_data": train, "validation_data": validation}))
+    _refuse(existing, _inputs(existing), {**wanted, "teacher": teacher})
+
+
 def _refuse(existing: RunRecord, old: dict[str, Any], new: dict[str, Any]) -> None:
     if changes := list(_changes(old, new, "")):
+        other_way = ", or with `duo-scale distill --name` to keep the teacher" if existing.round else ""
         raise UserError(
             f"run {existing.name} already exists with a different recipe: {'; '.join(changes)}. "
-            "Undo the change to go on with that run, or start a new one with --name"
+            f"Undo the change to go on with that run, or start a new one with --name{other_way}"
         )
 
 

@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, store: Store, run: str) -> None:
-        self._store, self._run = store, run
+    def __init__(self, store: Store, run: str, known: dict[int, JournalEntry] | None = None) -> None:
+        """Entries never change and a long run has thousands, so readers of one journal may share `known`."""
+        self._store, self._run, self._known = store, run, {} if known is None else known
         self._lock = threading.RLock()
         self._next = 0
         self._entries: dict[int, JournalEntry] = {}
@@ -28,8 +29,10 @@ class Journal:
         # The number of this launch's first entry, once it has one.
         self.claim: int | None = None
         numbers = [int(name[:8]) for name in store.list("") if re.fullmatch(r"[0-9]{8}\.json", name)]
+        while self._next in self._known:
+            self._take(self._known[self._next])
         with ThreadPoolExecutor(16) as readers:
-            for found in readers.map(self._read, range(max(numbers, default=-1) + 1)):
+            for found in readers.map(self._read, range(self._next, max(numbers, default=-1) + 1)):
                 self._take(found or DamagedError(f"{store.url_of(self._name(self._next))} is missing"))
 
     @staticmethod
@@ -38,7 +41,7 @@ class Journal:
 
     def _read(self, number: int) -> JournalEntry | DamagedError | None:
         try:
-            return JournalEntry.find(self._store, self._name(number))
+            return self._known.get(number) or JournalEntry.find(self._store, self._name(number))
         except DamagedError as error:
             return error
 
@@ -47,7 +50,7 @@ class Journal:
             log.warning("%s; going on without it.", found)
             self.damage.append(str(found))
         else:
-            self._entries[self._next] = found
+            self._entries[self._next] = self._known[self._next] = found
         self._next += 1
 
     @property

@@ -25,7 +25,7 @@ class DataPin(Part):
 
 
 class Parent(Part):
-    """The exact weights that a round of distillation starts from and is taught by."""
+    """The exact weights that a run starts from and, in distillation, is taught by."""
 
     run: str
     step: int
@@ -71,6 +71,8 @@ class Checkpoint(Part):
     step: int
     folder: InnerName
     index: Blob
+    # Decided when it is saved, so that a later launch with another cadence cannot prune it.
+    milestone: bool
     # The rows logged since the previous checkpoint. Each has a "step".
     history: list[dict[str, float]]
 

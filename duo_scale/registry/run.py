@@ -1,21 +1,25 @@
 """One run: its record, the state its journal adds up to, and its results."""
 
 import functools
+import logging
 from typing import TypeVar
 
 from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.errors import DamagedError
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import (
     Checkpoint,
     Dropped,
     Event,
     Finished,
+    JournalEntry,
     Launched,
     Result,
     RunRecord,
 )
 from duo_scale.storage.store import Store
 
+log = logging.getLogger(__name__)
 E = TypeVar("E", bound=Event)
 R = TypeVar("R", bound=Result)
 
@@ -29,12 +33,13 @@ def checkpoint_folder(step: int, launch: int) -> str:
 
 
 class Run:
-    def __init__(self, store: Store, record: RunRecord) -> None:
+    def __init__(self, store: Store, record: RunRecord, known_entries: dict[int, JournalEntry]) -> None:
         self.store, self.record, self.name = store, record, record.name
+        self._known_entries = known_entries
 
     @functools.cached_property
     def journal(self) -> Journal:
-        return Journal(self.store.child("journal"), self.name)
+        return Journal(self.store.child("journal"), self.name, self._known_entries)
 
     def _events(self, kind: type[E]) -> list[E]:
         return [entry.event for entry in self.journal.entries.values() if isinstance(entry.event, kind)]
@@ -84,11 +89,21 @@ class Run:
     def _result_name(kind: type[Result], key: str) -> str:
         return f"{kind.FORMAT.rpartition('/')[2]}/{key}.json"
 
-    def find_result(self, kind: type[R], key: str) -> R | None:
+    def read_result(self, kind: type[R], key: str) -> R | None:
         return kind.find(self.store, self._result_name(kind, key))
 
+    def find_result(self, kind: type[R], key: str) -> R | None:
+        """A result can be worked out again, so a damaged one counts as absent."""
+        try:
+            return self.read_result(kind, key)
+        except DamagedError as error:
+            log.warning("%s; going on without it.", error)
+            return None
+
     def add_result(self, key: str, result: Result) -> None:
-        self.store.create(self._result_name(type(result), key), result.encode())
+        name, content = self._result_name(type(result), key), result.encode()
+        if not self.store.create(name, content) and self.find_result(type(result), key) is None:
+            self.store.write(name, content)
 
     def result_keys(self, kind: type[Result]) -> list[str]:
         folder = self._result_name(kind, "").rpartition("/")[0]

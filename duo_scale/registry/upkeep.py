@@ -21,8 +21,8 @@ class Removal:
     committed: bool
 
 
-def removable(registry: Registry, run: Run, keep: int, keep_every: int | None) -> list[Removal]:
-    """All but the last `keep` checkpoints, the best, the milestones and the teachers; and dead uploads."""
+def removable(registry: Registry, run: Run, keep: int, milestones: bool = True) -> list[Removal]:
+    """All but the last `keep` checkpoints, the best, the milestones and the parents; and dead uploads."""
     # Listed before the journal is read, so a checkpoint committed in between is not taken for debris.
     folders = [f"{CHECKPOINTS}/{name}" for name in run.store.list(CHECKPOINTS)]
     run.journal.refresh()
@@ -33,7 +33,7 @@ def removable(registry: Registry, run: Run, keep: int, keep_every: int | None) -
     removals = [
         Removal(checkpoint.step, checkpoint.folder, committed=True)
         for checkpoint in checkpoints
-        if checkpoint.step not in needed and (keep_every is None or checkpoint.step % keep_every)
+        if checkpoint.step not in needed and not (milestones and checkpoint.milestone)
     ]
     # A folder that no entry names may be the one whose entry is unreadable.
     if run.journal.damage:
@@ -45,6 +45,12 @@ def removable(registry: Registry, run: Run, keep: int, keep_every: int | None) -
         if named and folder not in live and (int(named[2]) < launch or int(named[1]) <= latest):
             removals.append(Removal(int(named[1]), folder, committed=False))
     return removals
+
+
+def require_whole_latest(run: Run) -> None:
+    """Older checkpoints are what a damaged one falls back on."""
+    if fault := next(damage_in_checkpoint(Entry(run, run.checkpoints[-1])), None):
+        raise DamagedError(f"{fault}. Nothing of {run.name} was pruned, as it may need its older checkpoints")
 
 
 def remove(run: Run, removal: Removal) -> None:
@@ -79,10 +85,10 @@ def _damage_in_run(registry: Registry, run: Run) -> Iterator[str]:
         yield from damage_in_checkpoint(Entry(run, checkpoint))
     for kind in (BoundResult, SampleResult):
         for key in run.result_keys(kind):
-            yield from _fault(run.find_result, kind, key)
+            yield from _fault(run.read_result, kind, key)
     if run.record.parent:
         yield from (
-            f"the teacher of {run.name}: {f}" for f in _fault(registry.resolve, str(run.record.parent))
+            f"the parent of {run.name}: {f}" for f in _fault(registry.resolve, str(run.record.parent))
         )
 
 

@@ -12,12 +12,12 @@ _SAMPLES_SHOWN = 3
 
 
 def gather(registry: Registry) -> list[dict[str, Any]]:
-    """One family for each model trained from scratch, with all that was distilled from it. Newest first."""
+    """One family for each trained model, with all that was distilled from it. Newest first."""
     runs = {run.name: run for run in registry.runs()}
     families: dict[str, list[Run]] = {}
     for run in runs.values():
         founder = run
-        while founder.record.parent and founder.record.parent.run in runs:
+        while founder.record.round and founder.record.parent and founder.record.parent.run in runs:
             founder = runs[founder.record.parent.run]
         families.setdefault(founder.name, []).append(run)
     newest_first = sorted(families, key=lambda name: runs[name].record.created, reverse=True)

@@ -29,7 +29,10 @@ def can_compile(device_type: str) -> bool:
 
 def _missing_tool(device_type: str) -> str | None:
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    if not shutil.which(compiler):
+    if device_type == "cuda":
+        if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+            return "no C compiler was found for triton (install gcc, or point CC at one)"
+    elif not shutil.which(compiler):
         return f"no C++ compiler was found (install {compiler}, or point CXX at one)"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's C headers are missing (install python3-dev)"

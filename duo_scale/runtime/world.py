@@ -9,19 +9,22 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from duo_scale.config.environment import store_patience
 from duo_scale.errors import DuoScaleError
 
 T = TypeVar("T")
 
-# Long enough to outwait a store that is restarting.
-TIMEOUT = timedelta(minutes=30)
+
+def _timeout() -> timedelta:
+    """Long enough for a peer that is waiting for the store."""
+    return timedelta(seconds=store_patience(), minutes=10)
 
 
 def join_process_group(device_type: str, **rendezvous: Any) -> None:
     """Start torch's default group, with NCCL on GPUs and gloo elsewhere."""
     if device_type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=TIMEOUT, **rendezvous)
+    dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_timeout(), **rendezvous)
 
 
 class World:
@@ -34,9 +37,9 @@ class World:
         self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if device_type == "cuda" else "cpu")
         joined = dist.is_initialized() and not alone
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._control: Any = dist.new_group(backend="gloo", timeout=TIMEOUT) if joined else None
+        self._control: Any = dist.new_group(backend="gloo", timeout=_timeout()) if joined else None
         # Checkpoints are written from another thread, whose collectives must not mix with this one's.
-        self.background: Any = dist.new_group(backend="gloo", timeout=TIMEOUT) if joined else None
+        self.background: Any = dist.new_group(backend="gloo", timeout=_timeout()) if joined else None
         self.hosts = self.gather(socket.gethostname())
 
     @property

@@ -1,7 +1,6 @@
 """A store in S3, or in anything that speaks its protocol, that outwaits an outage."""
 
 import logging
-import os
 import random
 import time
 import uuid
@@ -12,14 +11,13 @@ import aiohttp
 import s3fs
 from botocore import exceptions as boto
 
+from duo_scale.config.environment import PATIENCE_VARIABLE, store_patience
 from duo_scale.errors import StoreError, UserError
 from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PATIENCE_VARIABLE = "DUO_SCALE_STORE_PATIENCE"
-_DEFAULT_PATIENCE_SECONDS = 600
 _FIRST_CONTACT_SECONDS = 3
 _LONGEST_PAUSE_SECONDS = 20
 # s3fs uses one PUT below twice this. A killed PUT leaves nothing, where a multipart upload leaves parts.
@@ -156,10 +154,10 @@ class S3Store(Store):
                 if not _is_transient(error):
                     raise self._explain(verb, url, error) from None
                 waited = time.monotonic() - started
-                if waited >= (patience or _patience()):
-                    raise StoreError(
-                        f"cannot {verb} {url} after trying for {waited:.0f} s: {error}"
-                    ) from None
+                if waited >= (patience or store_patience()):
+                    limit = "" if patience else f" ({PATIENCE_VARIABLE})"
+                    message = f"cannot {verb} {url} after trying for {waited:.0f} s{limit}: {error}"
+                    raise StoreError(message) from None
                 if pause > 1 and not patience:
                     log.warning("The store %s is not answering; retrying.", self._path.partition("/")[0])
             time.sleep(pause * random.uniform(0.5, 1))
@@ -179,13 +177,6 @@ class S3Store(Store):
         if isinstance(error, boto.ParamValidationError) or code == "InvalidBucketName":
             return UserError(f"{url} does not start with a valid bucket name")
         return StoreError(f"cannot {verb} {url}: {getattr(error, 'strerror', None) or error}")
-
-
-def _patience() -> float:
-    try:
-        return float(os.environ.get(PATIENCE_VARIABLE, _DEFAULT_PATIENCE_SECONDS))
-    except ValueError:
-        raise UserError(f"{PATIENCE_VARIABLE} must be a number of seconds") from None
 
 
 def _response(error: BaseException) -> tuple[int, str]:

@@ -1,10 +1,12 @@
 """Entering a run in the registry, or making sure that the run of that name is this one."""
 
 from duo_scale.data.shards import Dataset, require_same_tokenizer
-from duo_scale.registry.catalog import Registry
+from duo_scale.errors import DamagedError, UserError
+from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.identity import require_same_run
-from duo_scale.registry.records import DataPin, Parent, RunRecord, WeightSet
+from duo_scale.registry.records import DataPin, Dropped, Parent, RunRecord, WeightSet
 from duo_scale.registry.run import Run
+from duo_scale.registry.upkeep import damage_in_checkpoint
 from duo_scale.storage.records import now
 from duo_scale.tasks.networks import entry_sha256
 from duo_scale.tasks.specs import TrainTask
@@ -14,8 +16,8 @@ from duo_scale.version import code_version
 def register(task: TrainTask, registry: Registry) -> Run:
     train = Dataset.open(registry.root, task.data.train)
     validation = Dataset.open(registry.root, task.data.validation)
-    parent = _pin_teacher(task, registry, train)
     existing = registry.find(task.run)
+    parent = _pin_parent(task, registry, train, is_new=existing is None)
     tokenizer = train.manifest.tokenizer
     if existing is None:
         # Named by its content, so a racing creator with another tokenizer cannot overwrite it.
@@ -39,12 +41,38 @@ def register(task: TrainTask, registry: Registry) -> Run:
     return run
 
 
-def _pin_teacher(task: TrainTask, registry: Registry, data: Dataset) -> Parent | None:
-    if task.teacher is None or task.recipe.distill is None:
+def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool) -> Parent | None:
+    if task.parent is None:
         return None
-    entry = registry.resolve(task.teacher)
-    require_same_tokenizer(data, entry.run.record.tokenizer, f"the teacher {entry.ref}")
+    entry, distill = registry.resolve(task.parent), task.recipe.distill
+    require_same_tokenizer(data, entry.run.record.tokenizer, entry.ref)
+    if task.round is None:
+        _require_continuable(task, entry)
+    elif task.round > 1 and is_new:
+        _reopen_if_damaged(entry)
     # The first teacher is the model as it is evaluated. A frozen one is then replaced by the student itself.
-    which: WeightSet = "model" if task.round != 1 and task.recipe.distill.teacher == "frozen" else "ema"
+    replaced = distill is not None and distill.teacher == "frozen" and (task.round or 0) > 1
+    which: WeightSet = "model" if replaced else "ema"
     sha256 = entry_sha256(entry, which)
     return Parent(run=entry.run.name, step=entry.checkpoint.step, weights=which, weights_sha256=sha256)
+
+
+def _require_continuable(task: TrainTask, entry: Entry) -> None:
+    ours, theirs = (
+        recipe.model.model_dump(exclude={"dropout"}) for recipe in (task.recipe, entry.run.record.recipe)
+    )
+    if ours != theirs:
+        raise UserError(
+            f"start_from needs the same network, but {entry.ref} has {theirs} and the recipe {ours}"
+        )
+    if task.recipe.train.steps <= entry.checkpoint.step:
+        raise UserError(
+            f"train.steps counts from the very start, so it must be above the step of {entry.ref}"
+        )
+
+
+def _reopen_if_damaged(entry: Entry) -> None:
+    """A round takes over all of the last one's state. Until it is pinned, that state can still be redone."""
+    if fault := next(damage_in_checkpoint(entry), None):
+        entry.run.journal.append(Dropped(folder=entry.checkpoint.folder, reason="damaged"))
+        raise DamagedError(f"{fault}. Run the command again to redo the end of that round")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from duo_scale.errors import DuoScaleError
 from duo_scale.registry.catalog import Registry
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.runtime.world import World
@@ -23,10 +24,13 @@ def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> 
     )
     for task in job.tasks:
         context.stop_if_asked()
-        run_task(task, context)
-        # FSDP's modules refer to each other, and would hold their memory into the next task.
-        gc.collect()
-        torch.cuda.empty_cache()
+        try:
+            run_task(task, context)
+        except torch.OutOfMemoryError:
+            raise DuoScaleError(
+                "the GPU ran out of memory; run again with a lower --set resources.micro_batch=ROWS, or with "
+                "--set resources.activation_checkpointing=true. Neither changes the experiment"
+            ) from None
 
 
 def run_task(task: Task, context: Context) -> None:
@@ -38,6 +42,9 @@ def run_task(task: Task, context: Context) -> None:
             from duo_scale.tasks.train import Training
 
             Training(task, context).run()
+            # FSDP's modules refer to each other, and would hold their memory into the next task.
+            gc.collect()
+            torch.cuda.empty_cache()
         case EvaluateTask():
             evaluate(task, context)
         case SampleTask():

@@ -13,7 +13,7 @@ from duo_scale.storage.records import Part, digest
 
 
 class TrainTask(Part):
-    """Train a network from scratch or, given a round and its teacher, distil one."""
+    """Train a network or, given a round and its teacher, distil one."""
 
     kind: Literal["train"] = "train"
     run: str
@@ -24,9 +24,13 @@ class TrainTask(Part):
     until: int | None = None
 
     @property
+    def parent(self) -> str | None:
+        return self.teacher if self.round else self.recipe.start_from
+
+    @property
     def steps(self) -> tuple[int, int]:
         if self.round is None or self.recipe.distill is None:
-            return 0, self.recipe.train.steps
+            return int((self.recipe.start_from or "@0").partition("@")[2]), self.recipe.train.steps
         return (self.round - 1) * self.recipe.distill.steps, self.round * self.recipe.distill.steps
 
     @property

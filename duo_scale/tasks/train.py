@@ -1,9 +1,7 @@
 """Training and distillation: the same loop, with another objective and another start."""
 
-import contextlib
 import logging
 import uuid
-from collections.abc import Iterator
 
 import torch
 
@@ -12,7 +10,7 @@ from duo_scale.config.recipe import Scoring
 from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
-from duo_scale.errors import DamagedError, DuoScaleError, NonFiniteError, StoreError, UserError
+from duo_scale.errors import DamagedError, NonFiniteError, StoreError, UserError
 from duo_scale.evaluation.bound import estimate_bound
 from duo_scale.models.dit import Denoiser, DiT
 from duo_scale.objectives.base import Objective
@@ -20,7 +18,7 @@ from duo_scale.objectives.dcd import ConsistencyObjective
 from duo_scale.objectives.duo import DuoObjective, UniformBound
 from duo_scale.registry import upkeep
 from duo_scale.registry.catalog import Entry
-from duo_scale.registry.records import Dropped, Launched
+from duo_scale.registry.records import Launched
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.registry.weights import finish, read_weights
 from duo_scale.tasks.context import Context
@@ -48,8 +46,7 @@ class Training:
         self._settings: Optimization = self._distillation or task.recipe.train
         # Distillation counts its steps from 0 again, and must not replay the batches of pre-training.
         self._seed = derive_seed(task.recipe.seed, "distill" if task.round else "train")
-        with self._reopening_a_damaged_round():
-            self._world.on_leader(lambda: register(task, context.registry).name)
+        self._world.on_leader(lambda: register(task, context.registry).name)
         self._run = context.registry.get(task.run)
 
     def run(self) -> None:
@@ -58,8 +55,7 @@ class Training:
         if checkpointer.restore(state):
             log.info("Resuming %s at step %d.", self._run.name, state.step)
         elif self._run.record.first_step:
-            with self._reopening_a_damaged_round():
-                checkpoints.load(state, self._teacher_entry(), self._world)
+            self._take_over_from_parent(state)
         try:
             self._advance(state, checkpointer)
         except NonFiniteError as error:
@@ -107,11 +103,19 @@ class Training:
         torch.default_generator.manual_seed(derive_seed(self._recipe.seed, "weights"))
         network = DiT(self._recipe.model, self._run.record.tokenizer.size)
         if self._task.round == 1:
-            network.load_state_dict(read_weights(self._teacher_entry()))
+            network.load_state_dict(read_weights(self._parent_entry()))
         network.tune(self._numerics, self._recipe.resources.activation_checkpointing)
         return TrainState(network, self._settings, self._world, self._numerics.dtype, self._seed)
 
-    def _teacher_entry(self) -> Entry:
+    def _take_over_from_parent(self, state: TrainState) -> None:
+        try:
+            checkpoints.load(state, self._parent_entry(), self._world)
+        except DamagedError as error:
+            raise DamagedError(
+                f"{error}. Restore it, or delete {self._run.store.url}, which has no checkpoint yet"
+            ) from None
+
+    def _parent_entry(self) -> Entry:
         return self._context.registry.resolve(str(self._run.record.parent))
 
     def _objective(self, state: TrainState) -> Objective:
@@ -120,7 +124,7 @@ class Training:
             return DuoObjective(self._recipe.objective, record.tokenizer.size)
         teacher: Denoiser = state.ema
         if self._distillation.teacher == "frozen":
-            entry = self._teacher_entry()
+            entry = self._parent_entry()
             teacher, sha256 = load_network(entry, self._world.device, self._numerics, record.parent.weights)
             if sha256 != record.parent.weights_sha256:
                 raise UserError(f"{entry.ref} no longer has the weights that {record.name} is pinned to")
@@ -136,9 +140,7 @@ class Training:
     def _prune(self) -> None:
         cadence = self._recipe.cadence
         try:
-            for removal in upkeep.removable(
-                self._context.registry, self._run, cadence.keep, cadence.keep_every
-            ):
+            for removal in upkeep.removable(self._context.registry, self._run, cadence.keep):
                 upkeep.remove(self._run, removal)
         except (StoreError, DamagedError, UserError) as error:
             log.warning("Old checkpoints stay for now: %s.", error)
@@ -146,20 +148,13 @@ class Training:
     def _last_good_checkpoint(self) -> str:
         if not self._run.checkpoints:
             return "Nothing was saved; try a lower lr under a new --name"
-        return f"The last good checkpoint is {self._run.name}@{self._run.step}"
-
-    @contextlib.contextmanager
-    def _reopening_a_damaged_round(self) -> Iterator[None]:
-        """A round starts from the previous round's last checkpoint. If that is damaged, it must be redone."""
-        try:
-            yield
-        except DamagedError as error:
-            if self._task.teacher is None or self._task.round == 1:
-                raise
-            self._world.on_leader(lambda: self._drop_if_damaged(self._task.teacher or ""))
-            raise DuoScaleError(f"{error}. Run the command again to redo the end of that round") from None
-
-    def _drop_if_damaged(self, ref: str) -> None:
-        entry = self._context.registry.resolve(ref)
-        if any(upkeep.damage_in_checkpoint(entry)):
-            entry.run.journal.append(Dropped(folder=entry.checkpoint.folder, reason="damaged"))
+        ref = f"{self._run.name}@{self._run.step}"
+        other_way = (
+            ""
+            if self._task.round
+            else f", or a new --name with --set start_from={ref} and another seed or lr"
+        )
+        return (
+            f"The last good checkpoint is {ref}. The same command would repeat this step: "
+            f"try --set resources.precision=float32{other_way}"
+        )

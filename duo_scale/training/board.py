@@ -32,11 +32,11 @@ class Board:
         for name, value in row.items():
             if name != "step":
                 self._writer.add_scalar(_TAGS.get(name, f"schedule/{name}"), value, int(row["step"]))
-        self._writer.flush()
-        if self._store.local_path is None:
-            self._upload()
 
-    def _upload(self) -> None:
+    def publish(self) -> None:
+        self._writer.flush()
+        if self._store.local_path is not None:
+            return
         for file in self._folder.iterdir():
             self._store.write(file.name, file.read_bytes())
             if file.stat().st_size > _REMOTE_FILE_BYTES:

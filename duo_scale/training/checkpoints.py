@@ -75,13 +75,14 @@ class Checkpointer:
         for checkpoint in damaged:
             self._run.journal.append(Dropped(folder=checkpoint.folder, reason="damaged"))
 
-    def save(self, state: TrainState, history: list[dict[str, float]]) -> None:
+    def save(self, state: TrainState, history: list[dict[str, float]], milestone: bool) -> None:
         """Returns once the state is copied, and uploads it while training goes on."""
         self.wait()
         step, folder = state.step, checkpoint_folder(state.step, self._launch)
 
         def commit(index: Blob) -> None:
-            self._run.journal.append(Checkpoint(step=step, folder=folder, index=index, history=history))
+            saved = Checkpoint(step=step, folder=folder, index=index, milestone=milestone, history=history)
+            self._run.journal.append(saved)
             self._after_commit()
 
         writer = Writer(self._run.store, folder, self._world.rank, commit)

@@ -58,13 +58,14 @@ class Loop:
     def _record(self, is_last: bool, stopping: bool) -> None:
         step, cadence = self.state.step, self.cadence
         validating = is_last or (step % cadence.validate_every == 0 and not stopping)
+        milestone = step % cadence.keep_every == 0
         # Every validated step is saved, so that the best one can always be loaded.
-        saving = validating or stopping or step % cadence.checkpoint_every == 0
+        saving = validating or milestone or stopping or step % cadence.checkpoint_every == 0
         if saving or step % cadence.log_every == 0:
             settings = {"lr": learning_rate(self.settings, step - 1), **self.objective.describe(step - 1)}
             self.monitor.log(step, settings, self.validate if validating else None)
         if saving:
             if not self.state.is_finite():
                 raise self.monitor.non_finite("network", step)
-            self.checkpointer.save(self.state, self.monitor.take_rows())
+            self.checkpointer.save(self.state, self.monitor.take_rows(), milestone)
         self.monitor.show(step, now=is_last or stopping)

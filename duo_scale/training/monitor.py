@@ -3,8 +3,9 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from duo_scale.training.board import Board
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = 0.25
+_SECONDS_FOR_LAST_LOG = 30
 
 
 class Monitor:
@@ -34,7 +36,8 @@ class Monitor:
         self._run, self._world, self._tokens_per_step, self._report = run, world, tokens_per_step, report
         self._board = board
         # The store may be slow or away, and training must not wait for a log.
-        self._publisher = ThreadPoolExecutor(1, "publish")
+        self._publisher = ThreadPool(1)
+        self._unpublished: deque[dict[str, float]] = deque()
         self._steps: list[Tensor] = []
         self._unsaved: list[dict[str, float]] = []
         self._figures: dict[str, str] = {}
@@ -69,13 +72,18 @@ class Monitor:
             self._figures["bound"] = f"{row[VALIDATION_METRIC]:.3f}"
         self._unsaved.append(row)
         if self._board:
-            self._publisher.submit(self._publish, self._board, row)
+            self._unpublished.append(row)
+            self._publisher.apply_async(self._publish, [self._board])
         self._steps, self._since = [], time.monotonic()
 
-    def _publish(self, board: Board, row: dict[str, float]) -> None:
+    def _publish(self, board: Board) -> None:
+        if not self._unpublished:
+            return
         try:
             self._run.journal.refresh()
-            board.add(row)
+            while self._unpublished:
+                board.add(self._unpublished.popleft())
+            board.publish()
         except SupersededError as error:
             self.failure = error
         except (DuoScaleError, OSError) as error:
@@ -93,13 +101,13 @@ class Monitor:
         if now or time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
             self._reported = time.monotonic()
             record = self._run.record
-            task = f"{'distill' if record.parent else 'train'} {record.name}"
+            task = f"{'distill' if record.round else 'train'} {record.name}"
             figures = {"step": f"{step}/{record.last_step}", **self._figures}
             self._report(
                 Progress(task, step - record.first_step, record.last_step - record.first_step, figures)
             )
 
     def close(self) -> None:
-        self._publisher.shutdown()
         if self._board:
-            self._board.close()
+            self._publisher.apply_async(self._board.close).wait(_SECONDS_FOR_LAST_LOG)
+        self._publisher.terminate()

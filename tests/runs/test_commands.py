@@ -7,12 +7,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import duo_scale
 from duo_scale.launch.backends import Launcher
 from duo_scale.registry.weights import weights_sha256
-from tests.workbench import sentences, settings
+from tests.workbench import flip_a_byte, sentences, settings
 
 
 @pytest.fixture
@@ -100,10 +101,38 @@ def test_a_tokenizer_that_does_not_match_the_data_is_refused(copied):
 
 def test_a_round_keeps_the_teacher_it_was_pinned_to(bench):
     bench.train("--until", 4)
-    bench.distill("--teacher", "tiny", "--until", 2)
+    assert bench.distill("--teacher", "tiny", "--until", 1)["ref"] == "tiny-4-dcd1@1"
+    bench.distill("--teacher", "tiny", "--name", "tiny")
+    assert "teacher was tiny@4 and is now tiny@12" in refusal(bench, "reproduce", bench.recipe)
     bench.train(*settings(cadence__keep=1))
     assert "teacher was tiny@4" in refusal(bench, "distill", bench.recipe, "--teacher", "tiny")
-    assert bench.distill("--teacher", "tiny@4")["ref"] == "tiny-dcd2@8"
+    assert bench.distill("--teacher", "tiny@4")["ref"] == "tiny-4-dcd2@8"
+
+
+def test_a_new_run_can_start_from_a_checkpoint(copied):
+    fork = "--name", "fork", *settings(start_from="tiny@8")
+    assert "the same network" in refusal(copied, "train", copied.recipe, *fork, *settings(model__blocks=1))
+    assert "must be above" in refusal(copied, "train", copied.recipe, *fork, *settings(train__steps=8))
+    assert copied.train(*fork)["weights_sha256"] == weights_sha256(copied.weights("tiny"))
+    assert (
+        copied.train("--name", "longer", *settings(start_from="fork@12", train__steps=13))["ref"]
+        == "longer@13"
+    )
+    assert "from tiny@8" in copied.run("registry", "show", "longer").out
+
+
+def test_a_damaged_result_is_worked_out_again(copied):
+    expected, store = copied.json("evaluate", "tiny"), copied.registry.get("tiny").store
+    for name in store.list("bound"):
+        flip_a_byte(store, f"bound/{name}")
+    assert copied.run("report").code == 0 and copied.json("evaluate", "tiny") == expected
+    assert len(json.loads(copied.run("registry", "verify", "--json").out)["damage"]) == 1
+
+
+def test_running_out_of_gpu_memory_names_the_remedy(bench):
+    with mock.patch("duo_scale.models.dit.DiT.forward", side_effect=torch.OutOfMemoryError):
+        outcome = bench.run("train", bench.recipe, "--on", "local")
+    assert outcome.code == 1 and "resources.micro_batch" in outcome.err
 
 
 def test_show_follows_a_student_back_to_its_data(reproduced):

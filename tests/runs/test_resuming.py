@@ -43,7 +43,7 @@ def test_an_ema_teacher_resumes_within_a_round(bench):
 
 
 @pytest.mark.slow
-def test_two_workers_survive_ctrl_c_a_killed_worker_and_a_killed_driver(bench):
+def test_two_workers_survive_a_hang_up_a_killed_worker_and_a_killed_driver(bench):
     command = "reproduce", bench.recipe, "--on", "local", "--workers", 2, *LONG, *settings(distill__steps=20)
     bench.json(*command, "--name", "whole")
 
@@ -57,7 +57,7 @@ def test_two_workers_survive_ctrl_c_a_killed_worker_and_a_killed_driver(bench):
         assert "Traceback" not in outcome.err
         return outcome
 
-    interrupted = disturb("tiny", 5, lambda driver, _: os.killpg(driver.pid, signal.SIGINT))
+    interrupted = disturb("tiny", 5, lambda driver, _: os.killpg(driver.pid, signal.SIGHUP))
     assert interrupted.code == 130
     assert f"saved at step {bench.registry.get('tiny').step};" in interrupted.err
     killed = disturb("tiny", bench.registry.get("tiny").step + 5, lambda _, workers: workers[-1].kill())
@@ -94,26 +94,10 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(rep
 
 @pytest.mark.slow
 def test_a_real_divergence_on_two_workers_is_reported_once(bench):
-    diverging = settings(train__lr="1.0e+30", cadence__checkpoint_every=1)
+    diverging = settings(train__lr="3.0e+38", cadence__checkpoint_every=1)
     outcome = bench.run("train", bench.recipe, "--on", "local", "--workers", 2, *diverging)
     assert outcome.code == 1 and outcome.err.count("is not finite") == 1
     assert all(tensor.isfinite().all() for tensor in bench.weights("tiny", "model").values())
-
-
-@pytest.mark.slow
-def test_ctrl_c_on_ray_saves_and_leaves_nothing_running(bench):
-    endless = "train", bench.recipe, "--workers", 2, *LONG, *settings(train__steps=10**6)
-    process = bench.start(*endless)
-    bench.wait_for_step(process, "tiny", 5)
-    children = psutil.Process(process.pid).children(recursive=True)
-    assert sum("RayTrainWorker" in " ".join(child.cmdline()) for child in children) == 2
-    os.killpg(process.pid, signal.SIGINT)
-    outcome = bench.finish(process)
-    step = bench.registry.get("tiny").step
-    assert outcome.code == 130 and f"saved at step {step};" in outcome.err, outcome.err
-    wait_until(lambda: all(map(has_ended, children)))
-    local = bench.json(*endless, "--on", "local", "--name", "local", "--until", step)
-    assert local["weights_sha256"] == sha256(bench, "tiny")
 
 
 @pytest.mark.slow

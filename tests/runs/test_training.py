@@ -178,11 +178,27 @@ def test_nodes_replicate_only_when_they_are_alike(hosts, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_follows_the_cpu(one_worker, bench):
-    on_gpu = settings(resources__device="cuda", resources__compile="auto", objective__curriculum__tau=0.01)
-    bench.json("reproduce", bench.recipe, "--on", "local", *NO_DROPOUT, *on_gpu)
-    run = bench.registry.get("tiny")
-    assert run.launches[0].precision == "bfloat16"
-    expected = [row["loss"] for row in one_worker.registry.get("tiny").history]
-    assert [row["loss"] for row in run.history] == pytest.approx(expected, rel=0.05)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_gpus_follow_the_cpu_through_pauses_and_both_teachers(one_worker, bench, workers):
+    if torch.cuda.device_count() < workers:
+        pytest.skip(f"needs {workers} GPU(s)")
+    on_gpu = "--workers", workers, *NO_DROPOUT, *settings(resources__device="cuda")
+    exact, fast = settings(resources__precision="float32"), settings(resources__compile="auto")
+    # The dense softmax draws its noise from the device's own generator, so τ stays where it is sparse.
+    cold = settings(objective__curriculum__tau=0.01)
+    ema = settings(distill__teacher="ema")
+    name = "--name", f"cold{workers}"
+    one_worker.train(*name, *NO_DROPOUT, *cold)
+    expected = one_worker.weights(one_worker.distill("--teacher", name[1], *ema)["ref"])
+
+    for pause in (["--until", 3], []):
+        bench.train(*on_gpu, *exact, *cold, *pause)
+    for pause in (["--until", 6], []):
+        bench.distill("--teacher", "tiny", *on_gpu, *exact, *ema, *pause)
+    assert_same_weights(bench.weights("tiny-dcd2"), expected)
+
+    bench.json("reproduce", bench.recipe, "--on", "local", "--name", "fast", *on_gpu, *fast, *cold)
+    ours, theirs = ([row["loss"] for row in bench.registry.get(run).history] for run in ("fast", "tiny"))
+    assert bench.registry.get("fast").launches[0].precision == "bfloat16" and ours == pytest.approx(
+        theirs, rel=0.02
+    )

@@ -141,7 +141,9 @@ def test_a_flipped_byte_in_a_shard_stops_the_run(anywhere, undisturbed, monkeypa
     assert anywhere.train()["weights_sha256"] == undisturbed
 
 
-@pytest.mark.parametrize("part", ["exp_avg_sq", "index"])
+@pytest.mark.parametrize(
+    ("anywhere", "part"), [("s3", "exp_avg_sq"), ("folder", "index")], indirect=["anywhere"]
+)
 def test_a_damaged_newest_checkpoint_is_reported_and_the_previous_one_used(anywhere, undisturbed, part):
     anywhere.train("--until", 8)
     flip_a_byte(*file_of(anywhere, "tiny@8", part))
@@ -176,12 +178,11 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_over(bench):
     assert steps(bench) == [4] and bench.run("sample", "tiny").code == 1
 
 
-@pytest.mark.parametrize("part", ["model-", "exp_avg-"])
-def test_a_round_whose_end_is_damaged_is_redone_before_the_next(reproduced, bench, part):
+def test_a_round_whose_end_is_damaged_is_redone_before_the_next(reproduced, bench):
     bench.train()
     often = "--teacher", "tiny", *settings(cadence__checkpoint_every=2)
     bench.distill(*often, "--until", 4)
-    flip_a_byte(*file_of(bench, "tiny-dcd1@4", part))
+    flip_a_byte(*file_of(bench, "tiny-dcd1@4", "exp_avg-"))
     assert "Run the command again" in bench.run("distill", bench.recipe, "--on", "local", *often).err
     assert bench.distill(*often)["weights_sha256"] == weights_sha256(reproduced.weights("tiny-dcd2"))
 

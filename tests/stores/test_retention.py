@@ -1,7 +1,7 @@
 from unittest import mock
 
 from duo_scale.tasks.train import Training
-from tests.workbench import settings
+from tests.workbench import flip_a_byte, settings
 
 
 def best_at(step):
@@ -36,6 +36,16 @@ def test_retention_and_prune_spare_the_latest_the_best_and_teachers(anywhere):
     anywhere.json("registry", "prune", "tiny", "--no-milestones")
     assert kept(anywhere) == [2, 3, 12] and anywhere.json("registry", "verify")["damage"] == []
     assert anywhere.distill("--teacher", "tiny@3")["finished"]
+
+
+def test_a_milestone_outlives_a_change_of_cadence_and_damage_stops_pruning(bench):
+    bench.train("--until", 4, *settings(cadence__keep_every=3))
+    bench.train(*settings(cadence__keep=2))
+    assert kept(bench) == [3, 8, 12]
+    entry = bench.registry.resolve("tiny")
+    flip_a_byte(entry.run.store, entry.read_index().files[0].name)
+    outcome = bench.run("registry", "prune", "--no-milestones")
+    assert outcome.code == 1 and "Nothing of tiny was pruned" in outcome.err and kept(bench) == [3, 8, 12]
 
 
 def test_prune_leaves_an_upload_in_progress_alone(bench):

@@ -1,0 +1,70 @@
+"""The default backend: the real demo, and a run that is watched for every address it uses."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from duo_scale.registry.weights import weights_sha256
+from tests.workbench import PROGRAM, has_ended, settings, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def is_loopback(address):
+    parsed = ipaddress.ip_address(address)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def isolation():
+    """A network with nothing but loopback, where the system allows one, so a mistake reaches nobody."""
+    prefix = "unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
+    allowed = (
+        shutil.which("unshare") and not subprocess.run([*prefix, "true"], capture_output=True).returncode
+    )
+    return prefix if allowed else ()
+
+
+def test_the_demo_beats_a_unigram_model_without_a_network(bench):
+    outcome = bench.finish(bench.start("reproduce", "demo", "--json", prefix=(*isolation(), PROGRAM)), 1200)
+    assert outcome.code == 0, outcome.err
+    result = json.loads(outcome.out)
+    assert result["nll"] + 3 * result["stderr"] < result["unigram_nll"]
+    assert "<b>better</b>" in Path(result["report"]).read_text()
+    assert len(bench.json("registry", "show", "demo-dcd5")["lineage"]) == 6
+    assert "Starting Ray" in outcome.err and "tokens/s" in outcome.err and "\x1b" not in outcome.err
+    assert {row["tau"] for row in bench.registry.get("demo").history} == {0.001, 0}
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="watching sockets needs strace")
+def test_ray_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing_running(bench):
+    trace = bench.folder / "trace"
+    tracer = "strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-e", "trace=listen,connect", "-o", trace
+    endless = "train", bench.recipe, "--workers", 2, *settings(train__steps=10**6)
+    process = bench.start(*endless, prefix=(*isolation(), *tracer, PROGRAM))
+    bench.wait_for_step(process, "tiny", 4)
+    children = psutil.Process(process.pid).children(recursive=True)
+    assert sum("RayTrainWorker" in " ".join(child.cmdline()) for child in children) == 2
+    os.killpg(process.pid, signal.SIGINT)
+    outcome, step = bench.finish(process), bench.registry.get("tiny").step
+    assert outcome.code == 130 and f"saved at step {step};" in outcome.err, outcome.err
+    wait_until(lambda: all(map(has_ended, children)))
+    local = bench.json(*endless, "--on", "local", "--name", "local", "--until", step)
+    assert local["weights_sha256"] == weights_sha256(bench.weights("tiny"))
+
+    calls = trace.read_text()
+    contacted = set(re.findall(r'connect\(.*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls))
+    # strace has the address of a bound socket; one that it cannot name counts against us.
+    listening = {
+        re.sub(r"^\[?(.*?)\]?:\d+$", r"\1", each)
+        for each in re.findall(r"listen\(\d+<TCP(?:v6)?:\[(.*?)\]>", calls)
+    }
+    assert contacted and all(map(is_loopback, contacted)), contacted
+    assert listening and all(map(is_loopback, listening)), listening
