@@ -34,6 +34,8 @@ def dismiss() -> None:
 
 
 def follow() -> None:
+    # Standard output belongs to the first worker's results.
+    os.dup2(2, 1)
     if (job := _rendezvous()[0].get(_JOB)) != b"null":
         _work(Job.model_validate_json(job), ignore_progress)
 
