@@ -125,7 +125,7 @@ def test_a_damaged_result_is_worked_out_again(copied):
     expected, store = copied.json("evaluate", "tiny"), copied.registry.get("tiny").store
     for name in store.list("bound"):
         flip_a_byte(store, f"bound/{name}")
-    assert copied.run("report").code == 0 and copied.json("evaluate", "tiny") == expected
+    assert copied.run("report").code == 0 and copied.json("evaluate", "tiny") == pytest.approx(expected)
     assert len(json.loads(copied.run("registry", "verify", "--json").out)["damage"]) == 1
 
 

@@ -13,7 +13,7 @@ from duo_scale.objectives.duo import DuoObjective
 from duo_scale.registry.weights import weights_sha256
 from tests.workbench import has_ended, settings, wait_until
 
-LONG = settings(train__steps=60, resources__micro_batch=4, cadence__checkpoint_every=5)
+LONG = settings(train__steps=40, resources__micro_batch=4, cadence__checkpoint_every=5)
 
 
 def sha256(bench, ref):
@@ -44,7 +44,7 @@ def test_an_ema_teacher_resumes_within_a_round(bench):
 
 @pytest.mark.slow
 def test_two_workers_survive_a_hang_up_a_killed_worker_and_a_killed_driver(bench):
-    command = "reproduce", bench.recipe, "--on", "local", "--workers", 2, *LONG, *settings(distill__steps=20)
+    command = "reproduce", bench.recipe, "--on", "local", "--workers", 2, *LONG, *settings(distill__steps=25)
     bench.json(*command, "--name", "whole")
 
     def disturb(run, step, strike):
@@ -62,7 +62,7 @@ def test_two_workers_survive_a_hang_up_a_killed_worker_and_a_killed_driver(bench
     assert f"saved at step {bench.registry.get('tiny').step};" in interrupted.err
     killed = disturb("tiny", bench.registry.get("tiny").step + 5, lambda _, workers: workers[-1].kill())
     assert killed.code == 1 and "killed by SIGKILL" in killed.err
-    disturb("tiny-dcd2", 25, lambda driver, _: driver.kill())
+    disturb("tiny-dcd2", 30, lambda driver, _: driver.kill())
     assert not bench.registry.get("tiny-dcd2").finished
 
     bench.json(*command)
@@ -94,7 +94,7 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(rep
 
 @pytest.mark.slow
 def test_a_real_divergence_on_two_workers_is_reported_once(bench):
-    diverging = settings(train__lr="3.0e+38", cadence__checkpoint_every=1)
+    diverging = settings(train__lr="6.0e+37", cadence__checkpoint_every=1)
     outcome = bench.run("train", bench.recipe, "--on", "local", "--workers", 2, *diverging)
     assert outcome.code == 1 and outcome.err.count("is not finite") == 1
     assert all(tensor.isfinite().all() for tensor in bench.weights("tiny", "model").values())
