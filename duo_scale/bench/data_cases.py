@@ -1,9 +1,9 @@
 """Preparing against the bare tokenizer, streaming from a cold cache, and how well the shuffle mixes."""
 
 import itertools
+import multiprocessing
 import os
 import random
-import resource
 import tempfile
 import time
 import uuid
@@ -24,7 +24,7 @@ from duo_scale.data.sources import Corpus
 from duo_scale.data.stream import RowStream
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.runtime.processes import available_cores
-from duo_scale.runtime.progress import ignore_progress
+from duo_scale.runtime.progress import Progress
 from duo_scale.storage.store import Store, open_store
 
 _LENGTH = 1024
@@ -82,13 +82,18 @@ def _prepare(text: Path, tokenizer: Tokenizer, url: str) -> Figures:
     plan = Preparation(Text([Source(url=str(text))]), _LENGTH, tokenizer.name, lambda _: tokenizer)
     store = open_store(url)
     store.check()
+    worker_peaks = [0]
+
+    def watch_workers(_: Progress) -> None:
+        worker_peaks.extend(peak_bytes(worker.pid or 0) for worker in multiprocessing.active_children())
+
     started = time.perf_counter()
-    tokens = prepare(plan, store, ProcessPool(available_cores()), ignore_progress).rows * (_LENGTH - 2)
+    tokens = prepare(plan, store, ProcessPool(available_cores()), watch_workers).rows * (_LENGTH - 2)
     return {
         "tokens": tokens,
         "tokens_per_second": tokens / (time.perf_counter() - started),
         "peak_bytes": peak_bytes(),
-        "worker_peak_bytes": peak_bytes(resource.RUSAGE_CHILDREN),
+        "worker_peak_bytes": max(worker_peaks),
     }
 
 

@@ -1,10 +1,10 @@
 """Running a case in a fresh process, so that its peak memory is its own."""
 
 import multiprocessing
-import resource
-import sys
+import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from duo_scale.runtime.processes import follow_parent
@@ -12,8 +12,10 @@ from duo_scale.runtime.processes import follow_parent
 Figures = dict[str, float]
 
 
-def peak_bytes(who: int = resource.RUSAGE_SELF) -> int:
-    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def peak_bytes(process: int | str = "self") -> int:
+    """The most resident memory so far. getrusage would start from the peak of the parent process."""
+    found = re.search(r"VmHWM:\s*([0-9]+) kB", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
 
 
 def isolated(case: Callable[..., Figures], *arguments: Any) -> Figures:

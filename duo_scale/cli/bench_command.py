@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def bench(
     megabytes: Annotated[
         int, Option(min=1, help="The smaller of two texts. The other is ten times it.")
-    ] = 100,
+    ] = 50,
     tokenizer: Annotated[
         str, Option(metavar="NAME", help="A Hugging Face name, folder or file.")
     ] = "openai-community/gpt2",
@@ -33,7 +33,7 @@ def bench(
             log.info("Measured %s.", name)
             cases[name] = figures
     rows = [
-        (name, figure, f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}")
+        (name, figure, f"{value:,.0f}" if abs(value) >= 500 else f"{value:.4g}")
         for name, figures in cases.items()
         for figure, value in figures.items()
     ]
