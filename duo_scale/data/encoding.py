@@ -58,9 +58,10 @@ class ProcessPool:
     @contextlib.contextmanager
     def start(self, encoder: Encoder) -> Iterator[tuple[Submit, int]]:
         context = multiprocessing.get_context("spawn")
-        executor = ProcessPoolExecutor(self.workers, context, _adopt, (encoder,))
+        executor = ProcessPoolExecutor(self.workers, context, _set_up_worker)
         try:
-            yield lambda documents: executor.submit(_encode, documents), self.workers
+            # Sent with each batch: given at start-up, it would make the workers start one after another.
+            yield lambda documents: executor.submit(encoder, documents), self.workers
         except BrokenProcessPool:
             raise DuoScaleError(
                 "a tokenizer process died, perhaps for lack of memory; go on with fewer --workers"
@@ -69,18 +70,9 @@ class ProcessPool:
             executor.shutdown(cancel_futures=True)
 
 
-_encoder: Encoder
-
-
-def _adopt(encoder: Encoder) -> None:
-    global _encoder
-    _encoder = encoder
+def _set_up_worker() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     follow_parent()
-
-
-def _encode(documents: list[Document]) -> np.ndarray:
-    return _encoder(documents)
 
 
 def encode_in_order(

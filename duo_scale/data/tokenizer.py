@@ -52,11 +52,11 @@ class Tokenizer:
     bos: int
     eos: int
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return max(_parse(self.definition).get_vocab().values()) + 1
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         return digest([_parse(self.definition).get_vocab(), self.bos, self.eos])
 
