@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,6 +54,15 @@ def wait_until(condition, seconds=400):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
     return value
+
+
+def isolation():
+    """A network with nothing but loopback, where the system allows one, so a mistake reaches nobody."""
+    prefix = "unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
+    allowed = (
+        shutil.which("unshare") and not subprocess.run([*prefix, "true"], capture_output=True).returncode
+    )
+    return prefix if allowed else ()
 
 
 def flip_a_byte(store, name, position=None):

@@ -26,7 +26,7 @@ from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.tokenizer import load_pretrained, train_bpe
 from duo_scale.runtime.progress import ignore_progress
 from duo_scale.storage.store import open_store
-from tests.workbench import PROGRAM, has_ended, sentences, settings, wait_until
+from tests.workbench import PROGRAM, has_ended, isolation, sentences, settings, wait_until
 
 TEXTS = sentences(200)
 
@@ -221,7 +221,8 @@ def test_processes_a_kill_and_ray_tasks_all_give_the_same_rows(bench, tokenizer,
         bench.finish(bench.start(*command("one", "--workers", 1))),
         bench.finish(
             bench.start(
-                *command("ray", "--on", "ray"), prefix=(sys.executable, "-c", ON_A_RUNNING_CLUSTER, PROGRAM)
+                *command("ray", "--on", "ray"),
+                prefix=(*isolation(), sys.executable, "-c", ON_A_RUNNING_CLUSTER, PROGRAM),
             )
         ),
     ]

@@ -6,14 +6,13 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
 from duo_scale.registry.weights import weights_sha256
-from tests.workbench import PROGRAM, has_ended, settings, wait_until
+from tests.workbench import PROGRAM, has_ended, isolation, settings, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -21,15 +20,6 @@ pytestmark = pytest.mark.slow
 def is_loopback(address):
     parsed = ipaddress.ip_address(address)
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
-
-
-def isolation():
-    """A network with nothing but loopback, where the system allows one, so a mistake reaches nobody."""
-    prefix = "unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
-    allowed = (
-        shutil.which("unshare") and not subprocess.run([*prefix, "true"], capture_output=True).returncode
-    )
-    return prefix if allowed else ()
 
 
 def test_the_demo_beats_a_unigram_model_without_a_network(bench):

@@ -21,7 +21,7 @@ from duo_scale.objectives.duo import DuoObjective
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.training.batches import Share
 from duo_scale.training.sharding import mesh_shape
-from tests.workbench import Workbench, assert_same_weights, settings
+from tests.workbench import Workbench, assert_same_weights, isolation, settings
 
 NO_DROPOUT = settings(model__dropout=0)
 
@@ -121,7 +121,15 @@ def test_two_nodes_under_torchrun_replicate_and_resume_on_one_worker(one_worker,
         "from duo_scale.cli.main import main\n"
         "main()\n"
     )
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    # torchrun's own rendezvous listens on every interface.
+    torchrun = (
+        *isolation(),
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    )
     arguments = "train", bench.recipe, "--on", "local", "--until", 9, "--json", *NO_DROPOUT
     process = bench.start(
         *arguments, prefix=(*torchrun, "--nproc-per-node=4", script), GLOO_SOCKET_IFNAME="lo"
