@@ -1,1 +1,1 @@
-"""The HTML report."""
+"""The report: an HTML page, with its tables as Markdown and CSV."""

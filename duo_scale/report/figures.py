@@ -1,19 +1,29 @@
-"""The report's figures, as SVG."""
+"""The figures on one model and its rounds, as SVG."""
 
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 
 from duo_scale.registry.run import VALIDATION_METRIC
-from duo_scale.report.drawing import CURRICULUM_COLOUR, data_url, new_axes, series
+from duo_scale.report.content import Family, Member
+from duo_scale.report.drawing import (
+    CURRICULUM_COLOUR,
+    REFERENCE_COLOUR,
+    Picture,
+    new_panels,
+    picture,
+    series,
+    steps_axis,
+)
 
-_BASE_COLOUR, _REFERENCE_COLOUR = "#1f5fa8", "#666666"
+_BASE_COLOUR = "#1f5fa8"
+# How to draw it, its x and y labels, and its caption.
+_Panel = tuple[Callable[[Axes, Family], None], tuple[str, str], str]
 
-Family = dict[str, Any]
 
-
-def _style(member: dict[str, Any]) -> dict[str, Any]:
+def _style(member: Member) -> dict[str, Any]:
     if member["round"] is None:
         return {"color": _BASE_COLOUR, "label": "undistilled"}
     shade = matplotlib.colormaps["YlOrRd"](min(1.0, 0.2 + 0.16 * member["round"]))
@@ -26,49 +36,30 @@ def _mark_curriculum(axes: Axes, family: Family) -> None:
         axes.axvspan(0, end, color=CURRICULUM_COLOUR, zorder=0, label="curriculum")
 
 
-def validation_bound(family: Family) -> str | None:
-    base, headline = family["members"][0], family["headline"]
-    if base["validation_nll"] is None:
-        return None
-    axes = new_axes("step", "validation bound (nats a token)")
+def _validation(axes: Axes, family: Family) -> None:
+    history, headline = family["members"][0]["history"], family["headline"]
     _mark_curriculum(axes, family)
-    (steps, nll), (_, stderr) = (
-        series(base["history"], VALIDATION_METRIC),
-        series(base["history"], "validation_stderr"),
-    )
-    axes.plot(steps, nll, color=_BASE_COLOUR, marker="o", markersize=3, label="Duo")
+    (steps, nll), (_, stderr) = series(history, VALIDATION_METRIC), series(history, "validation_stderr")
+    axes.plot(steps, nll, color=_BASE_COLOUR, marker="o", markersize=3, label=family["title"])
     axes.fill_between(steps, nll - stderr, nll + stderr, color=_BASE_COLOUR, alpha=0.15, linewidth=0)
     if headline and headline["unigram_nll"]:
-        axes.axhline(headline["unigram_nll"], color=_REFERENCE_COLOUR, linestyle="--", label="unigram")
-    return data_url(axes)
+        axes.axhline(headline["unigram_nll"], color=REFERENCE_COLOUR, linestyle="--", label="unigram")
 
 
-def training_loss(family: Family) -> str | None:
-    base = family["members"][0]
-    if not base["history"]:
-        return None
-    axes = new_axes("step", "training loss")
+def _training_loss(axes: Axes, family: Family) -> None:
     _mark_curriculum(axes, family)
-    axes.plot(*series(base["history"], "loss"), color=_BASE_COLOUR, linewidth=1)
-    return data_url(axes)
+    axes.plot(*series(family["members"][0]["history"], "loss"), color=_BASE_COLOUR, linewidth=1)
 
 
-def distillation_loss(family: Family) -> str | None:
-    students = [member for member in family["members"] if member["round"] and member["history"]]
-    if not students:
-        return None
-    axes = new_axes("distillation step", "KL (nats a token)")
-    for member in students:
-        axes.plot(*series(member["history"], "loss"), marker=".", markersize=4, **_style(member))
+def _distillation_loss(axes: Axes, family: Family) -> None:
+    for member in family["members"]:
+        if member["round"] and member["history"]:
+            axes.plot(*series(member["history"], "loss"), marker=".", markersize=4, **_style(member))
     axes.set_ylim(bottom=0)
-    return data_url(axes)
 
 
-def sample_entropy(family: Family) -> str | None:
+def _entropy(axes: Axes, family: Family) -> None:
     sampled = [member for member in family["members"] if member["samples"]]
-    if not sampled:
-        return None
-    axes = new_axes("sampling steps", "entropy of a sample (nats)")
     for member in sampled:
         steps, entropy, stderr = zip(
             *((each["steps"], each["entropy"], each["entropy_stderr"] or 0) for each in member["samples"]),
@@ -77,16 +68,55 @@ def sample_entropy(family: Family) -> str | None:
         axes.errorbar(steps, entropy, stderr, marker="o", markersize=3, elinewidth=0.7, **_style(member))
     if family["headline"]:
         level = family["headline"]["data_entropy"]
-        axes.axhline(level, color=_REFERENCE_COLOUR, linestyle="--", label="held-out text")
-    ticks = sorted({each["steps"] for member in sampled for each in member["samples"]})
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(ticks, [str(tick) for tick in ticks])
-    axes.minorticks_off()
-    # Room for the legend.
-    axes.margins(y=0.45)
-    return data_url(axes)
+        axes.axhline(level, color=REFERENCE_COLOUR, linestyle="--", label="held-out text")
+    steps_axis(axes, (each["steps"] for member in sampled for each in member["samples"]))
 
 
-def draw_all(family: Family) -> dict[str, str | None]:
-    figures = (validation_bound, training_loss, distillation_loss, sample_entropy)
-    return {figure.__name__: figure(family) for figure in figures}
+def _training_panels(family: Family) -> list[_Panel]:
+    base, what = family["members"][0], "loss" if family["exact"] else "bound"
+    panels: list[_Panel] = []
+    if base["validation_nll"] is not None:
+        caption = (
+            f"The {what} of the averaged weights{' at τ = 0' * bool(family['switch'])}, with one standard "
+            f"error, on the same held-out rows{' and noise' * (not family['exact'])} at every step."
+        )
+        panels.append((_validation, ("step", f"validation {what} (nats a token)"), caption))
+    if base["history"]:
+        caption = "The training loss." + bool(family["switch"]) * (
+            " During the curriculum it has soft inputs and covers only a window of noise levels, "
+            "so it is not a bound and it steps when the curriculum ends."
+        )
+        panels.append((_training_loss, ("step", "training loss"), caption))
+    return panels
+
+
+def _sampling_panels(family: Family) -> list[_Panel]:
+    members = family["members"]
+    panels: list[_Panel] = []
+    if any(member["round"] and member["history"] for member in members):
+        caption = "Student against teacher. The gap in time between them doubles with each round."
+        panels.append((_distillation_loss, ("distillation step", "KL (nats a token)"), caption))
+    # Once samples are judged, the comparison draws their entropy beside their perplexity.
+    is_drawn = family["exact"] or any(member["judged"] for member in members)
+    if any(member["samples"] for member in members) and not is_drawn:
+        caption = (
+            "Entropy of a sample's token counts, with one standard error. It shows repetition, not quality."
+        )
+        panels.append((_entropy, ("sampling steps", "entropy of a sample (nats)"), caption))
+    return panels
+
+
+def _draw(family: Family, panels: list[_Panel]) -> list[Picture]:
+    if not panels:
+        return []
+    drawers, labels, captions = zip(*panels, strict=True)
+    for draw, axes in zip(drawers, all_axes := new_panels(*labels), strict=True):
+        draw(axes, family)
+    return [picture(all_axes, captions[0] if len(panels) == 1 else "Left: {} Right: {}".format(*captions))]
+
+
+def draw_family(family: Family) -> dict[str, list[Picture]]:
+    return {
+        "training": _draw(family, _training_panels(family)),
+        "sampling": _draw(family, _sampling_panels(family)),
+    }

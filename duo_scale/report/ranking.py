@@ -62,9 +62,8 @@ def rank(folder: SweepFolder, registry: Registry) -> Ranking:
         is_cut = folder.cut_at(setting, rungs) is not None
         places.append(place(trials[0], [_result(trial, is_cut, folder, registry) for trial in trials]))
     runs = (registry.find(trial.run) for trial in record.trials)
-    return order(
-        folder.name, places, len({run.record.validation_data.fingerprint for run in runs if run}) < 2
-    )
+    held_out = {data.fingerprint for run in runs if run and (data := run.record.validation_data)}
+    return order(folder.name, places, len(held_out) < 2)
 
 
 def _result(trial: Trial, is_cut: bool, folder: SweepFolder, registry: Registry) -> TrialResult:

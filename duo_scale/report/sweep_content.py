@@ -29,7 +29,7 @@ def _sweep(folder: SweepFolder, registry: Registry) -> dict[str, Any]:
 
 
 def _place(place: Place, trial: Trial, registry: Registry) -> dict[str, Any]:
-    curriculum = trial.recipe.objective.curriculum
+    curriculum = trial.recipe.curriculum
     runs = [run for each in place.trials if (run := registry.find(each.run))]
     return {
         **dataclasses.asdict(place),
@@ -37,11 +37,11 @@ def _place(place: Place, trial: Trial, registry: Registry) -> dict[str, Any]:
         "spelt": list(map(spell, place.labels.values())),
         "tau": curriculum.tau if curriculum else 0,
         "switch": trial.curriculum_steps,
-        "history": _mean([row for run in runs for row in run.history]),
+        "history": mean_by_step([row for run in runs for row in run.history]),
     }
 
 
-def _mean(rows: list[dict[str, float]]) -> list[dict[str, float]]:
+def mean_by_step(rows: list[dict[str, float]]) -> list[dict[str, float]]:
     """Over seeds, step by step."""
     values: dict[float, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:

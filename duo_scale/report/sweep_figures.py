@@ -8,14 +8,13 @@ from matplotlib.axes import Axes
 
 from duo_scale.config.trials import spell
 from duo_scale.registry.run import VALIDATION_METRIC
-from duo_scale.report.drawing import CURRICULUM_COLOUR, data_url, new_axes, series
+from duo_scale.report.drawing import CURRICULUM_COLOUR, DASHES, data_url, log_axis, new_axes, plain, series
 
 Sweep = dict[str, Any]
 
 _MOST_CURVES = 12
 _MOST_CELLS_A_SIDE = 12
 _COLOURS = ("#1f5fa8", "#e08214", "#1b9e77", "#c51b7d", "#7570b3", "#8c510a")
-_DASHES = ("-", "--", ":", "-.")
 _CURVES = {
     "bound": (VALIDATION_METRIC, "validation bound (nats a token)", "linear"),
     "loss": ("loss", "training loss", "linear"),
@@ -36,20 +35,15 @@ def _styles(places: list[dict[str, Any]]) -> list[dict[str, Any]]:
             )
         else:
             dash, colour = divmod(number, len(_COLOURS))
-        label = _plain(place["title"])
+        label = plain(place["title"])
         styles.append(
             {
                 "color": _COLOURS[colour % len(_COLOURS)],
-                "linestyle": _DASHES[dash % len(_DASHES)],
+                "linestyle": DASHES[dash % len(DASHES)],
                 "label": label,
             }
         )
     return styles
-
-
-def _plain(text: str) -> str:
-    """matplotlib reads what lies between dollar signs as a formula."""
-    return text.replace("$", r"\$")
 
 
 def _curves(sweep: Sweep, metric: str, label: str, scale: str) -> str | None:
@@ -64,7 +58,8 @@ def _curves(sweep: Sweep, metric: str, label: str, scale: str) -> str | None:
             axes.plot(*points, linewidth=1.1, marker="." if points.shape[1] == 1 else "", **style)
     if len(switches := {place["switch"] for place in places} - {0}) == 1:
         axes.axvspan(0, min(*switches, axes.get_xlim()[1]), color=CURRICULUM_COLOUR, zorder=0)
-    axes.set_yscale(scale)
+    if scale == "log":
+        log_axis(axes)
     return data_url(axes, legend_below=True)
 
 
@@ -83,15 +78,15 @@ def heat_map(sweep: Sweep) -> str | None:
     values = np.full([len(side) for side in sides], np.nan)
     for where, place in cells.items():
         values[where] = place["nll"] if place["state"] == "finished" else np.nan
-    axes = new_axes(_plain(keys[1]), "τ" if keys[0] == "tau" else _plain(keys[0]))
+    axes = new_axes(plain(keys[1]), "τ" if keys[0] == "tau" else plain(keys[0]))
     image = axes.imshow(
         values, cmap=matplotlib.colormaps["Blues_r"].with_extremes(bad="#f0f0f0"), aspect="auto"
     )
     dark_below = np.nanmin(values) + 0.4 * (np.nanmax(values) - np.nanmin(values))
     for where, place in cells.items():
         _label_cell(axes, where, place, is_dark=bool(values[where] <= dark_below))
-    axes.set_yticks(range(len(sides[0])), [_plain(spell(label)) for label in sides[0]])
-    axes.set_xticks(range(len(sides[1])), [_plain(spell(label)) for label in sides[1]])
+    axes.set_yticks(range(len(sides[0])), [plain(spell(label)) for label in sides[0]])
+    axes.set_xticks(range(len(sides[1])), [plain(spell(label)) for label in sides[1]])
     axes.grid(False)
     axes.figure.colorbar(image, label="validation bound (nats a token)")
     return data_url(axes)

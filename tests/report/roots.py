@@ -1,0 +1,150 @@
+"""Roots made of records alone: all that a report reads, with nothing trained."""
+
+import csv
+import io
+import math
+import random
+
+from duo_scale.config.load import load_recipe
+from duo_scale.config.recipe import DEFAULT_JUDGE, Sampling, Scoring
+from duo_scale.data.shards import MANIFEST, DataRef, Manifest
+from duo_scale.data.tokenizer import TokenizerInfo
+from duo_scale.registry import records as r
+from duo_scale.registry.catalog import Registry
+from duo_scale.registry.outside import RECORD, OutsideModel, outside_store
+from duo_scale.report.content import gather
+from duo_scale.report.measurements import Texts, gather_outside
+from duo_scale.report.sections import build_sections, tables_not_run
+from duo_scale.report.spreadsheet import write_csv
+from duo_scale.storage.records import Blob, digest
+from duo_scale.storage.store import open_store
+
+BLOB = Blob(name="absent", size=0, sha256="0" * 64)
+MADE = {"weights_sha256": "1" * 64, "code_version": "test"}
+
+
+class Root:
+    def __init__(self, folder):
+        self.store = open_store(str(folder))
+        self.registry = Registry(self.store)
+
+    def tokenizer(self, recipe):
+        name = recipe.data.tokenizer
+        return TokenizerInfo(name=name, size=50258, bos=0, eos=0, mask=1, fingerprint=digest(name), file=BLOB)
+
+    def pin(self, recipe, label, documents=None):
+        """Of the recipe's "train" or "held-out" rows, or of one of its zero-shot sets."""
+        data, zero_shot = recipe.data, recipe.evaluate.zero_shot
+        sources = zero_shot.get(label) or (label == r.HELD_OUT and data.validation) or data.train
+        documents = documents or sources[0].limit or sources[0].expected_rows or 100_000
+        urls = [source.url for source in sources]
+        key = digest([urls, label, documents, data.tokenizer, data.length])
+        manifest = Manifest(
+            key=key,
+            fingerprint=key,
+            sources=urls,
+            tokenizer=self.tokenizer(recipe),
+            length=data.length,
+            rows=1000,
+            rows_per_shard=1000,
+            shards=[],
+            documents=documents,
+            blank_documents=0,
+            dropped_tokens=0,
+            eos_between_documents=label not in zero_shot,
+        )
+        self.store.create(f"data/{key}/{MANIFEST}", manifest.encode())
+        return r.DataPin(ref=DataRef(url=f"data/{key}"), fingerprint=key, sources=urls, rows=1000)
+
+    def train(self, name, recipe="owt", *changes, until=None, teacher=None, imported=False, level=3.0):
+        recipe = load_recipe(recipe, changes) if isinstance(recipe, str) else recipe
+        number = teacher and (teacher.record.round or 0) + 1
+        first = (number - 1) * recipe.distill.steps if teacher else 0
+        last = first + (recipe.distill if teacher else recipe.train).steps
+        parent = teacher and r.Parent(run=teacher.name, step=teacher.step, weights="ema", weights_sha256="1")
+        record = r.RunRecord(
+            name=name,
+            created="2025-01-01",
+            code_version="test",
+            recipe=recipe,
+            first_step=first,
+            last_step=last,
+            round=number,
+            parent=parent,
+            tokenizer=self.tokenizer(recipe),
+            train_data=None if imported else self.pin(recipe, "train"),
+            validation_data=None if imported else self.pin(recipe, r.HELD_OUT),
+            imported=r.Imported(source=str(imported), layout="hub", sha256=digest(name))
+            if imported
+            else None,
+        )
+        run, step = self.registry.create(record), until or last
+        history = [] if imported else _history(name, first, step, level)
+        run.journal.append(
+            r.Launched(id="1", code_version="test", workers=1, device="cpu", precision="float32")
+        )
+        run.journal.append(r.Checkpoint(step=step, folder="c", index=BLOB, milestone=False, history=history))
+        if step == last:
+            run.journal.append(r.Finished(folder="c", weights=BLOB, weights_sha256="1" * 64, parameters=1000))
+        return run
+
+    def score(self, run, ppl, label=r.HELD_OUT, data=None, step=None, **settings):
+        result = r.BoundResult(
+            **{"step": step or run.step, "settings": Scoring(**settings), "label": label, **MADE},
+            nll=math.log(ppl),
+            stderr=0.01,
+            tokens=9000,
+            unigram_nll=7.0,
+            data_entropy=5.4,
+            data=data or self.pin(run.record.recipe, label),
+        )
+        run.add_result(digest(result.model_dump(mode="json")), result)
+
+    def sample(self, run, steps, ppl, entropy=5.0, judge=DEFAULT_JUDGE, text="some text", **settings):
+        shared = {"step": run.step, "settings": Sampling(**{"steps": steps, "count": 8, **settings}), **MADE}
+        key = digest(shared["settings"].model_dump())
+        drawn = {"entropy": entropy, "entropy_stderr": 0.02, "texts": [text], "tokens": [[1]]}
+        run.add_result(key, r.SampleResult(**shared, **drawn, network_calls=steps + 1))
+        if judge:
+            verdict = {"nll": math.log(ppl), "stderr": 0.02, "tokens": 99, "judge_sha256": digest(judge)}
+            run.add_result(digest([key, judge]), r.QualityResult(**shared, **verdict, judge=judge))
+
+    def outside(self, name, run, ppl, data):
+        store = outside_store(self.store, digest(name)[:16])
+        record = r.OutsideRecord(
+            name=name,
+            config="{}",
+            context=1024,
+            tokenizer=run.record.tokenizer,
+            weights=[],
+            weights_sha256="2" * 64,
+            parameters=1,
+        )
+        store.write(RECORD, record.encode())
+        score = {"nll": math.log(ppl), "stderr": 0.01, "tokens": 9000, "settings": Scoring(), "data": data}
+        OutsideModel(store, record).add_result(data.fingerprint, r.OutsideResult(model=name, **MADE, **score))
+
+    def sections(self):
+        texts = Texts(self.store)
+        return build_sections(gather(self.registry, texts), gather_outside(self.store, texts))
+
+    def cells(self, **wanted):
+        """The CSV's lines that have these values. Nothing is drawn."""
+        sections = self.sections()
+        lines = csv.DictReader(io.StringIO(write_csv(sections, tables_not_run(sections))))
+        return [line for line in lines if all(line[key] == str(value) for key, value in wanted.items())]
+
+    def cell(self, **wanted):
+        (only,) = self.cells(**wanted)
+        return only
+
+
+def _history(name, first, last, level):
+    noise, rows = random.Random(name), []
+    for number in range(1, 13):
+        loss = level + 4 / number
+        row = {"step": first + (last - first) * number / 12, "loss": loss + noise.gauss(0, 0.1)}
+        rows.append({**row, "tokens_per_second": 1000, "loss_variance": noise.uniform(0.01, 0.03) * level})
+        if number % 4 == 0:
+            rows[-1] |= {"validation_nll": loss, "validation_stderr": 0.02, "grad_variance": level / number}
+    return rows
