@@ -1,0 +1,1 @@
+"""Checkpoints in the authors' layouts: importing and exporting."""
