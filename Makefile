@@ -9,17 +9,19 @@ override ON := $(value ON)
 override WORKERS := $(value WORKERS)
 override SITE := $(value SITE)
 override SCALE := $(value SCALE)
-export DATA ROOT ON WORKERS SITE SCALE
+override BASELINES := $(value BASELINES)
+export DATA ROOT ON WORKERS SITE SCALE BASELINES
 PLACE = $(if $(ROOT),--root "$$ROOT") $(if $(ON),--on "$$ON") $(if $(SITE),--site "$$SITE")
 FLAGS = $(if $(DATA),--data "$$DATA") $(if $(SCALE),--scale "$$SCALE") $(if $(WORKERS),--workers "$$WORKERS")
+METHODS = $(if $(BASELINES),--baselines "$$BASELINES")
 
 .PHONY: demo sweep-demo tensorboard reproduce-owt reproduce-lm1b chaos bench install test lint
 
 demo: install
-	$(BIN)/duo-scale reproduce demo $(PLACE) $(FLAGS) $(ARGS)
+	$(BIN)/duo-scale reproduce demo $(PLACE) $(FLAGS) $(METHODS) $(ARGS)
 
 reproduce-owt reproduce-lm1b: reproduce-%: install
-	$(BIN)/duo-scale reproduce $* $(PLACE) $(FLAGS) $(ARGS)
+	$(BIN)/duo-scale reproduce $* $(PLACE) $(FLAGS) $(METHODS) $(ARGS)
 
 sweep-demo: install
 	$(BIN)/duo-scale sweep sweep-demo $(PLACE) $(FLAGS) $(ARGS)

@@ -12,12 +12,11 @@ from duo_scale.config.recipe import Protocol, Resources, Sampling, Scoring
 from duo_scale.data.packing import frame
 from duo_scale.errors import UserError
 from duo_scale.evaluation.bound import Score, estimate_bound
-from duo_scale.objectives.duo import UniformBound
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World
 from duo_scale.storage.store import open_root
-from duo_scale.tasks.networks import load_network
+from duo_scale.tasks.networks import load_network, method_in
 from duo_scale.tasks.sample import draw
 
 __all__ = ["Model", "Sample", "Score", "load"]
@@ -47,7 +46,11 @@ class Model:
         self._world = World(choose_device(device), alone=True)
         numerics = Numerics.choose(self._world.device, precision="auto", compile="none")
         self._network, self.weights_sha256 = load_network(entry, self._world.device, numerics)
-        self._tokenizer = entry.run.tokenizer()
+        self._run, self._tokenizer, self._method = (
+            entry.run,
+            entry.run.tokenizer(),
+            method_in(entry.run.record),
+        )
         self._rows_at_once = Resources().rows_at_once(self.length)
 
     def __repr__(self) -> str:
@@ -59,15 +62,16 @@ class Model:
         steps: int = 32,
         count: int = 1,
         prompt: str = "",
+        infill: str = "",
         seed: int = 0,
         top_p: float = 1.0,
         greedy_tail: bool = False,
     ) -> list[Sample]:
         """The samples that `duo-scale sample` gives for the same settings."""
         wanted = {"steps": steps, "count": count, "prompt": prompt, "seed": seed, "top_p": top_p}
-        settings = validate(Sampling, {**wanted, "greedy_tail": greedy_tail}, "sample")
-        tokens = draw(self._network, self._tokenizer, settings, self.length, self._rows_at_once, self._world)
-        return [Sample(self._tokenizer.decode(row), row) for row in tokens.tolist()]
+        settings = validate(Sampling, {**wanted, "infill": infill, "greedy_tail": greedy_tail}, "sample")
+        drawn = draw(self._network, self._run, settings, self._rows_at_once, self._world)
+        return list(map(Sample, drawn.texts, drawn.tokens))
 
     def score(
         self, text: str | Sequence[str], *, protocol: Protocol = "paper", draws: int = 32, seed: int = 0
@@ -87,9 +91,9 @@ class Model:
         scores = [
             estimate_bound(
                 self._network,
-                UniformBound(settings.protocol),
+                self._method.bound(settings.protocol),
                 _Rows(frame(part, length, self._tokenizer)),
-                settings,
+                self._method.scoring(settings),
                 self._rows_at_once,
                 self._world,
             )

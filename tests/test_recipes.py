@@ -1,6 +1,7 @@
 import pytest
 
-from duo_scale.config.load import PACKAGED, load_recipe
+from duo_scale.config.load import PACKAGED, baseline_of, load_recipe
+from duo_scale.config.objectives import BASELINES
 from duo_scale.errors import UserError
 
 
@@ -17,6 +18,17 @@ def test_a_recipe_extends_another_but_has_its_own_name(tmp_path):
     recipe = load_recipe(str(tmp_path / "mine.yaml"), ["seed=3"])
     assert (recipe.name, recipe.seed, recipe.train.steps, recipe.train.lr) == ("mine", 3, 7, 1e-4)
     assert recipe.train.batch == load_recipe("demo").train.batch
+
+
+@pytest.mark.parametrize("kind", BASELINES)
+def test_a_baseline_differs_from_its_recipe_only_in_the_method(kind):
+    owt, baseline = load_recipe("owt"), load_recipe(f"owt-{kind}")
+    assert baseline == baseline_of(owt, kind) == baseline_of(load_recipe("owt-mdlm"), kind)
+    assert (baseline.name, baseline.objective.kind) == (f"owt-{kind}", kind)
+    assert baseline.distill == (owt.distill if kind == "mdlm" else None)
+    assert (
+        baseline.model_copy(update={"name": "owt", "objective": owt.objective, "distill": owt.distill}) == owt
+    )
 
 
 def test_a_window_in_another_unit_replaces_the_old_one():
@@ -50,6 +62,12 @@ def test_a_recipe_saved_on_windows_loads(tmp_path, encoding):
         ("distill.rounds=8", "would pass 1"),
         ("name=../up", "cannot name a run"),
         ("data.hold_out=1.5", "whole number"),
+        ("objective.kind=mldm", "objective: the kind must be one of ar, mdlm"),
+        (
+            "objective={kind: mdlm, curriculum: {steps: 1}}",
+            "unknown key objective.curriculum .*time_conditioning",
+        ),
+        ("baselines=ar,gpt", "baselines.1: .*'mdlm'"),
         ("version=2", "upgrade"),
     ],
 )

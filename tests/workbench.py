@@ -32,7 +32,7 @@ TINY = {
     # Seven rows divide among neither two workers nor three.
     "train": {"steps": 12, "batch": 7, "lr": 0.01, "warmup": 3, "ema": 0.9, "clip": 0.5},
     "distill": {"rounds": 2, "steps": 4, "batch": 5, "lr": 0.003, "warmup": 6, "delta": 0.125, "ema": 0.9},
-    "evaluate": {"sample_steps": [2, 4], "samples": 5},
+    "evaluate": {"sample_steps": [2, 4], "samples": 5, "judge": None},
     "cadence": {"log_every": 2, "checkpoint_every": 4, "validate_every": 8, "validation_rows": 9},
     "resources": {"workers": 1, "micro_batch": 4, "compile": "none", "device": "cpu"},
 }

@@ -9,12 +9,14 @@ import typer
 from duo_scale.cli import (
     bench_command,
     doctor_command,
+    exchange_commands,
     launch_commands,
     model_commands,
     options,
     plan_command,
     prepare_command,
     registry_commands,
+    report_command,
     sweep_commands,
     train_commands,
 )
@@ -50,7 +52,8 @@ for command in (
     sweep_commands.sweep,
     model_commands.evaluate,
     model_commands.sample,
-    model_commands.report,
+    model_commands.judge,
+    report_command.report,
     sweep_commands.tensorboard,
     launch_commands.status,
     launch_commands.logs,
@@ -58,6 +61,8 @@ for command in (
     bench_command.bench,
 ):
     app.command()(command)
+app.command("import")(exchange_commands.import_)
+app.command()(exchange_commands.export)
 app.command(hidden=True)(launch_commands.attend)
 app.add_typer(registry_commands.registry_app, name="registry")
 

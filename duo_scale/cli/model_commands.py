@@ -1,17 +1,22 @@
-"""evaluate, sample and report."""
+"""evaluate, sample and judge."""
 
 from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from duo_scale.cli import options as o
-from duo_scale.cli.display import display
 from duo_scale.cli.launching import Launching, On, Site
+from duo_scale.errors import UserError
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Sampling
+    from duo_scale.registry.catalog import Entry, Registry
 
 Overrides = Annotated[list[str] | None, Option("--set", metavar="resources.KEY=VALUE", help="Repeatable.")]
 Seed = Annotated[int, Option(min=0, help="Decides the noise.")]
+TopP = Annotated[float, Option(help="Keep only the likeliest tokens that hold this much of the mass.")]
+GreedyTail = Annotated[bool, Option("--greedy-tail", help="Take the likeliest tokens in the last call.")]
 
 
 class Protocol(StrEnum):
@@ -20,7 +25,12 @@ class Protocol(StrEnum):
 
 
 def evaluate(
-    ref: o.Ref,
+    ref: Annotated[
+        str,
+        Argument(
+            metavar="REF", help="RUN, RUN@STEP or RUN@best; or a causal model, as OWNER/NAME or ./FOLDER."
+        ),
+    ],
     data: Annotated[
         str | None,
         Option(metavar="URL", help="Text or a prepared data set.", show_default="the run's held-out data"),
@@ -30,6 +40,10 @@ def evaluate(
     ] = Protocol.paper,
     draws: Annotated[int, Option(min=1, help="Noise draws a row. More make the standard error smaller.")] = 1,
     rows: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
+    rows_of: Annotated[
+        str | None,
+        Option(metavar="RUN", help="Score a causal model on the very rows that this run is scored on."),
+    ] = None,
     eos: o.Eos = True,
     seed: Seed = 0,
     root: o.Root = None,
@@ -39,36 +53,61 @@ def evaluate(
     overrides: Overrides = None,
     as_json: o.Json = False,
 ) -> None:
-    """Estimate a model's perplexity bound."""
+    """Estimate a model's perplexity bound, or give an autoregressive model's perplexity."""
     from duo_scale.config.load import validate
     from duo_scale.config.recipe import Scoring
     from duo_scale.config.source import Source
 
-    resources = o.resolve_resources(overrides, workers)
     sources = [] if data is None else [validate(Source, data, "--data")]
-    settings = Scoring(protocol=protocol.value, draws=draws, rows=rows, seed=seed)
+    shared: dict[str, Any] = {
+        "sources": sources,
+        "eos": eos,
+        "resources": o.resolve_resources(overrides, workers),
+    }
     from duo_scale.evaluation.bound import perplexity
-    from duo_scale.pipeline.requests import Evaluate
-    from duo_scale.tasks.specs import EvaluateTask
+    from duo_scale.pipeline.readings import Evaluate, EvaluateOutside
+    from duo_scale.registry.outside import is_outside
+    from duo_scale.tasks.specs import EvaluateTask, OutsideTask
 
-    registry, (task,) = Launching(root, on, site, overrides, as_json).carry_out(
-        lambda registry: Evaluate(
-            ref=registry.resolve(ref).ref, sources=sources, eos=eos, settings=settings, resources=resources
-        )
-    )
-    assert isinstance(task, EvaluateTask)
-    result = task.result(registry)
+    def request(registry: "Registry") -> Evaluate | EvaluateOutside:
+        if not is_outside(ref):
+            if rows_of:
+                raise UserError("--rows-of is for a Hugging Face model, written as OWNER/NAME or ./FOLDER")
+            settings = Scoring(protocol=protocol.value, draws=draws, rows=rows, seed=seed)
+            return Evaluate(ref=registry.resolve(ref).ref, settings=settings, **shared)
+        if not (sources or rows_of):
+            raise UserError(f"say what to score {ref} on: give --data, or --rows-of RUN")
+        run = rows_of and registry.get(rows_of.partition("@")[0]).name
+        wanted = {"ref": ref, "rows_of": run, "settings": Scoring(protocol=protocol.value, rows=rows)}
+        return validate(EvaluateOutside, wanted | shared, "evaluate")
+
+    registry, (task,) = Launching(root, on, site, overrides, as_json).carry_out(request)
+    assert isinstance(task, EvaluateTask | OutsideTask)
+    result, what = task.result(registry), "perplexity"
     assert result is not None
+    if isinstance(task, EvaluateTask):
+        ref, method = task.ref, registry.resolve(task.ref).run.record.recipe.objective
+        what += " bound" * (method.process != "autoregressive")
     ppl, figures = (
         perplexity(result.nll),
         result.model_dump(include={"nll", "stderr", "tokens", "unigram_nll"}),
     )
     o.emit(
         as_json,
-        {"ref": task.ref, "protocol": protocol.value, **figures, "ppl": ppl},
-        f"{task.ref}: perplexity bound {ppl:.2f}, {result.nll:.4f} ± {result.stderr:.4f} nats a token "
+        {"ref": ref, "protocol": protocol.value, **figures, "ppl": ppl},
+        f"{ref}: {what} {ppl:.2f}, {result.nll:.4f} ± {result.stderr:.4f} nats a token "
         f"over {result.tokens:,} tokens ({protocol.value} protocol)",
     )
+
+
+def _sampling(entry: "Entry", **wanted: Any) -> "Sampling":
+    from duo_scale.config.load import validate
+    from duo_scale.config.recipe import Sampling
+
+    # A left-to-right model has no steps to choose, so all numbers of them share one result.
+    if entry.run.record.recipe.objective.process == "autoregressive":
+        wanted["steps"] = 1
+    return validate(Sampling, wanted, "sample")
 
 
 def sample(
@@ -76,13 +115,12 @@ def sample(
     steps: Annotated[int, Option(min=1, help="Sampling steps. One more call removes the last noise.")] = 32,
     count: Annotated[int, Option(min=1, help="How many samples.")] = 1,
     prompt: Annotated[str, Option(help="Text that every sample begins with.")] = "",
+    infill: Annotated[
+        str, Option(metavar="TEXT", help="A beginning with gaps: {5} is five tokens to draw.")
+    ] = "",
     seed: Seed = 0,
-    top_p: Annotated[
-        float, Option(help="Keep only the likeliest tokens that hold this much of the mass.")
-    ] = 1.0,
-    greedy_tail: Annotated[
-        bool, Option("--greedy-tail", help="Take the likeliest tokens in the last call.")
-    ] = False,
+    top_p: TopP = 1.0,
+    greedy_tail: GreedyTail = False,
     root: o.Root = None,
     workers: o.Workers = None,
     on: On = None,
@@ -91,18 +129,17 @@ def sample(
     as_json: o.Json = False,
 ) -> None:
     """Generate text."""
-    from duo_scale.config.load import validate
-    from duo_scale.config.recipe import Sampling
-
     resources = o.resolve_resources(overrides, workers)
-    wanted = {"steps": steps, "count": count, "prompt": prompt, "seed": seed, "top_p": top_p}
-    settings = validate(Sampling, {**wanted, "greedy_tail": greedy_tail}, "sample")
-    from duo_scale.pipeline.requests import Sample
+    wanted = {"count": count, "prompt": prompt, "infill": infill, "seed": seed, "top_p": top_p}
+    from duo_scale.pipeline.readings import Sample
     from duo_scale.tasks.specs import SampleTask
 
-    registry, (task,) = Launching(root, on, site, overrides, as_json).carry_out(
-        lambda registry: Sample(ref=registry.resolve(ref).ref, settings=settings, resources=resources)
-    )
+    def request(registry: "Registry") -> Sample:
+        entry = registry.resolve(ref)
+        settings = _sampling(entry, steps=steps, greedy_tail=greedy_tail, **wanted)
+        return Sample(ref=entry.ref, settings=settings, resources=resources)
+
+    registry, (task,) = Launching(root, on, site, overrides, as_json).carry_out(request)
     assert isinstance(task, SampleTask)
     result = task.result(registry)
     assert result is not None
@@ -111,20 +148,60 @@ def sample(
         o.emit(as_json, value, "\n" * (number > 0) + text)
 
 
-def report(
-    out: Annotated[Path | None, Option(metavar="FILE", help="Also save a copy here.")] = None,
+def judge(
+    ref: o.Ref,
+    steps: Annotated[
+        list[int] | None, Option(min=1, help="Sampling steps. Repeatable.", show_default="8, 16, … 1024")
+    ] = None,
+    count: Annotated[int | None, Option(min=1, help="Samples for each.", show_default="800")] = None,
+    judge: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="A causal model, as OWNER/NAME or ./FOLDER, or an autoregressive run.",
+            show_default="openai-community/gpt2-large",
+        ),
+    ] = None,
+    seed: Seed = 0,
+    top_p: TopP = 1.0,
+    greedy_tail: GreedyTail = False,
     root: o.Root = None,
+    workers: o.Workers = None,
+    on: On = None,
+    site: Site = None,
+    overrides: Overrides = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write one self-contained HTML page on every run in the root."""
-    from duo_scale.report.page import PAGE, write_report
-    from duo_scale.storage.store import open_store
+    """Draw samples, and give their generative perplexity and entropy."""
+    from duo_scale.config.load import validate
+    from duo_scale.config.recipe import Evaluation
 
-    with display():
-        registry = o.open_registry(root)
-        page = write_report(registry)
-        if out:
-            folder = open_store(str(out.parent))
-            folder.write(out.name, registry.root.read(PAGE))
-            page = folder.url_of(out.name)
-    o.emit(as_json, {"report": page}, page)
+    resources, asked = (
+        o.resolve_resources(overrides, workers),
+        {"sample_steps": steps, "samples": count, "judge": judge},
+    )
+    plan = validate(Evaluation, {key: value for key, value in asked.items() if value is not None}, "judge")
+    from duo_scale.evaluation.bound import perplexity
+    from duo_scale.pipeline.readings import Judge
+    from duo_scale.tasks.specs import JudgeTask
+
+    def request(registry: "Registry") -> Judge:
+        entry, wanted = registry.resolve(ref), {"seed": seed, "top_p": top_p, "greedy_tail": greedy_tail}
+        draws = dict.fromkeys(
+            _sampling(entry, steps=each, count=plan.samples, **wanted) for each in plan.sample_steps
+        )
+        return Judge(ref=entry.ref, draws=list(draws), judge=str(plan.judge), resources=resources)
+
+    registry, tasks = Launching(root, on, site, overrides, as_json).carry_out(request)
+    for task in (task for task in tasks if isinstance(task, JudgeTask)):
+        result, samples = task.result(registry), task.samples.result(registry)
+        assert result is not None and samples is not None
+        ppl, error = perplexity(result.nll), "" if result.stderr is None else f" ± {result.stderr:.3f}"
+        value = {"ref": task.samples.ref, "steps": samples.settings.steps, "gen_ppl": ppl}
+        value |= result.model_dump(include={"nll", "stderr", "tokens", "judge"})
+        o.emit(
+            as_json,
+            value | samples.model_dump(include={"network_calls", "entropy", "entropy_stderr"}),
+            f"{samples.network_calls} network calls: generative perplexity {ppl:.1f} "
+            f"({result.nll:.3f}{error} nats a token by {result.judge}), entropy {samples.entropy:.2f}",
+        )

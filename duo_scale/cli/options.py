@@ -50,6 +50,9 @@ Scale = Annotated[
     ScaleName | None,
     Option(help="Rehearse the same tasks small: tiny suits a laptop, small keeps the real network."),
 ]
+Baselines = Annotated[
+    str | None, Option(metavar="all|NAME,...", help="Also train and evaluate these methods, such as ar,mdlm.")
+]
 Until = Annotated[int | None, Option(min=1, metavar="STEP", help="Save and pause at this step.")]
 
 
@@ -85,6 +88,7 @@ def resolve_recipe(
     name: str | None,
     data: str | None,
     scale: ScaleName | None = None,
+    baselines: str | None = None,
 ) -> "Recipe":
     from duo_scale.config.scale import scaling
     from duo_scale.config.site import is_for_site
@@ -104,6 +108,8 @@ def resolve_recipe(
     changes += [each for each in overrides or [] if not is_for_site(each)]
     if workers:
         changes.append({"resources": {"workers": workers}})
+    if baselines is not None:
+        changes.append({"baselines": baselines})
     if name is not None:
         changes.append({"name": name})
     return _load_recipe(recipe, changes)

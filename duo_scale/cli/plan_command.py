@@ -23,6 +23,7 @@ def plan(
     data: o.DataPath = None,
     name: o.Name = None,
     scale: o.Scale = None,
+    baselines: o.Baselines = None,
     workers: Annotated[
         int | None, Option(min=1, help="How many GPUs.", show_default=str(cluster.DEFAULT_WORKERS))
     ] = None,
@@ -45,7 +46,7 @@ def plan(
 ) -> None:
     """Show a recipe's tasks, tokens, storage, GPU memory and GPU hours. Needs no GPU and no network."""
     resolved, registry = (
-        o.resolve_recipe(recipe, overrides, workers, name, data, scale),
+        o.resolve_recipe(recipe, overrides, workers, name, data, scale, baselines),
         o.open_registry(root),
     )
     from duo_scale.planning.plan import make_plan
@@ -79,18 +80,21 @@ def _note(label: str, text: str) -> str:
 
 
 def _task_rows(tasks: "list[PlannedTask]") -> Iterator[tuple[str, ...]]:
-    for kind, grouped in itertools.groupby(tasks, lambda task: task.kind):
+    for kind, grouped in itertools.groupby(tasks, lambda task: task.baseline or task.kind):
         group = list(grouped)
         done = sum(task.state == "done" for task in group)
         state = "done" if done == len(group) else f"{done} of {len(group)} done" if done else "to do"
         if state != "done" and (steps := sum(task.steps_done or 0 for task in group)):
             state = f"step {steps:,} of {sum(task.steps or 0 for task in group):,}"
-        plural = {"prepare": "data sets", "distill": "rounds", "evaluate": "bounds"}.get(kind, "sets")
+        plural = {"prepare": "data sets", "train": "runs", "distill": "rounds", "evaluate": "bounds"}.get(
+            kind, "sets"
+        )
         tokens = "~" * any(task.tokens_estimated for task in group)
         tokens += _count(sum(task.tokens or 0 for task in group))
         tokens = "unknown" if any(task.tokens is None for task in group) else tokens
         left = sum(task.gpu_hours_left for task in group)
         what = group[0].name if len(group) == 1 else f"{len(group)} {plural}"
+        kind, what = ("baseline", kind) if group[0].baseline else (kind, what)
         yield kind, what, state, "-" if kind == "report" else tokens, _rounded(left) if left else "-"
 
 
@@ -131,8 +135,9 @@ def _storage(plan: "Plan") -> str:
     text = (
         f"About {_bytes(space.total_bytes)} in the root: shards {_bytes(space.shard_bytes)}, up to "
         f"{space.checkpoints} checkpoints of {_bytes(space.checkpoint_bytes)}, final weights "
-        f"{_bytes(space.final_weight_bytes)}, samples {_bytes(space.sample_bytes)}."
+        f"{_bytes(space.final_weight_bytes)}, samples {_bytes(space.sample_bytes)}"
     )
+    text += f", the judge {_bytes(space.judge_bytes)}." if space.judge_bytes else "."
     if space.download_bytes:
         text += f" Downloads take about {_bytes(space.download_bytes)} in the Hugging Face cache."
     if space.row_cache_bytes:

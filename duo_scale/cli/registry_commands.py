@@ -47,20 +47,21 @@ def _lineage_text(lineage: list[dict[str, Any]]) -> str:
     lines = []
     for depth, each in enumerate(lineage):
         stage = "continued" if each["parent"] else "trained from scratch"
-        stage = f"DCD round {each['round']}" if each["round"] else stage
+        stage = f"distillation round {each['round']}" if each["round"] else stage
+        stage = f"imported from {each['imported']['source']}" if each["imported"] else stage
         link = "" if not depth else "taught by " if lineage[depth - 1]["round"] else "from "
-        lines.append(f"{link}{each['ref']}  ({stage}, created {each['created']})")
+        lines.append(f"{link}{each['ref']}  ({each['method']}, {stage}, created {each['created']})")
         loss, bound = (o.figure(each["metrics"].get(name)) for name in ("loss", "validation_nll"))
         facts = {
-            "metrics": f"loss {loss}, bound {bound}",
+            "metrics": each["metrics"] and f"loss {loss}, bound {bound}",
             "weights": each["weights_sha256"] and f"{each['weights_sha256'][:12]}  {each['safetensors']}",
             "code": ", ".join(dict.fromkeys(launch["code_version"] for launch in each["launches"])),
         }
         # Rounds usually share their teacher's data, which is then named once, at the end.
         older = lineage[depth + 1] if depth + 1 < len(lineage) else None
         for label, key in (("data", "train_data"), ("held out", "validation_data")):
-            if older is None or older[key]["fingerprint"] != each[key]["fingerprint"]:
-                data = each[key]
+            data, same = each[key], older[key] if older else None
+            if data and not (same and same["fingerprint"] == data["fingerprint"]):
                 sources = ", ".join(data["sources"])
                 facts[label] = (
                     f"{data['fingerprint'][:12]}  {data['rows']:,} rows of {sources}  {data['url']}"

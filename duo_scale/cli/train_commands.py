@@ -12,7 +12,7 @@ from duo_scale.errors import NoGpuError
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Recipe
-    from duo_scale.registry.catalog import Registry
+    from duo_scale.registry.catalog import Entry, Registry
     from duo_scale.tasks.specs import Task
 
 _ELSEWHERE = """this machine has no GPU, so nothing was downloaded. To run the plan above:
@@ -26,6 +26,10 @@ def reproduce(
     recipe: o.RecipeName,
     data: o.DataPath = None,
     scale: o.Scale = None,
+    baselines: o.Baselines = None,
+    model: Annotated[
+        str | None, Option(metavar="REF", help="Distil and evaluate this model, in place of training one.")
+    ] = None,
     name: o.Name = None,
     root: o.Root = None,
     workers: o.Workers = None,
@@ -37,16 +41,22 @@ def reproduce(
     as_json: o.Json = False,
 ) -> None:
     """Prepare, train, distil, evaluate and report. Run again, it does only what is left."""
-    resolved = o.resolve_recipe(recipe, overrides, workers, name, data, scale)
+    resolved = o.resolve_recipe(recipe, overrides, workers, name, data, scale, baselines)
     from duo_scale.evaluation.bound import perplexity
     from duo_scale.pipeline.requests import Reproduce
     from duo_scale.registry.catalog import BOARDS
     from duo_scale.report.page import PAGE
     from duo_scale.tasks.specs import EvaluateTask, TrainTask
 
+    def request(registry: "Registry") -> Reproduce:
+        if model is None:
+            return Reproduce(recipe=resolved)
+        entry = registry.resolve(model)
+        return Reproduce(recipe=_following(entry, resolved, name), model=entry.ref)
+
     try:
         launching = Launching(root, on, site, overrides, as_json, detach, dry_run)
-        registry, tasks = launching.carry_out(lambda _: Reproduce(recipe=resolved))
+        registry, tasks = launching.carry_out(request)
     except NoGpuError:
         _print_plan(resolved, root)
         raise NoGpuError(_ELSEWHERE) from None
@@ -103,7 +113,11 @@ def distill(
     scale: o.Scale = None,
     name: Annotated[
         str | None,
-        Option(metavar="RUN", help="Rounds are named RUN-dcd1 and on.", show_default="the teacher's"),
+        Option(
+            metavar="RUN",
+            help="Rounds are named RUN-dcd1, or RUN-sdtt1, and on.",
+            show_default="the teacher's",
+        ),
     ] = None,
     until: o.Until = None,
     root: o.Root = None,
@@ -115,20 +129,27 @@ def distill(
     overrides: o.Overrides = None,
     as_json: o.Json = False,
 ) -> None:
-    """Distil a model to fewer sampling steps, one run for each round of DCD."""
+    """Distil a model to fewer sampling steps, one run for each round: DCD for Duo and UDLM, SDTT for MDLM."""
     from duo_scale.pipeline.requests import Distill
 
     def request(registry: "Registry") -> Distill:
         entry = registry.resolve(teacher)
-        # Students of an earlier checkpoint must not take the names that `reproduce` will need.
-        default_name = entry.run.name if entry.finished else entry.ref.replace("@", "-")
-        resolved = o.resolve_recipe(recipe, overrides, workers, name or default_name, data, scale)
-        # A student is a copy of its teacher, whatever network the recipe describes.
-        student = resolved.model_copy(update={"model": entry.run.record.recipe.model})
-        return Distill(recipe=student, teacher=entry.ref, until=until)
+        resolved = o.resolve_recipe(recipe, overrides, workers, name, data, scale)
+        return Distill(recipe=_following(entry, resolved, name), teacher=entry.ref, until=until)
 
     launching = Launching(root, on, site, overrides, as_json, detach, dry_run)
     o.emit(as_json, *_outcome(*launching.carry_out(request)))
+
+
+def _following(teacher: "Entry", recipe: "Recipe", name: str | None) -> "Recipe":
+    """A student is a copy of its teacher, whatever method and network the recipe describes."""
+    from duo_scale.config.load import validate
+    from duo_scale.config.recipe import Recipe
+
+    # Students of an earlier checkpoint must not take the names that `reproduce` will need.
+    name = name or (teacher.run.name if teacher.finished else teacher.ref.replace("@", "-"))
+    copied = teacher.run.record.recipe.model_dump(include={"model", "objective"})
+    return validate(Recipe, {**recipe.model_dump(), **copied, "name": name}, "the students' recipe")
 
 
 def _outcome(registry: "Registry", tasks: "Sequence[Task]") -> tuple[dict[str, Any], str]:

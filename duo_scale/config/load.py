@@ -1,6 +1,7 @@
 """Reading a recipe: a packaged name or YAML file, what it extends, and overrides."""
 
 import difflib
+import re
 import typing
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from duo_scale.config.method import WINDOW_UNITS
+from duo_scale.config.objectives import BASELINES, METHODS, Baseline
 from duo_scale.config.recipe import Recipe
 from duo_scale.errors import UserError
 
@@ -21,8 +23,20 @@ S = TypeVar("S", bound=BaseModel)
 
 def load_recipe(name_or_path: str, overrides: Iterable[str | Tree] = (), copy: Path | None = None) -> Recipe:
     """Overrides are `a.b=value` strings or nested mappings, applied in order. A URL needs a local `copy`."""
-    path = copy or _locate(name_or_path, Path())
-    return validate(Recipe, apply_overrides(_read(path, seen=()), overrides), f"recipe {name_or_path}")
+    tree = _read(copy, seen=()) if copy else _find(name_or_path, Path(), seen=())
+    return validate(Recipe, apply_overrides(tree, overrides), f"recipe {name_or_path}")
+
+
+def baseline_of(recipe: Recipe, kind: Baseline) -> Recipe:
+    """The same data, network and budget, given to another method."""
+    return validate(Recipe, _as_baseline(recipe.model_dump(), kind), f"the baseline {kind}")
+
+
+def _as_baseline(tree: Tree, kind: Baseline) -> Tree:
+    # The baselines of owt-mdlm are those of owt.
+    family = str(tree["name"]).removesuffix(f"-{tree.get('objective', {}).get('kind')}")
+    own: Tree = {"name": f"{family}-{kind}", "start_from": None, "sweep": None, "baselines": []}
+    return _merge(tree, own | read_mapping(PACKAGED / "baselines" / f"{kind}.yaml", "a recipe", "objective"))
 
 
 def apply_overrides(tree: Tree, overrides: Iterable[str | Tree]) -> Tree:
@@ -52,14 +66,18 @@ def read_mapping(path: Path, kind: str, usual_keys: str) -> Tree:
     return tree
 
 
-def _locate(name_or_path: str, base: Path) -> Path:
+def _find(name_or_path: str, base: Path, seen: tuple[Path, ...]) -> Tree:
     packaged = {path.stem: path for path in sorted(PACKAGED.glob("*.yaml"))}
     path = packaged.get(name_or_path) or base / Path(name_or_path).expanduser()
-    if not path.is_file():
-        raise UserError(
-            f"there is no recipe {name_or_path!r}: give a YAML file or one of {', '.join(packaged)}"
-        )
-    return path
+    if path.is_file():
+        return _read(path, seen)
+    for kind in BASELINES:
+        if parent := packaged.get(name_or_path.removesuffix(f"-{kind}")):
+            return _as_baseline(_read(parent, seen), kind)
+    raise UserError(
+        f"there is no recipe {name_or_path!r}: give a YAML file, one of {', '.join(packaged)}, "
+        "or a baseline of one, such as owt-mdlm"
+    )
 
 
 def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
@@ -70,7 +88,7 @@ def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
     tree.setdefault("name", path.stem)
     if (parent := tree.pop("extends", None)) is None:
         return tree
-    return _merge(_read(_locate(str(parent), path.parent), (*seen, path.resolve())), tree)
+    return _merge(_find(str(parent), path.parent, (*seen, path.resolve())), tree)
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -112,16 +130,23 @@ def nest(key: str, value: Any) -> Tree:
 def _merge(base: Tree, changes: Tree) -> Tree:
     merged = dict(base)
     for key, value in changes.items():
-        # A window in one unit replaces a window in another.
-        replaces = key == "window" and isinstance(value, dict) and any(unit in value for unit in WINDOW_UNITS)
-        if isinstance(value, dict) and isinstance(merged.get(key), dict) and not replaces:
-            value = _merge(merged[key], value)
+        old = merged.get(key)
+        if isinstance(value, dict) and isinstance(old, dict) and not _replaces(key, old, value):
+            value = _merge(old, value)
         merged[key] = value
     return merged
 
 
+def _replaces(key: str, old: Tree, new: Tree) -> bool:
+    """A window in another unit, or another method, has nothing to inherit."""
+    if key == "objective" and "kind" in new:
+        return new["kind"] != old.get("kind", "duo")
+    return key == "window" and any(unit in new for unit in WINDOW_UNITS)
+
+
 def _explain(schema: type[BaseModel], cause: Any) -> str:
-    location = ".".join(str(part) for part in cause["loc"])
+    # After `objective` comes the method's kind, which is not a key.
+    location = re.sub(r"^objective\.[^.]+", "objective", ".".join(str(part) for part in cause["loc"]))
     if cause["type"] == "extra_forbidden":
         known = _keys_at(schema, cause["loc"][:-1])
         close = difflib.get_close_matches(str(cause["loc"][-1]).lower(), known, n=1)
@@ -135,7 +160,9 @@ def _explain(schema: type[BaseModel], cause: Any) -> str:
 
 def _keys_at(schema: type[BaseModel], location: Sequence[str | int]) -> list[str]:
     for part in location:
-        if isinstance(part, str) and part in schema.model_fields:
+        if isinstance(part, str) and part in METHODS:
+            schema = METHODS[part]
+        elif isinstance(part, str) and part in schema.model_fields:
             schema = next(_schemas_in(schema.model_fields[part].annotation), schema)
     return list(schema.model_fields)
 

@@ -72,11 +72,6 @@ class Curriculum(Settings):
         return self
 
 
-class Duo(Settings):
-    kind: Literal["duo"] = "duo"
-    curriculum: Curriculum | None = None
-
-
 class Optimization(Settings):
     """AdamW, a linear warm-up to a constant rate, clipping and an EMA. The defaults are the paper's."""
 
@@ -91,7 +86,7 @@ class Optimization(Settings):
 
 
 class Distillation(Optimization):
-    """Rounds of DCD, each of `steps` steps. The defaults are the paper's."""
+    """Rounds of DCD, or of SDTT for MDLM, each of `steps` steps. The defaults are the paper's."""
 
     rounds: PositiveInt = 5
     steps: PositiveInt = 10_000
@@ -100,6 +95,7 @@ class Distillation(Optimization):
     warmup: NonNegativeInt = 500
     ema: Fraction = 0.999
     delta: PositiveFloat = 1 / 512
+    # DCD alone has a window.
     window: Window = Window(alpha=(0.0062, 0.9987))
     teacher: Literal["frozen", "ema"] = "frozen"
     kl: Literal["student-teacher", "teacher-student"] = "student-teacher"

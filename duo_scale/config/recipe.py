@@ -13,12 +13,17 @@ from pydantic import (
 )
 
 from duo_scale.config.base import Settings, Url
-from duo_scale.config.method import Distillation, Duo, Network, Optimization
+from duo_scale.config.method import Curriculum, Distillation, Network, Optimization
+from duo_scale.config.objectives import BASELINES, Baseline, Duo, MethodSettings
 from duo_scale.config.source import Source
 from duo_scale.config.sweep import Sweep
 
 RECIPE_VERSION = 1
 RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,119}")
+
+DEFAULT_JUDGE = "openai-community/gpt2-large"
+# As a recipe's judge: its own autoregressive baseline, which needs no download.
+OWN_JUDGE = "ar"
 
 Protocol = Literal["paper", "strict"]
 Scale = Literal["tiny", "small"]
@@ -41,6 +46,13 @@ def _fixed_ref(ref: str) -> str:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
+
+
+def _baseline_list(value: Any) -> Any:
+    """`all`, or names with commas between them."""
+    if not isinstance(value, str):
+        return value
+    return BASELINES if value == "all" else [name.strip() for name in value.split(",")]
 
 
 def _count_or_share(value: float) -> float:
@@ -68,8 +80,16 @@ class Sampling(Settings):
     count: PositiveInt
     seed: NonNegativeInt = 0
     prompt: str = ""
+    # Text with gaps to fill: {5} stands for five tokens.
+    infill: str = ""
     top_p: float = Field(default=1.0, gt=0, le=1)
     greedy_tail: bool = False
+
+    @model_validator(mode="after")
+    def _one_text_is_given(self) -> Self:
+        if self.prompt and self.infill:
+            raise ValueError("give a prompt or a text to infill, not both")
+        return self
 
 
 class Scoring(Settings):
@@ -85,6 +105,8 @@ class Evaluation(Settings):
     draws: PositiveInt = 1
     sample_steps: tuple[PositiveInt, ...] = (8, 16, 32, 64, 128, 256, 512, 1024)
     samples: PositiveInt = 800
+    # Scores the samples: a Hugging Face name or folder, an autoregressive run, or "ar".
+    judge: Annotated[Url, Field(min_length=1)] | None = DEFAULT_JUDGE
     # Other text to score, by name. It is packed with no EOS between documents, as the paper's Table 2 is.
     zero_shot: dict[str, Sources | None] = Field(default_factory=dict)
 
@@ -142,13 +164,19 @@ class Recipe(Settings):
     start_from: Annotated[str, AfterValidator(_fixed_ref)] | None = None
     data: Data
     model: Network = Network()
-    objective: Duo = Duo()
+    objective: MethodSettings = Duo()
     train: Optimization = Optimization()
     distill: Distillation | None = None
     evaluate: Evaluation = Evaluation()
     cadence: Cadence = Cadence()
     resources: Resources = Resources()
     sweep: Sweep | None = None
+    # Other methods that `reproduce` trains and evaluates in the same way.
+    baselines: Annotated[tuple[Baseline, ...], BeforeValidator(_baseline_list)] = ()
+
+    @property
+    def curriculum(self) -> Curriculum | None:
+        return self.objective.curriculum if isinstance(self.objective, Duo) else None
 
     @model_validator(mode="after")
     def _is_a_known_version(self) -> Self:

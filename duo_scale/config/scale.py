@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from duo_scale.config.load import Tree
-from duo_scale.config.recipe import Recipe, Scale
+from duo_scale.config.recipe import OWN_JUDGE, Recipe, Scale
 from duo_scale.config.source import Source
 from duo_scale.config.sweep import Sweep
 
@@ -74,7 +74,7 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
             "validation_rows": 8 * batch,
         },
     }
-    if curriculum := recipe.objective.curriculum:
+    if curriculum := recipe.curriculum:
         changes["objective"] = {"curriculum": {"steps": round(curriculum.steps * share)}}
     if distill := recipe.distill:
         changes["distill"] = {
@@ -82,6 +82,8 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
             "batch": min(distill.batch, batch),
             "warmup": min(distill.warmup, interval),
         }
+    if scale == "tiny" and recipe.evaluate.judge:
+        changes["evaluate"]["judge"] = OWN_JUDGE
     if recipe.sweep:
         changes["sweep"] = _scaled_sweep(recipe.sweep, share)
     return [changes, size.settings]

@@ -39,7 +39,7 @@ class Trial(Settings):
 
     @property
     def curriculum_steps(self) -> int:
-        curriculum = self.recipe.objective.curriculum
+        curriculum = self.recipe.curriculum
         return curriculum.steps if curriculum else 0
 
 

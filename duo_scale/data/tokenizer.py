@@ -15,6 +15,7 @@ from duo_scale.storage.records import Blob, Part, digest
 from duo_scale.storage.store import Store, open_store
 
 _END_OF_TEXT = "<|endoftext|>"
+_PADDING = "[PAD]"
 _BPE_SMALLEST = 257  # every byte, and the end of a text
 _BPE_TRAINING_CHARACTERS = 100_000_000
 # A lone tokenizer.json does not say which tokens frame a text.
@@ -32,6 +33,8 @@ class TokenizerInfo(Part):
     size: int
     bos: int
     eos: int
+    # What absorbing diffusion hides tokens with. It is `size` where the tokenizer has no id to spare.
+    mask: int
     # Of what the ids mean, so it survives a change in how the library writes its files.
     fingerprint: str
     file: Blob
@@ -54,14 +57,24 @@ class Tokenizer:
 
     @functools.cached_property
     def size(self) -> int:
-        return max(_parse(self.definition).get_vocab().values()) + 1
+        return max(self.vocabulary().values()) + 1
+
+    @functools.cached_property
+    def mask(self) -> int:
+        """Its own mask, or else the padding that was added to it, as in the authors' MDLM; or a new id."""
+        added = {each.content: id for id, each in _parse(self.definition).get_added_tokens_decoder().items()}
+        spare = self.size - 1 if added.get(_PADDING) == self.size - 1 else self.size
+        return added.get("[MASK]", added.get("<mask>", spare))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return digest([_parse(self.definition).get_vocab(), self.bos, self.eos])
+        return digest([self.vocabulary(), self.bos, self.eos])
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encodings = _parse(self.definition).encode_batch_fast(texts, add_special_tokens=False)
+    def vocabulary(self) -> dict[str, int]:
+        return _parse(self.definition).get_vocab()
+
+    def encode(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+        encodings = _parse(self.definition).encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -74,6 +87,7 @@ class Tokenizer:
             size=self.size,
             bos=self.bos,
             eos=self.eos,
+            mask=self.mask,
             fingerprint=self.fingerprint,
             file=file,
         )
@@ -128,11 +142,11 @@ def train_bpe(name: str, texts: Iterable[str]) -> Tokenizer:
     return Tokenizer(name, backend.to_str(), end, end)
 
 
-def load_pretrained(name: str) -> Tokenizer:
+def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
     """A hub tokenizer, a folder saved by transformers, or a tokenizer.json. None of its code is run."""
     is_file = name.startswith("s3://") or os.path.isfile(os.path.expanduser(name))
     try:
-        backend, bos, eos = _from_file(name) if is_file else _from_transformers(name)
+        backend, bos, eos = _from_file(name) if is_file else _from_transformers(name, add_padding)
     # The libraries raise bare Exception, among many others.
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -157,7 +171,7 @@ def _from_file(url: str) -> tuple[Any, int, int]:
     )
 
 
-def _from_transformers(name: str) -> tuple[Any, int, int]:
+def _from_transformers(name: str, add_padding: bool) -> tuple[Any, int, int]:
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
@@ -166,6 +180,6 @@ def _from_transformers(name: str) -> tuple[Any, int, int]:
         raise ValueError("it has neither an end-of-text nor a separator token")
     bos = next(token for token in (loaded.bos_token_id, loaded.cls_token_id, eos) if token is not None)
     # As in the paper, where this makes GPT-2's vocabulary 50258.
-    if loaded.pad_token is None:
-        loaded.add_special_tokens({"pad_token": "[PAD]"})
+    if add_padding and loaded.pad_token is None:
+        loaded.add_special_tokens({"pad_token": _PADDING})
     return loaded.backend_tokenizer, bos, eos

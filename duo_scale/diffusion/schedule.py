@@ -13,6 +13,10 @@ from duo_scale.errors import UserError
 # The authors' discrete schedule is α = 1 − 0.999 t, trained and scored on t ∈ [0.001, 1].
 LINEAR_SLOPE = -0.999
 FIRST_TIME = 0.001
+# The network's time input is −ln α, so it is told no α below this.
+LEAST_ALPHA = 0.001
+_LAST_SAMPLED_TIME = 1e-5
+_COSINE_OFFSET = 0.008
 
 # Closer to 0 or 1 than this, α has too few digits left for the loss, which divides by α and 1 − α.
 _ALPHA_MARGIN = 1e-12
@@ -20,6 +24,39 @@ _ALPHA_MARGIN = 1e-12
 
 def linear_alpha(t: Tensor) -> Tensor:
     return 1 + LINEAR_SLOPE * t
+
+
+def linear_levels(steps: int) -> list[float]:
+    """A sampler's α. The steps end just short of clean text, and one more removes the rest of the noise."""
+    return [
+        *linear_alpha(torch.linspace(1, _LAST_SAMPLED_TIME, steps + 1, dtype=torch.float64)).tolist(),
+        1.0,
+    ]
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """D3PM's discrete time: α falls from 1 at rung 0 to 0 at the top, linearly or along a cosine."""
+
+    rungs: int
+    cosine: bool
+
+    def alpha(self, rung: Tensor) -> Tensor:
+        t = rung.double() / self.rungs
+        if not self.cosine:
+            return 1 - t
+        now, first = (torch.sin((1 - each) / (1 + _COSINE_OFFSET) * math.pi / 2) for each in (t, 0 * t))
+        return now / first
+
+    def step_at(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """α_t and α_s of the step that u falls in."""
+        lower = (u * self.rungs).floor().clamp(max=self.rungs - 1)
+        return self.alpha(lower + 1), self.alpha(lower)
+
+    def levels(self, steps: int) -> list[float]:
+        """A sampler's α: evenly spaced rungs, and at most all of them."""
+        rungs = torch.linspace(self.rungs, 0, min(steps, self.rungs) + 1, dtype=torch.float64)
+        return self.alpha(rungs.round()).tolist()
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Likelihood bounds and sample statistics."""
+"""Likelihood bounds, judges and sample statistics."""

@@ -13,7 +13,6 @@ import torch
 from duo_scale.config.recipe import Scoring
 from duo_scale.data.order import permutation
 from duo_scale.diffusion.noise import Noise
-from duo_scale.models.dit import Denoiser
 from duo_scale.objectives.base import Batch, Objective
 from duo_scale.runtime.world import World
 
@@ -51,7 +50,7 @@ def rows_scored(data: Rows, settings: Scoring) -> int:
 
 @torch.no_grad()
 def estimate_bound(
-    model: Denoiser,
+    model: object,
     bound: Objective,
     data: Rows,
     settings: Scoring,

@@ -1,1 +1,1 @@
-"""The denoising network and its output layer."""
+"""The networks and their output layer."""

@@ -1,8 +1,8 @@
 """The output layer, applied a chunk of tokens at a time so that no tokens × K tensor exists."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,11 @@ class Logits:
     def tokens_per_chunk(self) -> int:
         fitting = max(1, CHUNK_ELEMENTS[self.hidden.device.type] // len(self.bias))
         return 1 << (fitting.bit_length() - 1)
+
+    def without(self, token: int) -> Self:
+        """With no probability left for `token`. Its logit stays finite, so that 0 times it is 0."""
+        is_token = torch.arange(len(self.bias), device=self.bias.device) == token
+        return replace(self, bias=self.bias.masked_fill(is_token, -1e6))
 
     def at(self, positions: Tensor | slice) -> Tensor:
         """Logits [n, K] of some tokens, counted row after row."""

@@ -1,12 +1,11 @@
 """What the training loop and the evaluator ask of a method."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from duo_scale.diffusion.noise import Noise
-from duo_scale.models.dit import Denoiser
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,12 @@ class Batch:
 
 
 class Objective(Protocol):
-    def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each takes the kind of network that its method has."""
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The weighted sum to differentiate, and each row's mean loss a token."""
         ...
 
     def describe(self, step: int) -> dict[str, float]:
         """The objective's own settings at a step, for the logs."""
-        ...
+        return {}

@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
-from duo_scale.config.method import Duo
+from duo_scale.config.objectives import Duo
 from duo_scale.config.recipe import Protocol
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.latents import DenseLatents, SparseLatents, Trajectory
@@ -18,7 +18,9 @@ from duo_scale.diffusion.schedule import (
     temperature,
 )
 from duo_scale.diffusion.truncation import rivals_needed
-from duo_scale.models.dit import Denoiser, SoftTokens
+from duo_scale.models.dit import Denoiser
+from duo_scale.models.head import TokenLoss
+from duo_scale.models.layers import SoftTokens
 from duo_scale.objectives.base import Batch
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,9 @@ class UniformBound:
     `strict` integrates over the same range and adds the reconstruction and prior terms: a true bound.
     """
 
+    _loss: TokenLoss = staticmethod(uniform.nelbo)
+    _reconstruction: TokenLoss = staticmethod(uniform.reconstruction)
+
     def __init__(self, protocol: Protocol = "paper") -> None:
         self._strict = protocol == "strict"
 
@@ -39,7 +44,7 @@ class UniformBound:
         slope = torch.full_like(alpha, LINEAR_SLOPE * (1 - FIRST_TIME if self._strict else 1))
         noisy = uniform.corrupt(batch.tokens, alpha, model.vocabulary, batch.noise)
         total, rows = model(noisy, alpha).row_losses(
-            uniform.nelbo, batch.tokens, noisy, alpha, slope, row_weights=batch.weights
+            self._loss, batch.tokens, noisy, alpha, slope, row_weights=batch.weights
         )
         if not self._strict:
             return total, rows
@@ -50,7 +55,7 @@ class UniformBound:
         alpha = linear_alpha(torch.full_like(batch.time, FIRST_TIME))
         noisy = uniform.corrupt(batch.tokens, alpha, model.vocabulary, batch.noise.branch("reconstruction"))
         total, rows = model(noisy, alpha).row_losses(
-            uniform.reconstruction, batch.tokens, noisy, alpha, row_weights=batch.weights
+            self._reconstruction, batch.tokens, noisy, alpha, row_weights=batch.weights
         )
         prior = uniform.prior_divergence(linear_alpha(torch.ones_like(alpha)), model.vocabulary)
         return total + (prior * batch.weights).sum(), rows + prior

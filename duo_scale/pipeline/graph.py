@@ -1,39 +1,115 @@
 """The tasks that a recipe stands for, in an order in which they can run."""
 
-from duo_scale.config.recipe import Recipe, Sampling, Scoring
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from duo_scale.config.load import baseline_of
+from duo_scale.config.recipe import OWN_JUDGE, Recipe, Sampling, Scoring
 from duo_scale.data.shards import DataRef
 from duo_scale.data.splits import Splits
-from duo_scale.tasks.specs import EvaluateTask, SampleTask, TrainTask
+from duo_scale.registry.records import HELD_OUT
+from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
+
+Reproducing = TrainTask | EvaluateTask | SampleTask | JudgeTask
+
+# The paper also shows the autoregressive model with this nucleus.
+_NUCLEUS = 0.9
 
 
-def round_names(recipe: Recipe) -> list[str]:
-    rounds = recipe.distill.rounds if recipe.distill else 0
-    return [f"{recipe.name}-dcd{number}" for number in range(1, rounds + 1)]
+class PlannedRun(NamedTuple):
+    recipe: Recipe
+    round: int | None = None
+    is_baseline: bool = False
+
+
+def rounds(recipe: Recipe, is_baseline: bool = False) -> dict[str, PlannedRun]:
+    distiller = recipe.objective.distiller
+    count = recipe.distill.rounds if recipe.distill and distiller else 0
+    numbers = range(1, count + 1)
+    return {
+        f"{recipe.name}-{distiller}{number}": PlannedRun(recipe, number, is_baseline) for number in numbers
+    }
+
+
+def _own_judge(recipe: Recipe) -> Recipe | None:
+    if recipe.evaluate.judge != OWN_JUDGE or not recipe.evaluate.sample_steps:
+        return None
+    return recipe if recipe.objective.kind == "ar" else baseline_of(recipe, "ar")
+
+
+def _groups(recipe: Recipe) -> list[list[Recipe]]:
+    """The recipe with its own judge, and then each baseline. A group is finished before the next begins."""
+    judge = _own_judge(recipe)
+    first = [recipe, judge] if judge and judge is not recipe else [recipe]
+    taken = [each.objective.kind for each in first]
+    return [
+        first,
+        *([baseline_of(recipe, kind)] for kind in dict.fromkeys(recipe.baselines) if kind not in taken),
+    ]
+
+
+def runs(recipe: Recipe, model: str | None = None) -> dict[str, PlannedRun]:
+    """What a reproduction trains. Given a `model`, it starts from that and does not train the recipe's."""
+    planned: dict[str, PlannedRun] = {}
+    for number, group in enumerate(_groups(recipe)):
+        planned |= {each.name: PlannedRun(each, None, number > 0) for each in group}
+        planned |= rounds(group[0], number > 0)
+    if model:
+        del planned[recipe.name]
+    return planned
 
 
 def distillation(recipe: Recipe, data: Splits, teacher: str) -> list[TrainTask]:
     tasks = []
-    for number, name in enumerate(round_names(recipe), 1):
-        tasks.append(TrainTask(run=name, recipe=recipe, data=data, round=number, teacher=teacher))
+    for name, planned in rounds(recipe).items():
+        tasks.append(TrainTask(run=name, recipe=recipe, data=data, round=planned.round, teacher=teacher))
         teacher = tasks[-1].final_ref
     return tasks
 
 
 def reproduction(
-    recipe: Recipe, data: Splits, zero_shot: list[DataRef]
-) -> list[TrainTask | EvaluateTask | SampleTask]:
-    base = TrainTask(run=recipe.name, recipe=recipe, data=data)
-    runs = [base, *distillation(recipe, data, base.final_ref)]
-    plan, resources = recipe.evaluate, recipe.resources
-    paper, strict = (Scoring(protocol=protocol, draws=plan.draws) for protocol in ("paper", "strict"))
-    scored = [(data.validation, paper), (data.validation, strict), *((other, paper) for other in zero_shot)]
-    bounds = [
-        EvaluateTask(ref=base.final_ref, data=rows, settings=settings, resources=resources)
-        for rows, settings in scored
-    ]
-    samples = [
-        SampleTask(ref=run.final_ref, settings=Sampling(steps=steps, count=plan.samples), resources=resources)
-        for run in runs
-        for steps in plan.sample_steps
-    ]
-    return [*runs, *bounds, *samples]
+    recipe: Recipe, data: Splits, zero_shot: dict[str, DataRef], judge: str | None, model: str | None = None
+) -> list[Reproducing]:
+    """`judge` is as in JudgeTask, unless the recipe trains its own."""
+
+    def base_of(member: Recipe) -> str:
+        return model if model and member is recipe else f"{member.name}@{member.train.steps}"
+
+    if own := _own_judge(recipe):
+        judge = base_of(own)
+    tasks: list[Reproducing] = []
+    for number, group in enumerate(_groups(recipe)):
+        trained = [each for each in group if not (model and each is recipe)]
+        students = distillation(group[0], data, base_of(group[0]))
+        sampled = [(each, base_of(each)) for each in group] + [
+            (group[0], task.final_ref) for task in students
+        ]
+        samples = [task for member, ref in sampled for task in _samples(member, ref)]
+        own_tasks: list[Reproducing] = [
+            *(TrainTask(run=each.name, recipe=each, data=data) for each in trained),
+            *students,
+            *(task for each in group for task in _bounds(each, base_of(each), data.validation, zero_shot)),
+            *samples,
+            *(JudgeTask(samples=task, judge=judge) for task in samples if judge),
+        ]
+        tasks += [task.model_copy(update={"is_baseline": number > 0}) for task in own_tasks]
+    return tasks
+
+
+def _bounds(
+    recipe: Recipe, ref: str, held_out: DataRef, zero_shot: dict[str, DataRef]
+) -> Iterator[EvaluateTask]:
+    paper, strict = (
+        Scoring(protocol=protocol, draws=recipe.evaluate.draws) for protocol in ("paper", "strict")
+    )
+    scored = [(HELD_OUT, held_out, paper), (HELD_OUT, held_out, strict)]
+    for label, rows, settings in [*scored, *((name, rows, paper) for name, rows in zero_shot.items())]:
+        yield EvaluateTask(ref=ref, data=rows, label=label, settings=settings, resources=recipe.resources)
+
+
+def _samples(recipe: Recipe, ref: str) -> list[SampleTask]:
+    plan = recipe.evaluate
+    draws = [Sampling(steps=steps, count=plan.samples) for steps in plan.sample_steps]
+    if draws and recipe.objective.process == "autoregressive":
+        draws = [Sampling(steps=1, count=plan.samples, top_p=top_p) for top_p in (1, _NUCLEUS)]
+    return [SampleTask(ref=ref, settings=settings, resources=recipe.resources) for settings in draws]

@@ -4,42 +4,59 @@ import functools
 import logging
 from collections.abc import Sequence
 
+from duo_scale.config.recipe import Recipe
 from duo_scale.config.trials import rungs_of
-from duo_scale.data.shards import Dataset
+from duo_scale.data.shards import Dataset, require_same_tokenizer
 from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.errors import UserError
 from duo_scale.launch.standing import standing
 from duo_scale.pipeline.destination import Backend
-from duo_scale.pipeline.requests import Evaluate, Request, Sample, Sweep
+from duo_scale.pipeline.readings import Judge, Reading, Sample
+from duo_scale.pipeline.requests import Distill, Reproduce, Request, Sweep
+from duo_scale.pipeline.supply import judging_run
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.identity import require_same_inputs, require_same_settings
 from duo_scale.registry.launches import Launch
+from duo_scale.registry.outside import is_outside
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
+from duo_scale.tasks.given import given_tokens
 from duo_scale.tasks.register import register
-from duo_scale.tasks.sample import prompt_tokens
-from duo_scale.tasks.specs import Task, TrainTask, TrialTask
+from duo_scale.tasks.specs import EvaluateTask, Task, TrainTask, TrialTask
 
 log = logging.getLogger(__name__)
 
 
 def check_request(request: Request, registry: Registry) -> None:
     """Needs no data, so it comes before hours of preparing."""
-    if isinstance(request, Sample):
+    if isinstance(request, Sample | Judge):
         run = registry.get(request.subject)
-        prompt_tokens(request.settings.prompt, run.tokenizer(), run.record.recipe.data.length)
+        recipe = run.record.recipe
+        for settings in request.draws if isinstance(request, Judge) else [request.settings]:
+            given_tokens(settings, run.tokenizer(), recipe.data.length, recipe.objective)
     elif isinstance(request, Sweep):
         _check_sweep(request, registry)
-    elif not isinstance(request, Evaluate):
+    elif not isinstance(request, Reading):
         if request.recipe.sweep:
             raise UserError("this recipe is a sweep; run `duo-scale sweep`, or pass --set sweep=null")
-        if not request.runs:
-            raise UserError(
-                "the recipe has no distill section; add one, or pass --set 'distill={}' for the paper's"
-            )
-        for name, round_number in request.runs.items():
+        if isinstance(request, Distill):
+            _check_distillable(request.recipe)
+        for name, planned in request.runs.items():
             if existing := registry.find(name):
-                require_same_settings(existing.record, request.recipe, round_number)
+                require_same_settings(existing.record, planned.recipe, planned.round)
+    if isinstance(request, Reproduce | Judge) and request.judge and not is_outside(request.judge):
+        judging_run(request.judge, registry)
+
+
+def _check_distillable(recipe: Recipe) -> None:
+    if recipe.objective.distiller is None:
+        raise UserError(
+            f"{recipe.objective.title} cannot be distilled: DCD needs Duo or UDLM, and SDTT needs MDLM"
+        )
+    if recipe.distill is None:
+        raise UserError(
+            "the recipe has no distill section; add one, or pass --set 'distill={}' for the paper's"
+        )
 
 
 def _check_sweep(request: Sweep, registry: Registry) -> None:
@@ -83,6 +100,10 @@ def check_and_register(request: Request, tasks: Sequence[Task], registry: Regist
         SweepFolder(registry.root, request.subject).define(
             SweepRecord(recipe=request.recipe, trials=request.trials)
         )
+    if isinstance(request, Reproduce) and request.model:
+        scored = next(task for task in tasks if isinstance(task, EvaluateTask))
+        tokenizer = registry.resolve(request.model).run.record.tokenizer
+        require_same_tokenizer(Dataset.open(registry.root, scored.data), tokenizer, request.model)
     runs = [task for task in tasks if isinstance(task, TrainTask)]
     if not runs:
         return
@@ -90,9 +111,9 @@ def check_and_register(request: Request, tasks: Sequence[Task], registry: Regist
     train, validation = (Dataset.open(registry.root, ref) for ref in (splits.train, splits.validation))
     for task in runs:
         _check_window(task, train.manifest.tokenizer.size)
-        if task.round and (existing := registry.find(task.run)):
+        if existing := registry.find(task.run):
             pins = DataPin.of(splits.train, train), DataPin.of(splits.validation, validation)
-            require_same_inputs(existing.record, task.teacher, *pins)
+            require_same_inputs(existing.record, task.parent, *pins)
     # The first run is the only one whose teacher, if it has one, is sure to exist. Registering it pins that
     # teacher, and shows whether the name is taken by a run on other data.
     register(runs[0], registry)
@@ -111,6 +132,6 @@ def _check_trials(trials: list[TrainTask], registry: Registry) -> None:
 
 
 def _check_window(task: TrainTask, vocabulary: int) -> None:
-    stage = task.recipe.distill if task.round else task.recipe.objective.curriculum
-    if stage:
+    stage = task.recipe.distill if task.round else task.recipe.curriculum
+    if stage and task.recipe.objective.distiller == "dcd":
         GaussianWindow(stage.window, vocabulary)

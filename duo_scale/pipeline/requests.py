@@ -6,18 +6,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from duo_scale.config.recipe import Data, Recipe, Resources, Sampling, Scoring
-from duo_scale.config.source import Source
+from duo_scale.config.recipe import OWN_JUDGE, Data, Recipe, Resources
 from duo_scale.config.sweep import Asha
 from duo_scale.config.trials import Trial, rungs_of, trials_of
-from duo_scale.data.shards import Dataset
 from duo_scale.data.splits import Splits
-from duo_scale.errors import UserError
 from duo_scale.pipeline import graph
+from duo_scale.pipeline.graph import PlannedRun
+from duo_scale.pipeline.readings import Evaluate, EvaluateOutside, Judge, Sample
 from duo_scale.pipeline.supply import Supply
 from duo_scale.registry.launches import Launch
+from duo_scale.registry.outside import is_outside
 from duo_scale.storage.records import Part
-from duo_scale.tasks.specs import EvaluateTask, SampleTask, Task, TrainTask, TrialTask
+from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 
 
 class _Training(Part):
@@ -38,21 +38,31 @@ class _Training(Part):
         sources = [*data.train, *data.validation, *(source for each in others for source in each or ())]
         return [data.tokenizer, *(source.url for source in sources)]
 
-    def _rounds(self) -> dict[str, int | None]:
-        return {name: number for number, name in enumerate(graph.round_names(self.recipe), 1)}
-
 
 class Reproduce(_Training):
     kind: Literal["reproduce"] = "reproduce"
+    # RUN@STEP: the model to distil and evaluate, in place of training one.
+    model: str | None = None
 
     @property
-    def runs(self) -> dict[str, int | None]:
-        """The runs that it trains, each with its round."""
-        return {self.recipe.name: None, **self._rounds()}
+    def runs(self) -> dict[str, PlannedRun]:
+        """The runs that it trains."""
+        return graph.runs(self.recipe, self.model)
+
+    @property
+    def judge(self) -> str | None:
+        """Unless the recipe trains its own."""
+        plan = self.recipe.evaluate
+        return plan.judge if plan.sample_steps and plan.judge != OWN_JUDGE else None
+
+    @property
+    def inputs(self) -> list[str]:
+        return super().inputs + ([self.judge] if self.judge and is_outside(self.judge) else [])
 
     def tasks(self, supply: Supply) -> Sequence[Task]:
         data = supply.splits(self.recipe, self.recipe.name)
-        return graph.reproduction(self.recipe, data, list(supply.zero_shot(self.recipe, data).values()))
+        zero_shot, judge = supply.zero_shot(self.recipe, data), self.judge and supply.judge_if_any(self.judge)
+        return graph.reproduction(self.recipe, data, zero_shot, judge, self.model)
 
 
 class Train(_Training):
@@ -60,8 +70,8 @@ class Train(_Training):
     until: int | None = None
 
     @property
-    def runs(self) -> dict[str, int | None]:
-        return {self.recipe.name: None}
+    def runs(self) -> dict[str, PlannedRun]:
+        return {self.recipe.name: PlannedRun(self.recipe)}
 
     def tasks(self, supply: Supply) -> Sequence[Task]:
         data = supply.splits(self.recipe, self.recipe.name)
@@ -74,8 +84,8 @@ class Distill(_Training):
     until: int | None = None
 
     @property
-    def runs(self) -> dict[str, int | None]:
-        return self._rounds()
+    def runs(self) -> dict[str, PlannedRun]:
+        return graph.rounds(self.recipe)
 
     def tasks(self, supply: Supply) -> Sequence[Task]:
         data = supply.splits(self.recipe, self.teacher.partition("@")[0])
@@ -93,8 +103,8 @@ class Sweep(_Training):
         return trials_of(self.recipe)
 
     @property
-    def runs(self) -> dict[str, int | None]:
-        return dict.fromkeys(trial.run for trial in self.trials)
+    def runs(self) -> dict[str, PlannedRun]:
+        return {trial.run: PlannedRun(trial.recipe) for trial in self.trials}
 
     @property
     def resources(self) -> Resources:
@@ -127,55 +137,7 @@ class Sweep(_Training):
         ]
 
 
-class _Reading(Part):
-    ref: str  # RUN@STEP
-    resources: Resources
-
-    @property
-    def subject(self) -> str:
-        return self.ref.partition("@")[0]
-
-    @property
-    def runs(self) -> dict[str, int | None]:
-        return {}
-
-    @property
-    def inputs(self) -> list[str]:
-        return []
-
-
-class Evaluate(_Reading):
-    kind: Literal["evaluate"] = "evaluate"
-    # With none, the run's own held-out data.
-    sources: list[Source]
-    eos: bool
-    settings: Scoring
-
-    @property
-    def inputs(self) -> list[str]:
-        return [source.url for source in self.sources]
-
-    def tasks(self, supply: Supply) -> Sequence[Task]:
-        run = supply.registry.get(self.subject)
-        record, data = run.record, run.record.validation_data.ref
-        if self.sources:
-            data = supply.to_score(
-                self.sources, run.store, record.tokenizer, record.recipe.data.length, self.eos
-            )
-        elif Dataset.open(supply.registry.root, data).fingerprint != record.validation_data.fingerprint:
-            raise UserError(f"{data.url} is no longer the data that {record.name} held out; give --data")
-        return [EvaluateTask(ref=self.ref, data=data, settings=self.settings, resources=self.resources)]
-
-
-class Sample(_Reading):
-    kind: Literal["sample"] = "sample"
-    settings: Sampling
-
-    def tasks(self, supply: Supply) -> Sequence[Task]:
-        return [SampleTask(ref=self.ref, settings=self.settings, resources=self.resources)]
-
-
-Request = Reproduce | Train | Distill | Sweep | Evaluate | Sample
+Request = Reproduce | Train | Distill | Sweep | Evaluate | EvaluateOutside | Sample | Judge
 
 
 def request_of(launch: Launch) -> Request:

@@ -11,6 +11,7 @@ from duo_scale.launch.on_slurm.rank import GaveUpError, Rank
 from duo_scale.launch.pools import tokenizing_pool
 from duo_scale.launch.stop import Stop
 from duo_scale.pipeline import preflight
+from duo_scale.pipeline.readings import Reading
 from duo_scale.pipeline.requests import Reproduce, Request, Sweep, request_of
 from duo_scale.pipeline.supply import Supply
 from duo_scale.pipeline.sweeping import failing_alone, name_winner
@@ -22,6 +23,7 @@ from duo_scale.runtime.progress import ProgressSink
 from duo_scale.tasks.specs import Job, Task, TaskList, TrialTask
 
 Device = Literal["cpu", "cuda"]
+_STAGES = ("train", "distill", "evaluate", "baselines")
 
 
 def prepare(launch: Launch, report: ProgressSink, stop: Stop) -> Sequence[Task]:
@@ -61,7 +63,7 @@ def links(
         chain.append(Link("trials", works, needs_workers=True, runs=runs, concurrency=request.concurrency))
     else:
         # All rounds share one job: each would otherwise wait in the queue again.
-        for stage in dict.fromkeys(_stages(request, remaining, registry)):
+        for stage in sorted(set(_stages(request, remaining, registry)), key=_STAGES.index):
             chain.append(Link(stage, [functools.partial(_workers_job, stage, device)], needs_workers=True))
     if isinstance(request, Reproduce | Sweep):
         chain.append(Link("report", [_report_job], needs_workers=False))
@@ -72,11 +74,12 @@ def _stages(request: Request, remaining: Sequence[Task] | None, registry: Regist
     if remaining is not None:
         return [task.stage for task in remaining]
     training = [
-        "distill" if round_number else "train"
-        for name, round_number in request.runs.items()
-        if not ((run := registry.find(name)) and run.finished)
+        "baselines" if planned.is_baseline else "distill" if planned.round else "train"
+        for name, planned in request.runs.items()
+        # A baseline's job also evaluates it.
+        if planned.is_baseline or not ((run := registry.find(name)) and run.finished)
     ]
-    return training + ["evaluate"] * (request.kind in ("reproduce", "evaluate"))
+    return training + ["evaluate"] * isinstance(request, Reproduce | Reading)
 
 
 def conclude(request: Request, registry: Registry) -> None:

@@ -1,4 +1,4 @@
-"""Getting the data sets that tasks need into the root."""
+"""Getting the data sets and outside models that tasks need into the root."""
 
 import logging
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
 from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_splits
 from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
 from duo_scale.errors import SourceMissingError, StoreError, UserError
-from duo_scale.registry.catalog import Registry
+from duo_scale.evaluation.outside import copy_model
+from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.registry.outside import OutsideModel, is_outside, outside_key, outside_store
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.storage.store import Store
 
@@ -21,6 +23,18 @@ log = logging.getLogger(__name__)
 
 class NotPreparedError(Exception):
     """Some data is missing, and this Supply only looks."""
+
+
+def judging_run(ref: str, registry: Registry) -> Entry:
+    try:
+        entry = registry.resolve(ref)
+    except UserError as error:
+        raise UserError(
+            f"the judge: {error}. Write a Hugging Face model as OWNER/NAME, and a folder as ./NAME"
+        ) from None
+    if (method := entry.run.record.recipe.objective).process != "autoregressive":
+        raise UserError(f"the judge: it must be autoregressive, and {entry.ref} is {method.title}")
+    return entry
 
 
 @dataclass(frozen=True)
@@ -35,9 +49,12 @@ class Supply:
         except SourceMissingError:
             # The text is no longer needed once a run has its shards.
             earlier = self.registry.find(earlier_run)
-            if earlier is None or earlier.record.recipe.data != recipe.data:
+            record = earlier and earlier.record
+            if not (
+                record and record.train_data and record.validation_data and record.recipe.data == recipe.data
+            ):
                 raise
-            return Splits(train=earlier.record.train_data.ref, validation=earlier.record.validation_data.ref)
+            return Splits(train=record.train_data.ref, validation=record.validation_data.ref)
         train, validation = (self._make(each) for each in planned)
         require_same_tokenizer(validation, train.manifest.tokenizer, "the training data")
         return Splits(train=planned[0].ref, validation=planned[1].ref)
@@ -55,6 +72,29 @@ class Supply:
             except (UserError, StoreError) as error:
                 log.warning("Leaving out the zero-shot set %s; a later run tries again. %s", name, error)
         return sets
+
+    def judge(self, name: str) -> str:
+        """As a JudgeTask names it."""
+        return self.outside(name) if is_outside(name) else judging_run(name, self.registry).ref
+
+    def judge_if_any(self, name: str) -> str | None:
+        """Like a zero-shot set, a judge that the hub withholds must not hold up the training."""
+        try:
+            return self.judge(name)
+        except UserError as error:
+            log.warning("Leaving out generative perplexity; a later run tries again. %s", error)
+            return None
+
+    def outside(self, name: str) -> str:
+        """The key of a Hugging Face model's copy in the root."""
+        root, key = self.registry.root, outside_key(name)
+        if OutsideModel.find(root, key) is None:
+            if self.pool is None:
+                raise NotPreparedError
+            root.check(writable=True)
+            log.info("Copying %s into the root.", name)
+            copy_model(name, outside_store(root, key))
+        return key
 
     def to_score(
         self,

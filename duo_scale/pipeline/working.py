@@ -35,7 +35,8 @@ def work(
     launch: Launch, backend: Backend, destination: Destination, crew: Crew | None, show: ProgressSink
 ) -> Sequence[Task]:
     """`crew` is None inside a Ray job, whose submitter could not see the cluster."""
-    registry, request, address = Registry(launch.root), request_of(launch), destination.address
+    registry, request = Registry(launch.root), request_of(launch)
+    address = destination.address if backend == "ray" else None
     with _staying_cancelled(launch), attending(launch) as (attendant, stop):
         crew, report = crew or destination.crew(backend, request), to_both(attendant.report, show)
         tasks = stages.prepare(launch, report, stop)

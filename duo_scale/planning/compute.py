@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from duo_scale.config.recipe import Sampling, Scoring
-from duo_scale.diffusion.schedule import LINEAR_SLOPE
+from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.diffusion.uniform import most_movement
 from duo_scale.planning.cluster import Gpu
 from duo_scale.planning.workload import Workload
-from duo_scale.sampling.ancestral import network_calls
 from duo_scale.training.batches import Share
+
+_WITH_END_TERMS = ("duo", "udlm", "mdlm", "sedd-absorb", "sedd-uniform")
 
 
 @dataclass(frozen=True)
 class Flops:
     network: float = 0  # in the run's precision
-    float32: float = 0  # the dense curriculum's embedding, which stays in float32
+    float32: float = 0  # the dense curriculum's embedding and the judge, which stay in float32
 
     @property
     def total(self) -> float:
@@ -29,6 +30,8 @@ class Flops:
 def _blocks(work: Workload) -> int:
     """A row's forward pass: the linear layers, attention and the modulation."""
     width, length = work.shape.width, work.length
+    if work.recipe.objective.process == "autoregressive":
+        return work.shape.blocks * width * length * (24 * width + 2 * length)
     return work.shape.blocks * width * (length * (24 * width + 4 * length) + 12 * work.shape.time_width)
 
 
@@ -53,6 +56,9 @@ def training(work: Workload, steps: range, distilling: bool) -> Flops:
     recipe = work.recipe
     rows = rows_a_step(work, recipe.distill.batch if distilling and recipe.distill else recipe.train.batch)
     row = (3 + distilling) * (_blocks(work) + _head(work))
+    # SDTT's teacher takes two steps, and Plaid makes its logits again.
+    row += (distilling and recipe.objective.distiller == "sdtt") * _blocks(work)
+    row += (recipe.objective.process == "gaussian") * _head(work)
     row += recipe.resources.activation_checkpointing * _blocks(work)
     warm = range(0) if distilling else work.dense_steps
     dense = len(range(max(steps.start, warm.start), min(steps.stop, warm.stop)))
@@ -60,13 +66,33 @@ def training(work: Workload, steps: range, distilling: bool) -> Flops:
 
 
 def scoring(work: Workload, rows: int, settings: Scoring) -> Flops:
-    calls = 2 if settings.protocol == "strict" else 1
-    return Flops(calls * rows_dealt(work, max(2, rows * settings.draws)) * (_blocks(work) + _head(work)))
+    calls = 2 if settings.protocol == "strict" and work.recipe.objective.kind in _WITH_END_TERMS else 1
+    return Flops(
+        calls
+        * rows_dealt(work, max(2, rows * work.method.scoring(settings).draws))
+        * (_blocks(work) + _head(work))
+    )
+
+
+def _share_with_logits(work: Workload, steps: int, calls: int) -> float:
+    """How often a token meets the output layer, over all the calls."""
+    match work.recipe.objective.kind:
+        case "duo" | "udlm" | "d3pm-uniform":
+            return sum(most_movement(*pair) for pair in pairwise(linear_levels(min(steps, calls))))
+        case "mdlm" | "d3pm-absorb":
+            return 1
+        case "sedd-absorb":
+            return 1 + steps / 2
+    return calls
 
 
 def sampling(work: Workload, settings: Sampling) -> Flops:
-    """The output layer sees only the tokens that might move, and all of them in the last call."""
-    levels = (1 + LINEAR_SLOPE * step / settings.steps for step in range(settings.steps, -1, -1))
-    heads = 1 + sum(most_movement(alpha_t, alpha_s) for alpha_t, alpha_s in pairwise(levels))
-    row = network_calls(settings.steps) * _blocks(work) + heads * _head(work)
+    row: float = _blocks(work) + _head(work)
+    if work.recipe.objective.process != "autoregressive":
+        calls = work.method.sampler.calls(settings.steps, work.length, 0)
+        row = calls * _blocks(work) + _share_with_logits(work, settings.steps, calls) * _head(work)
     return Flops(rows_dealt(work, settings.count) * row)
+
+
+def judging(work: Workload, settings: Sampling, parameters: int) -> Flops:
+    return Flops(float32=2 * parameters * settings.count * work.length)

@@ -65,7 +65,7 @@ class Inventory:
 
     def _split_refs(self) -> Sequence[DataRef | None]:
         planned, record = self._planned_splits(), self._run.record if self._run else None
-        if record is None:
+        if record is None or record.train_data is None or record.validation_data is None:
             return planned or (None, None)
         pinned = [record.train_data.ref, record.validation_data.ref]
         if planned != pinned if planned else record.recipe.data != self._recipe.data:

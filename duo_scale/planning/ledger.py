@@ -1,26 +1,26 @@
 """Each task of a reproduction: how far it has come, and what is left of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from duo_scale.config.recipe import Scoring
+from duo_scale.config.recipe import Recipe, Scoring
 from duo_scale.planning import compute
 from duo_scale.planning.cluster import Gpu
 from duo_scale.planning.compute import Flops
 from duo_scale.planning.inventory import Stock
 from duo_scale.planning.pace import Measured
 from duo_scale.planning.workload import Workload
-from duo_scale.registry.catalog import Entry
+from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import BoundResult, SampleResult
 from duo_scale.registry.run import Run
-from duo_scale.tasks.specs import EvaluateTask, SampleTask, TrainTask
+from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
 
 State = Literal["done", "started", "to do"]
 
 
 @dataclass(frozen=True)
 class PlannedTask:
-    kind: Literal["prepare", "train", "distill", "evaluate", "sample", "report"]
+    kind: Literal["prepare", "train", "distill", "evaluate", "sample", "judge", "report"]
     name: str
     state: State
     # None where the size of the text is unknown.
@@ -32,6 +32,8 @@ class PlannedTask:
     flops: float = 0
     gpu_hours: float = 0
     gpu_hours_left: float = 0
+    # The run of the baseline that it belongs to.
+    baseline: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Ledger:
     utilisation: float
     runs: dict[str, Run]
     paces: dict[str, Measured]  # of "train" and "distill"
+
+    def of(self, recipe: Recipe) -> "Ledger":
+        """For another method on the same hardware."""
+        return self if recipe == self.work.recipe else replace(self, work=replace(self.work, recipe=recipe))
 
     def _hours(self, flops: Flops, kind: str) -> float:
         """A kind of task that has logged no speed is taken to use the GPUs as well as one that has."""
@@ -104,9 +110,15 @@ class Ledger:
         name, tokens = f"{task.ref} ({settings.steps} steps)", settings.count * self.work.length
         return self._whole("sample", name, done, tokens, compute.sampling(self.work, settings))
 
+    def judge(self, task: JudgeTask, registry: Registry, parameters: int) -> PlannedTask:
+        settings = task.samples.settings
+        done = self._entry(task.samples.ref) is not None and task.is_done(registry)
+        name, tokens = f"{task.samples.ref} ({settings.steps} steps)", settings.count * self.work.length
+        return self._whole("judge", name, done, tokens, compute.judging(self.work, settings, parameters))
+
     def _whole(
         self,
-        kind: Literal["evaluate", "sample"],
+        kind: Literal["evaluate", "sample", "judge"],
         name: str,
         done: bool,
         tokens: int | None,

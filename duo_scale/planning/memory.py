@@ -79,7 +79,8 @@ def training(work: Workload, rows: int, micro_batches: int, distilling: bool = F
 
     # Validation leaves the average gathered until the next step ends. A frozen teacher is a third copy.
     networks = 2 * _whole_network(work, shards)
-    if distilling and work.recipe.distill and work.recipe.distill.teacher == "frozen":
+    teaches_itself = work.recipe.distill is not None and work.recipe.distill.teacher == "ema"
+    if distilling and not teaches_itself:
         networks += _whole_network(work)
     # Gradients are reduced once a step, so between micro-batches they lie whole, in float32.
     whole = _FLOAT * work.parameters
@@ -89,8 +90,12 @@ def training(work: Workload, rows: int, micro_batches: int, distilling: bool = F
     recomputed = work.recipe.resources.activation_checkpointing
     latents = tokens * (_BOOKKEEPING + _RIVAL_KEPT * (rivals + 1))
     kept = latents + shape.blocks * (_FLOAT * stream if recomputed else block)
-    # The last norm, and the padded copy of the output layer; the teacher has the same without the norm.
-    head = (2 * _FLOAT + number) * stream + number * output + distilling * number * (stream + output)
+    # The last norm, and the padded copy of the output layer; the teacher's hidden states.
+    head = (
+        (2 * _FLOAT + number) * stream
+        + number * output
+        + distilling * number * (stream + teaches_itself * output)
+    )
 
     chunk = min(tokens, _tokens_per_chunk(work))
     copies = _TRAINING_COPIES
@@ -147,7 +152,7 @@ def sampling(work: Workload, rows: int) -> Footprint:
 
 def _inference(work: Workload, rows: int, logits: int) -> Footprint:
     tokens = rows * work.length
-    held = _number(work) * (_output_weights(work) + tokens * work.shape.width) + tokens * _BOOKKEEPING
+    held = _number(work) * tokens * work.shape.width + tokens * _BOOKKEEPING
     # The sampler still holds one call's output while it makes the next.
     working = max(logits, _forward_only(work, rows), held + 3 * _FLOAT * tokens * work.shape.width)
     return Footprint(networks=_whole_network(work), activations=held, working=working)

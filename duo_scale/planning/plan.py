@@ -1,7 +1,8 @@
 """What `reproduce` would do, need and cost. It reads the root, and neither writes nor downloads."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.trials import trials_of
@@ -14,6 +15,7 @@ from duo_scale.planning.cautions import cautions
 from duo_scale.planning.cluster import Gpu, Layout
 from duo_scale.planning.fit import Memory, fit
 from duo_scale.planning.inventory import Inventory
+from duo_scale.planning.judges import PlannedJudge, planned_judge
 from duo_scale.planning.ledger import Ledger, PlannedTask
 from duo_scale.planning.pace import Measured, measured_pace
 from duo_scale.planning.space import Storage, storage
@@ -22,7 +24,7 @@ from duo_scale.registry.catalog import Registry
 from duo_scale.registry.identity import require_same_settings
 from duo_scale.registry.run import Run
 from duo_scale.report.page import PAGE
-from duo_scale.tasks.specs import EvaluateTask, SampleTask, TrainTask
+from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
 
 # With GPT-2's tokenizer: see docs/performance.md.
 _PREPARED_TOKENS_A_CORE_SECOND = 260_000
@@ -41,7 +43,7 @@ class Hardware:
 class Tokens:
     train: int
     distill: int
-    left: int  # of both
+    left: int  # of both, with those of the baselines
     corpus: int | None
     corpus_estimated: bool
     epochs: float | None
@@ -98,15 +100,17 @@ def make_plan(
     work = Workload(recipe, inventory.vocabulary, layout)
     paces = {
         "distill" if run.record.round else "train": pace
-        for run in runs.values()
-        if utilisation is None and (pace := measured_pace(run, work, card))
+        for name in (recipe.name, *graph.rounds(recipe))
+        if utilisation is None and (run := runs.get(name)) and (pace := measured_pace(run, work, card))
     }
     ledger = Ledger(work, card, utilisation or cluster.DEFAULT_UTILISATION, runs, paces)
 
     # The shards may not exist yet, so a data set's place in the inventory stands for its URL.
     train, validation, *others = (DataRef(url=str(place)) for place in range(len(inventory.stocks)))
-    specs = graph.reproduction(recipe, Splits(train=train, validation=validation), others)
-    tasks = [*map(ledger.prepare, inventory.stocks), *(_planned(spec, ledger, inventory) for spec in specs)]
+    zero_shot = {stock.name: ref for stock, ref in zip(inventory.zero_shot, others, strict=True)}
+    judge = planned_judge(work, registry)
+    specs = graph.reproduction(recipe, Splits(train=train, validation=validation), zero_shot, judge.key)
+    tasks = [*map(ledger.prepare, inventory.stocks), *_planned(specs, ledger, inventory, registry, judge)]
     reported = all(task.state == "done" for task in tasks) and root.exists(PAGE)
     tasks.append(PlannedTask("report", PAGE, "done" if reported else "to do"))
     return Plan(
@@ -119,20 +123,26 @@ def make_plan(
         hardware=Hardware(card, layout.workers, layout.nodes, layout.mesh, work.precision),
         tasks=tasks,
         tokens=_tokens(tasks),
-        storage=storage(work, specs, inventory, root),
+        storage=storage(work, specs, inventory, root, judge),
         memory=fit(work, card),
         cost=_cost(tasks, ledger, price),
-        warnings=[*clashes, *inventory.warnings, *cautions(work, inventory), *_as_sweep(recipe, tasks)],
+        warnings=[
+            *clashes,
+            *inventory.warnings,
+            *judge.warnings,
+            *cautions(work, inventory),
+            *_as_sweep(recipe, tasks),
+        ],
     )
 
 
 def _runs(recipe: Recipe, registry: Registry) -> tuple[dict[str, Run], list[str]]:
     """The recipe's runs, up to the first whose name another experiment has taken."""
     runs: dict[str, Run] = {}
-    for number, name in enumerate([recipe.name, *graph.round_names(recipe)]):
+    for name, planned in graph.runs(recipe).items():
         if run := registry.find(name):
             try:
-                require_same_settings(run.record, recipe, number or None)
+                require_same_settings(run.record, planned.recipe, planned.round)
             except UserError as error:
                 return runs, [f"This is the plan of a new run, because {error}."]
             runs[name] = run
@@ -140,21 +150,32 @@ def _runs(recipe: Recipe, registry: Registry) -> tuple[dict[str, Run], list[str]
 
 
 def _planned(
-    spec: TrainTask | EvaluateTask | SampleTask, ledger: Ledger, inventory: Inventory
-) -> PlannedTask:
-    match spec:
-        case TrainTask():
-            return ledger.train(spec, inventory.validation)
-        case EvaluateTask():
-            return ledger.evaluate(spec, inventory.stocks[int(spec.data.url)])
-        case SampleTask():
-            return ledger.sample(spec)
+    specs: list[graph.Reproducing],
+    ledger: Ledger,
+    inventory: Inventory,
+    registry: Registry,
+    judge: PlannedJudge,
+) -> Iterator[PlannedTask]:
+    ledgers = {spec.run: ledger.of(spec.recipe) for spec in specs if isinstance(spec, TrainTask)}
+    for spec in specs:
+        match spec:
+            case TrainTask():
+                task = (own := ledgers[spec.run]).train(spec, inventory.validation)
+            case EvaluateTask():
+                own = ledgers[spec.ref.partition("@")[0]]
+                task = own.evaluate(spec, inventory.stocks[int(spec.data.url)])
+            case SampleTask():
+                task = (own := ledgers[spec.ref.partition("@")[0]]).sample(spec)
+            case JudgeTask():
+                own = ledgers[spec.samples.ref.partition("@")[0]]
+                task = own.judge(spec, registry, judge.parameters)
+        yield replace(task, baseline=own.work.recipe.name) if spec.is_baseline else task
 
 
 def _as_sweep(recipe: Recipe, tasks: list[PlannedTask]) -> list[str]:
     if recipe.sweep is None:
         return []
-    trials, whole = trials_of(recipe), sum(task.gpu_hours for task in tasks if task.kind == "train")
+    trials, whole = trials_of(recipe), next(task.gpu_hours for task in tasks if task.kind == "train")
     hours = whole * sum(trial.recipe.train.steps for trial in trials) / recipe.train.steps
     return [
         f"This is a sweep, and the plan is that of its base recipe. At that recipe's speed its "
@@ -163,7 +184,8 @@ def _as_sweep(recipe: Recipe, tasks: list[PlannedTask]) -> list[str]:
 
 
 def _tokens(tasks: list[PlannedTask]) -> Tokens:
-    train, distill = (sum(t.tokens or 0 for t in tasks if t.kind == kind) for kind in ("train", "distill"))
+    train = next(task.tokens or 0 for task in tasks if task.kind == "train")
+    distill = sum(task.tokens or 0 for task in tasks if task.kind == "distill" and not task.baseline)
     left, corpus = sum(task.tokens_left or 0 for task in tasks if task.steps), tasks[0]
     epochs = train / corpus.tokens if corpus.tokens else None
     return Tokens(train, distill, left, corpus.tokens, corpus.tokens_estimated, epochs)

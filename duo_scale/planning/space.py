@@ -8,6 +8,7 @@ from duo_scale.config.recipe import Cadence
 from duo_scale.data.cache import RowCache
 from duo_scale.data.shards import RowCodec
 from duo_scale.planning.inventory import Inventory
+from duo_scale.planning.judges import PlannedJudge
 from duo_scale.planning.memory import STATE_TENSORS
 from duo_scale.planning.workload import Workload
 from duo_scale.storage.store import Store
@@ -19,12 +20,13 @@ _SAMPLED_TOKEN_BYTES = 14
 
 @dataclass(frozen=True)
 class Storage:
-    total_bytes: int  # in the root: shards, checkpoints, final weights and samples
+    total_bytes: int  # in the root: shards, checkpoints, final weights, samples and the judge
     shard_bytes: int
     checkpoint_bytes: int  # of one
     checkpoints: int
     final_weight_bytes: int
     sample_bytes: int
+    judge_bytes: int
     download_bytes: int  # still to come, in the Hugging Face cache of the machine that prepares
     row_cache_bytes: int  # on each node
 
@@ -45,7 +47,9 @@ def checkpoints_kept(first: int, last: int, cadence: Cadence) -> int:
     return len(recent) + len(milestones) + best
 
 
-def storage(work: Workload, tasks: Sequence[Task], inventory: Inventory, root: Store) -> Storage:
+def storage(
+    work: Workload, tasks: Sequence[Task], inventory: Inventory, root: Store, judge: PlannedJudge
+) -> Storage:
     row = RowCodec("0", work.length, work.vocabulary).row_bytes
     shards = row * sum(stock.rows or 0 for stock in inventory.stocks if inventory.in_root(stock))
     runs = [task for task in tasks if isinstance(task, TrainTask)]
@@ -55,12 +59,13 @@ def storage(work: Workload, tasks: Sequence[Task], inventory: Inventory, root: S
     samples = sampled * work.length * _SAMPLED_TOKEN_BYTES
     cache = 0 if root.local_path else RowCache.of_this_machine().limit
     return Storage(
-        total_bytes=shards + (kept * STATE_TENSORS + len(runs)) * weights + samples,
+        total_bytes=shards + (kept * STATE_TENSORS + len(runs)) * weights + samples + judge.stored_bytes,
         shard_bytes=shards,
         checkpoint_bytes=STATE_TENSORS * weights,
         checkpoints=kept,
         final_weight_bytes=len(runs) * weights,
         sample_bytes=samples,
-        download_bytes=sum(stock.download_bytes for stock in inventory.stocks),
+        judge_bytes=judge.stored_bytes,
+        download_bytes=sum(stock.download_bytes for stock in inventory.stocks) + judge.download_bytes,
         row_cache_bytes=min(cache, row * (inventory.train.rows or math.ceil(cache / row))),
     )

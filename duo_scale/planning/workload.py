@@ -4,12 +4,17 @@ import bisect
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
 
 from duo_scale.config.method import Network
 from duo_scale.config.recipe import Recipe
 from duo_scale.diffusion.schedule import GaussianWindow, temperature
 from duo_scale.diffusion.truncation import rivals_needed
-from duo_scale.models.dit import TIME_FEATURES
+from duo_scale.methods import Method, method_of
+from duo_scale.models.dit import Backbone
 from duo_scale.models.head import VOCABULARY_MULTIPLE
 from duo_scale.planning.cluster import Layout
 
@@ -29,8 +34,17 @@ class Unit:
         return sum(math.ceil(rows / shards) * columns for rows, columns in self.shapes)
 
 
-def _linear(inputs: int, outputs: int) -> tuple[tuple[int, int], ...]:
-    return (outputs, inputs), (outputs, 1)
+def _unit(*modules: nn.Module) -> Unit:
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    return Unit(tuple((len(each), each.numel() // len(each)) for each in parameters))
+
+
+class _Ids(NamedTuple):
+    """The tokenizer may not be at hand. Where it has no id to spare for a mask, this is one row short."""
+
+    size: int
+    bos: int = 0
+    mask: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,25 +77,25 @@ class Workload:
         return self.vocabulary + -self.vocabulary % VOCABULARY_MULTIPLE
 
     @functools.cached_property
+    def method(self) -> Method:
+        return method_of(self.recipe.objective, _Ids(self.vocabulary))
+
+    @functools.cached_property
+    def _network(self) -> Backbone:
+        with torch.device("meta"):
+            return self.method.network(self.shape.model_copy(update={"blocks": 1}))
+
+    @functools.cached_property
     def embeddings(self) -> Unit:
-        time = self.shape.time_width
-        return Unit(
-            ((self.vocabulary, self.shape.width), *_linear(TIME_FEATURES, time), *_linear(time, time))
-        )
+        return _unit(*list(self._network.children())[:-2])
 
     @functools.cached_property
     def block(self) -> Unit:
-        width = self.shape.width
-        norms, attention = ((width, 1),) * 2, ((3 * width, width), (width, width))
-        mlp = *_linear(width, 4 * width), *_linear(4 * width, width)
-        return Unit((*norms, *attention, *mlp, *_linear(self.shape.time_width, 6 * width)))
+        return _unit(self._network.blocks[0])
 
     @functools.cached_property
     def output(self) -> Unit:
-        width = self.shape.width
-        return Unit(
-            ((width, 1), *_linear(width, self.vocabulary), *_linear(self.shape.time_width, 2 * width))
-        )
+        return _unit(self._network.output_layer)
 
     @property
     def units(self) -> list[Unit]:
@@ -93,19 +107,19 @@ class Workload:
 
     @functools.cached_property
     def _least_sigma(self) -> float:
-        curriculum = self.recipe.objective.curriculum
+        curriculum = self.recipe.curriculum
         assert curriculum is not None
         return GaussianWindow(curriculum.window, self.vocabulary).least_sigma
 
     def _rivals(self, step: int) -> int | None:
         """How many the curriculum keeps for a token at `step`, or None for the dense softmax."""
-        curriculum = self.recipe.objective.curriculum
+        curriculum = self.recipe.curriculum
         tau = temperature(curriculum, step) if curriculum else 0
         return rivals_needed(tau, self._least_sigma, self.vocabulary) if tau else 1
 
     @functools.cached_property
     def _curriculum_steps(self) -> range:
-        curriculum = self.recipe.objective.curriculum
+        curriculum = self.recipe.curriculum
         return range(min(curriculum.steps, self.recipe.train.steps) if curriculum else 0)
 
     @functools.cached_property

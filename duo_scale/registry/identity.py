@@ -15,7 +15,7 @@ def _settings(recipe: Recipe, round_number: int | None) -> dict[str, Any]:
         return recipe.model_dump(
             mode="json", include={**shared, "start_from": True, "objective": True, "train": True}
         )
-    included = {**shared, "distill": True}
+    included = {**shared, "objective": {"kind"}, "distill": True}
     return recipe.model_dump(mode="json", include=included, exclude={"distill": {"rounds"}})
 
 
@@ -23,19 +23,21 @@ def _inputs(record: RunRecord) -> dict[str, Any]:
     parent = record.parent
     return {
         "tokenizer": record.tokenizer.fingerprint[:12],
-        "training data": _shortened(record.train_data.fingerprint),
-        "validation data": _shortened(record.validation_data.fingerprint),
+        "training data": _shortened(record.train_data),
+        "validation data": _shortened(record.validation_data),
         "teacher": parent and str(parent),
         "the parent's weights": parent and parent.weights_sha256[:12],
     }
 
 
-def _shortened(fingerprint: str) -> str:
-    return fingerprint[:12] + fingerprint[64:]
+def _shortened(data: DataPin | None) -> str | None:
+    return data.fingerprint[:12] + data.fingerprint[64:] if data else None
 
 
 def require_same_settings(existing: RunRecord, recipe: Recipe, round_number: int | None) -> None:
     """The part of the check that needs no data."""
+    if existing.imported:
+        raise UserError(f"run {existing.name} holds an imported model; choose another --name")
     if existing.round != round_number:
         _refuse(existing, {"distillation round": existing.round}, {"distillation round": round_number})
     _refuse(existing, _settings(existing.recipe, existing.round), _settings(recipe, round_number))

@@ -13,6 +13,9 @@ from duo_scale.storage.records import Blob, InnerName, Part, Record
 WeightSet = Literal["model", "ema"]
 
 
+HELD_OUT = "held-out"
+
+
 class DataPin(Part):
     ref: DataRef
     fingerprint: str
@@ -36,6 +39,14 @@ class Parent(Part):
         return f"{self.run}@{self.step}"
 
 
+class Imported(Part):
+    """Where the weights of a run that was not trained here came from."""
+
+    source: str  # the name of the file or folder
+    layout: Literal["hub", "lightning"]
+    sha256: str  # of the file that held the weights
+
+
 class RunRecord(Record):
     """Written once, when a run is created."""
 
@@ -46,13 +57,15 @@ class RunRecord(Record):
     code_version: str
     recipe: Recipe
     tokenizer: TokenizerInfo
-    train_data: DataPin
-    validation_data: DataPin
+    # None in an imported run, whose recipe describes only the method, the network and the rows' length.
+    train_data: DataPin | None
+    validation_data: DataPin | None
     # Steps count on across the rounds of one distillation, as its optimiser does.
     first_step: int
     last_step: int
     round: int | None = None
     parent: Parent | None = None
+    imported: Imported | None = None
 
 
 class Launched(Part):
@@ -136,6 +149,8 @@ class BoundResult(Result):
 
     settings: Scoring
     data: DataPin
+    # HELD_OUT, or the recipe's name for a zero-shot set. None for text that was named by its URL.
+    label: str | None
     nll: float
     stderr: float
     tokens: int
@@ -153,3 +168,49 @@ class SampleResult(Result):
     entropy_stderr: float | None
     texts: list[str]
     tokens: list[list[int]]
+
+
+class QualityResult(Result):
+    """Generative perplexity: a judge's loss on the samples that `settings` gives."""
+
+    FORMAT: ClassVar[str] = "duo-scale/quality"
+
+    settings: Sampling
+    judge: str  # a model's name, or RUN@STEP
+    judge_sha256: str
+    nll: float
+    stderr: float | None
+    tokens: int
+
+
+RESULT_KINDS: tuple[type[Result], ...] = (BoundResult, SampleResult, QualityResult)
+
+
+class OutsideResult(Record):
+    """The exact loss of a Hugging Face causal model on prepared rows."""
+
+    FORMAT: ClassVar[str] = "duo-scale/outside-score"
+
+    model: str
+    weights_sha256: str
+    code_version: str
+    settings: Scoring
+    data: DataPin
+    nll: float
+    stderr: float
+    tokens: int
+
+
+class OutsideRecord(Record):
+    """A Hugging Face causal model, copied into the root. Written last."""
+
+    FORMAT: ClassVar[str] = "duo-scale/outside-model"
+
+    name: str
+    config: str  # transformers' config.json
+    # How many tokens the model reads at most.
+    context: int
+    tokenizer: TokenizerInfo
+    weights: list[Blob]
+    weights_sha256: str
+    parameters: int

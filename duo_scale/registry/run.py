@@ -1,11 +1,9 @@
 """One run: its record, the state its journal adds up to, and its results."""
 
 import functools
-import logging
 from typing import TypeVar
 
 from duo_scale.data.tokenizer import Tokenizer
-from duo_scale.errors import DamagedError
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import (
     Checkpoint,
@@ -14,14 +12,12 @@ from duo_scale.registry.records import (
     Finished,
     JournalEntry,
     Launched,
-    Result,
     RunRecord,
 )
+from duo_scale.registry.results import Results
 from duo_scale.storage.store import Store
 
-log = logging.getLogger(__name__)
 E = TypeVar("E", bound=Event)
-R = TypeVar("R", bound=Result)
 
 VALIDATION_METRIC = "validation_nll"
 CHECKPOINTS = "checkpoints"
@@ -32,9 +28,10 @@ def checkpoint_folder(step: int, launch: int) -> str:
     return f"{CHECKPOINTS}/{step:09d}-{launch}"
 
 
-class Run:
+class Run(Results):
     def __init__(self, store: Store, record: RunRecord, known_entries: dict[int, JournalEntry]) -> None:
-        self.store, self.record, self.name = store, record, record.name
+        super().__init__(store)
+        self.record, self.name = record, record.name
         self._known_entries = known_entries
 
     @functools.cached_property
@@ -44,8 +41,12 @@ class Run:
     def _events(self, kind: type[E]) -> list[E]:
         return [entry.event for entry in self.journal.entries.values() if isinstance(entry.event, kind)]
 
-    def tokenizer(self) -> Tokenizer:
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.store, self.record.tokenizer)
+
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
 
     @property
     def launches(self) -> list[Launched]:
@@ -84,30 +85,3 @@ class Run:
             rows += checkpoint.history
         latest = self.step
         return [row for row in rows if row["step"] <= latest]
-
-    @staticmethod
-    def _result_name(kind: type[Result], key: str) -> str:
-        return f"{kind.FORMAT.rpartition('/')[2]}/{key}.json"
-
-    def read_result(self, kind: type[R], key: str) -> R | None:
-        return kind.find(self.store, self._result_name(kind, key))
-
-    def find_result(self, kind: type[R], key: str) -> R | None:
-        """A result can be worked out again, so a damaged one counts as absent."""
-        try:
-            return self.read_result(kind, key)
-        except DamagedError as error:
-            log.warning("%s; going on without it.", error)
-            return None
-
-    def add_result(self, key: str, result: Result) -> None:
-        name, content = self._result_name(type(result), key), result.encode()
-        if not self.store.create(name, content) and self.find_result(type(result), key) is None:
-            self.store.write(name, content)
-
-    def result_keys(self, kind: type[Result]) -> list[str]:
-        folder = self._result_name(kind, "").rpartition("/")[0]
-        return [name.removesuffix(".json") for name in self.store.list(folder) if name.endswith(".json")]
-
-    def results(self, kind: type[R]) -> list[R]:
-        return [result for key in self.result_keys(kind) if (result := self.find_result(kind, key))]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import BoundResult, DataPin, SampleResult
+from duo_scale.registry.records import RESULT_KINDS, DataPin
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.storage.store import Store, locate
 
@@ -29,13 +29,17 @@ def summarize_run(run: Run) -> dict[str, Any]:
 def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
     run, record, finished = entry.run, entry.run.record, entry.finished
 
-    def data(pin: DataPin) -> dict[str, Any]:
+    def data(pin: DataPin | None) -> dict[str, Any] | None:
+        if pin is None:
+            return None
         return {**pin.model_dump(exclude={"ref"}), "url": locate(root, pin.ref.url).url}
 
     return {
         "ref": entry.ref,
         "step": entry.checkpoint.step,
+        "method": record.recipe.objective.kind,
         "round": record.round,
+        "imported": record.imported and record.imported.model_dump(),
         "created": record.created,
         "checkpoint_sha256": entry.checkpoint.index.sha256,
         "weights_sha256": finished.weights_sha256 if finished else None,
@@ -58,5 +62,5 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
 def progress_mark(registry: Registry, names: Sequence[str]) -> str:
     """Changes whenever these runs gain a checkpoint or a result."""
     runs = [run for name in names if (run := registry.find(name))]
-    results = sum(len(run.result_keys(kind)) for run in runs for kind in (BoundResult, SampleResult))
+    results = sum(len(run.result_keys(kind)) for run in runs for kind in RESULT_KINDS)
     return f"{sum(run.step - run.record.first_step + bool(run.finished) for run in runs)}+{results}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.errors import DamagedError, UserError
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import BoundResult, Dropped, SampleResult
+from duo_scale.registry.records import RESULT_KINDS, Dropped
 from duo_scale.registry.run import CHECKPOINTS, Run
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.storage.records import Blob
@@ -71,7 +71,7 @@ def find_damage(registry: Registry, names: Sequence[str], report: ProgressSink) 
             damage.append(str(error))
             continue
         damage += _damage_in_run(registry, run)
-        data_urls |= {pin.ref.url: None for pin in (run.record.train_data, run.record.validation_data)}
+        data_urls |= {pin.ref.url: None for pin in (run.record.train_data, run.record.validation_data) if pin}
     report(Progress("verify runs", 1, 1))
     for url in data_urls:
         damage += _damage_in_data(registry.root, url, report)
@@ -83,7 +83,7 @@ def _damage_in_run(registry: Registry, run: Run) -> Iterator[str]:
     yield from _damaged(run.store, [run.record.tokenizer.file])
     for checkpoint in run.checkpoints:
         yield from damage_in_checkpoint(Entry(run, checkpoint))
-    for kind in (BoundResult, SampleResult):
+    for kind in RESULT_KINDS:
         for key in run.result_keys(kind):
             yield from _fault(run.read_result, kind, key)
     if run.record.parent:

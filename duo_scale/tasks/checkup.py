@@ -9,9 +9,9 @@ from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.evaluation.bound import estimate_bound
 from duo_scale.objectives.base import Objective
-from duo_scale.objectives.duo import UniformBound
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.runtime.world import World
+from duo_scale.tasks.networks import method_in
 from duo_scale.tasks.sample import draw
 from duo_scale.training.batches import Share
 from duo_scale.training.state import TrainState
@@ -42,9 +42,8 @@ class Checkup:
     def _bound(self) -> dict[str, float]:
         """At τ = 0 with no window, on the same rows and noise for every run, so that runs can be compared."""
         settings, model = Scoring(rows=self.recipe.cadence.validation_rows), self.state.ema
-        score = estimate_bound(
-            model, UniformBound(), self.validation, settings, self._rows_at_once, self.world
-        )
+        bound = method_in(self.run.record).bound("paper")
+        score = estimate_bound(model, bound, self.validation, settings, self._rows_at_once, self.world)
         return {VALIDATION_METRIC: score.nll, "validation_stderr": score.stderr}
 
     def _variance(self) -> dict[str, float]:
@@ -62,6 +61,5 @@ class Checkup:
     def _texts(self) -> list[str]:
         if not (count := self.recipe.cadence.sample_texts):
             return []
-        tokenizer, settings = self.run.tokenizer(), Sampling(steps=_SAMPLING_STEPS, count=count)
-        tokens = draw(self.state.ema, tokenizer, settings, self.train.length, self._rows_at_once, self.world)
-        return [tokenizer.decode(row) for row in tokens.tolist()]
+        settings = Sampling(steps=_SAMPLING_STEPS, count=count)
+        return draw(self.state.ema, self.run, settings, self._rows_at_once, self.world).texts

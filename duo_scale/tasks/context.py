@@ -1,13 +1,14 @@
 """What a backend gives a task."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from duo_scale.config.recipe import Resources
 from duo_scale.errors import StoppedError
+from duo_scale.evaluation.generative import Judge
 from duo_scale.registry.catalog import Registry
 from duo_scale.runtime.hardware import Numerics
-from duo_scale.runtime.progress import ProgressSink
+from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.runtime.world import World
 
 
@@ -17,6 +18,8 @@ class Context:
     world: World
     report: ProgressSink
     should_stop: Callable[[], bool]
+    # Kept from one task to the next: a large judge takes longer to load than to use.
+    judges: dict[str, Judge] = field(default_factory=dict)
 
     def numerics(self, resources: Resources) -> Numerics:
         return Numerics.choose(self.world.device, resources.precision, resources.compile)
@@ -25,3 +28,12 @@ class Context:
         """For work that has nothing to save. Every worker must call it equally often."""
         if any(self.world.gather(self.should_stop())):
             raise StoppedError("stopped")
+
+    def advancing(self, task: str) -> Callable[[int, int], None]:
+        """Shows such work's progress, short of its end, and stops it if asked."""
+
+        def advance(done: int, total: int) -> None:
+            self.stop_if_asked()
+            self.report(Progress(task, done, total + 1))
+
+        return advance

@@ -6,12 +6,11 @@ from duo_scale.data.shards import Dataset
 from duo_scale.errors import NonFiniteError, UserError
 from duo_scale.evaluation import counts
 from duo_scale.evaluation.bound import estimate_bound, rows_scored
-from duo_scale.objectives.duo import UniformBound
 from duo_scale.registry.records import BoundResult, DataPin, RunRecord
 from duo_scale.runtime.progress import Progress
 from duo_scale.storage.store import Store
 from duo_scale.tasks.context import Context
-from duo_scale.tasks.networks import load_network
+from duo_scale.tasks.networks import load_network, method_in
 from duo_scale.tasks.specs import EvaluateTask
 from duo_scale.version import code_version
 
@@ -21,13 +20,9 @@ def evaluate(task: EvaluateTask, context: Context) -> None:
     entry, data = context.registry.resolve(task.ref), Dataset.open(root, task.data)
     network, sha256 = load_network(entry, world.device, context.numerics(task.resources))
     name = f"evaluate {entry.ref} ({task.settings.protocol})"
-
-    def advance(done: int, total: int) -> None:
-        context.stop_if_asked()
-        context.report(Progress(name, done, total + 1))
-
-    bound, rows_at_once = UniformBound(task.settings.protocol), task.resources.rows_at_once(data.length)
-    score = estimate_bound(network, bound, data, task.settings, rows_at_once, world, advance)
+    method, rows_at_once = method_in(entry.run.record), task.resources.rows_at_once(data.length)
+    bound, settings = method.bound(task.settings.protocol), method.scoring(task.settings)
+    score = estimate_bound(network, bound, data, settings, rows_at_once, world, context.advancing(name))
     if not math.isfinite(score.nll + score.stderr):
         raise NonFiniteError(f"the bound of {entry.ref} is not finite; try an earlier checkpoint")
 
@@ -37,7 +32,8 @@ def evaluate(task: EvaluateTask, context: Context) -> None:
             step=entry.checkpoint.step,
             weights_sha256=sha256,
             code_version=code_version(),
-            settings=task.settings,
+            settings=settings,
+            label=task.label,
             data=DataPin.of(task.data, data),
             nll=score.nll,
             stderr=score.stderr,
@@ -53,6 +49,8 @@ def evaluate(task: EvaluateTask, context: Context) -> None:
 
 def _unigram_nll(root: Store, record: RunRecord, data: Dataset, rows: int) -> float | None:
     """None where the training data is gone: a model stays usable without it."""
+    if record.train_data is None:
+        return None
     try:
         train = Dataset.open(root, record.train_data.ref)
     except UserError:

@@ -2,20 +2,26 @@
 
 import torch
 
-from duo_scale.models.dit import DiT
+from duo_scale.methods import Method, method_of
+from duo_scale.models.dit import Backbone
 from duo_scale.registry.catalog import Entry
-from duo_scale.registry.records import WeightSet
+from duo_scale.registry.records import RunRecord, WeightSet
 from duo_scale.registry.weights import read_weights, weights_sha256
 from duo_scale.runtime.hardware import Numerics
 
 
+def method_in(record: RunRecord) -> Method:
+    return method_of(record.recipe.objective, record.tokenizer)
+
+
 def load_network(
     entry: Entry, device: torch.device, numerics: Numerics, which: WeightSet = "ema"
-) -> tuple[DiT, str]:
+) -> tuple[Backbone, str]:
     """The whole network on one device, and the SHA-256 of its weights."""
     record, weights = entry.run.record, read_weights(entry, which)
-    network = DiT.for_inference(record.recipe.model, record.tokenizer.size, weights, device, numerics)
-    return network, weights_sha256(weights)
+    with torch.device("meta"):
+        network = method_in(record).network(record.recipe.model)
+    return network.for_inference(weights, device, numerics), weights_sha256(weights)
 
 
 def entry_sha256(entry: Entry, which: WeightSet = "ema") -> str:

@@ -1,7 +1,11 @@
 """Entering a run in the registry, or making sure that the run of that name is this one."""
 
+import torch
+
+from duo_scale.config.objectives import AnyMethod
 from duo_scale.data.shards import Dataset, require_same_tokenizer
 from duo_scale.errors import DamagedError, UserError
+from duo_scale.methods import method_of
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.identity import require_same_run
 from duo_scale.registry.records import DataPin, Dropped, Parent, RunRecord, WeightSet
@@ -58,17 +62,27 @@ def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool
 
 
 def _require_continuable(task: TrainTask, entry: Entry) -> None:
-    ours, theirs = (
-        recipe.model.model_dump(exclude={"dropout"}) for recipe in (task.recipe, entry.run.record.recipe)
-    )
+    record = entry.run.record
+    ours, theirs = (recipe.model.model_dump(exclude={"dropout"}) for recipe in (task.recipe, record.recipe))
     if ours != theirs:
         raise UserError(
             f"start_from needs the same network, but {entry.ref} has {theirs} and the recipe {ours}"
+        )
+    methods = task.recipe.objective, record.recipe.objective
+    if _tensor_shapes(methods[0], record) != _tensor_shapes(methods[1], record):
+        raise UserError(
+            f"start_from needs the same network, which {methods[0]!r} and {methods[1]!r} do not share"
         )
     if task.recipe.train.steps <= entry.checkpoint.step:
         raise UserError(
             f"train.steps counts from the very start, so it must be above the step of {entry.ref}"
         )
+
+
+def _tensor_shapes(method: AnyMethod, record: RunRecord) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        network = method_of(method, record.tokenizer).network(record.recipe.model)
+    return {name: tensor.shape for name, tensor in network.named_parameters()}
 
 
 def _reopen_if_damaged(entry: Entry) -> None:

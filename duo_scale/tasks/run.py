@@ -15,8 +15,18 @@ from duo_scale.runtime.world import World
 from duo_scale.storage.store import open_store
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.evaluate import evaluate
+from duo_scale.tasks.judge import judge, score_outside
 from duo_scale.tasks.sample import sample
-from duo_scale.tasks.specs import EvaluateTask, Job, SampleTask, Task, TrainTask, TrialTask
+from duo_scale.tasks.specs import (
+    EvaluateTask,
+    Job,
+    JudgeTask,
+    OutsideTask,
+    SampleTask,
+    Task,
+    TrainTask,
+    TrialTask,
+)
 from duo_scale.tasks.trial import run_trial
 from duo_scale.version import source_version
 
@@ -79,6 +89,8 @@ def _import_training() -> "type[Training]":
 def run_task(task: Task, context: Context) -> None:
     if context.world.on_leader(lambda: task.is_done(context.registry)):
         return
+    if not isinstance(task, JudgeTask):
+        context.judges.clear()
     match task:
         case TrainTask():
             _import_training()(task, context).run()
@@ -91,3 +103,7 @@ def run_task(task: Task, context: Context) -> None:
             evaluate(task, context)
         case SampleTask():
             sample(task, context)
+        case JudgeTask():
+            judge(task, context)
+        case OutsideTask():
+            score_outside(task, context)

@@ -10,17 +10,15 @@ from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import DamagedError, NonFiniteError, StoreError, UserError
-from duo_scale.models.dit import Denoiser, DiT
+from duo_scale.models.dit import Denoiser
 from duo_scale.objectives.base import Objective
-from duo_scale.objectives.dcd import ConsistencyObjective
-from duo_scale.objectives.duo import DuoObjective
 from duo_scale.registry import upkeep
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.records import Launched
 from duo_scale.registry.weights import finish, read_weights
 from duo_scale.tasks.checkup import Checkup
 from duo_scale.tasks.context import Context
-from duo_scale.tasks.networks import load_network
+from duo_scale.tasks.networks import load_network, method_in
 from duo_scale.tasks.register import register
 from duo_scale.tasks.specs import TrainTask
 from duo_scale.training import checkpoints
@@ -46,6 +44,7 @@ class Training:
         self._seed = derive_seed(task.recipe.seed, "distill" if task.round else "train")
         self._world.on_leader(lambda: register(task, context.registry).name)
         self._run = context.registry.get(task.run)
+        self._method = method_in(self._run.record)
 
     def run(self) -> None:
         checkpointer = Checkpointer(self._run, self._world, self._launch(), self._prune)
@@ -101,7 +100,7 @@ class Training:
     def _initial_state(self) -> TrainState:
         # Every worker builds the same whole network, so the start does not depend on their number.
         torch.default_generator.manual_seed(derive_seed(self._recipe.seed, "weights"))
-        network = DiT(self._recipe.model, self._run.record.tokenizer.size)
+        network = self._method.network(self._recipe.model)
         if self._task.round == 1:
             network.load_state_dict(read_weights(self._parent_entry()))
         network.tune(self._numerics, self._recipe.resources.activation_checkpointing)
@@ -121,19 +120,21 @@ class Training:
     def _objective(self, state: TrainState) -> Objective:
         record = self._run.record
         if self._distillation is None or record.round is None or record.parent is None:
-            return DuoObjective(self._recipe.objective, record.tokenizer.size)
+            return self._method.objective()
         teacher: Denoiser = state.ema
         if self._distillation.teacher == "frozen":
             entry = self._parent_entry()
             teacher, sha256 = load_network(entry, self._world.device, self._numerics, record.parent.weights)
             if sha256 != record.parent.weights_sha256:
                 raise UserError(f"{entry.ref} no longer has the weights that {record.name} is pinned to")
-        return ConsistencyObjective(self._distillation, record.round, teacher)
+        assert self._method.distillation is not None
+        return self._method.distillation(self._distillation, record.round, teacher)
 
     def _hparams(self) -> dict[str, str | float]:
         """The columns of TensorBoard's HParams table."""
-        curriculum = None if self._task.round else self._recipe.objective.curriculum
+        curriculum = None if self._task.round else self._recipe.curriculum
         own: dict[str, str | float] = {
+            "method": self._recipe.objective.kind,
             "seed": self._recipe.seed,
             "lr": self._settings.lr,
             "tau": curriculum.tau if curriculum else 0,

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from duo_scale.models.dit import DiT
+from duo_scale.models.dit import Backbone
 
 
 def mesh_shape(hosts: Sequence[str]) -> tuple[int, ...]:
@@ -23,7 +23,7 @@ def build_mesh(device_type: str, hosts: Sequence[str]) -> DeviceMesh:
     return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 
 
-def shard(network: DiT, mesh: DeviceMesh, dtype: torch.dtype) -> FSDPModule:
+def shard(network: Backbone, mesh: DeviceMesh, dtype: torch.dtype) -> FSDPModule:
     """A network of this size fits on a GPU, so it is gathered once a step and stays until `reshard`."""
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for part in network.mixed_precision_parts():

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from duo_scale.config.method import Optimization
 from duo_scale.diffusion.noise import derive_seed
-from duo_scale.models.dit import DiT
+from duo_scale.models.dit import Backbone
 from duo_scale.objectives.base import Batch, Objective
 from duo_scale.runtime.world import World
 from duo_scale.training.sharding import build_mesh, reshard, shard
@@ -36,7 +36,7 @@ class TrainState:
     """The average is a sharded network of its own, so it can be validated, or teach, as it stands."""
 
     def __init__(
-        self, network: DiT, settings: Optimization, world: World, dtype: torch.dtype, seed: int
+        self, network: Backbone, settings: Optimization, world: World, dtype: torch.dtype, seed: int
     ) -> None:
         self.step = 0
         self.model, self.ema = network.train(), copy.deepcopy(network).eval().requires_grad_(False)

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from duo_scale.diffusion import uniform
+from duo_scale.diffusion.categorical import kl_student_teacher, kl_teacher_student
 from duo_scale.models import head
 from duo_scale.models.head import Logits, pad_vocabulary
-from duo_scale.objectives.dcd import kl_student_teacher, kl_teacher_student
 from tests.maths import dense
 from tests.maths.helpers import GPT2, doubles, reference
 

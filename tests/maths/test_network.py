@@ -25,7 +25,7 @@ def test_logits_match_the_authors_network(dtype, tolerance):
     stored = load_file(REFERENCE / "duo-tiny/model.safetensors")
     weights = {name: stored[f"backbone.{name}"] for name in expected["parameter_order"]}
     shape = Network(width=32, blocks=2, heads=2, time_width=16)
-    network = DiT.for_inference(shape, 40, weights, torch.device("cpu"), Numerics(dtype))
+    network = DiT(shape, 40).for_inference(weights, torch.device("cpu"), Numerics(dtype))
     logits = network(torch.tensor(expected["tokens"]), doubles(*expected["alpha"])).at(slice(None))
     assert logits.dtype == dtype
     torch.testing.assert_close(

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from duo_scale.api import _Rows
-from duo_scale.config.method import Curriculum, Distillation, Duo, Window
+from duo_scale.config.method import Curriculum, Distillation, Window
+from duo_scale.config.objectives import Duo
 from duo_scale.config.recipe import Sampling, Scoring
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.schedule import GaussianWindow
@@ -15,7 +16,8 @@ from duo_scale.models import head
 from duo_scale.objectives.dcd import ConsistencyObjective
 from duo_scale.objectives.duo import DuoObjective, UniformBound
 from duo_scale.runtime.world import World
-from duo_scale.sampling import ancestral
+from duo_scale.sampling.base import Canvas
+from duo_scale.sampling.uniform import UniformSampler
 from tests.maths import dense
 from tests.maths.helpers import (
     GPT2,
@@ -30,6 +32,10 @@ from tests.maths.helpers import (
 )
 
 NO_PREFIX = torch.zeros(0, dtype=torch.long)
+
+
+def sample(network, settings, *canvas):
+    return UniformSampler().sample(network, settings, Canvas(*canvas))
 
 
 @pytest.fixture
@@ -131,9 +137,9 @@ def test_the_strict_protocol_adds_exactly_the_missing_ends():
 )
 def test_the_sampler_draws_from_pi_in_any_number_of_steps(vocabulary, steps, count, small_chunks):
     network, settings = IgnoresItsInput(zipf(vocabulary)), Sampling(steps=steps, count=count)
-    tokens = ancestral.sample(network, settings, torch.arange(count), 250, NO_PREFIX)
+    tokens = sample(network, settings, torch.arange(count), 250, NO_PREFIX)
     assert_drawn_from(tokens, zipf(vocabulary))
-    assert len(network.inputs) == ancestral.network_calls(steps)
+    assert len(network.inputs) == UniformSampler().calls(steps, 250, 0) == steps + 1
 
 
 @pytest.mark.parametrize(("vocabulary", "count"), [(6, 200_000), (GPT2, 2000)])
@@ -146,7 +152,7 @@ def test_a_step_that_skips_the_head_draws_from_the_dense_posterior(
     p = zipf(vocabulary) ** 2 / (zipf(vocabulary) ** 2).sum()
     for current in (0, vocabulary - 1):
         tokens = torch.full((4, count // 4), current)
-        drawn = ancestral.reverse_step(
+        drawn = UniformSampler().step(
             IgnoresItsInput(p)(tokens, None), tokens, alpha_t, alpha_s, noise_for(4)
         )
         expected = dense.posterior(p, torch.tensor(current), alpha_t, alpha_s)
@@ -158,7 +164,7 @@ def test_each_token_is_drawn_from_its_own_logits():
     network, tokens = random_network(6), torch.tensor([[0, 1, 2, 3]]).expand(20_000, -1)
     with torch.no_grad():
         logits = network(tokens, doubles(0.3).expand(len(tokens)))
-        drawn = ancestral.reverse_step(logits, tokens, 0.3, 0.7, noise_for(len(tokens)))
+        drawn = UniformSampler().step(logits, tokens, 0.3, 0.7, noise_for(len(tokens)))
         expected = dense.posterior(logits.at(slice(4)).double().softmax(-1), tokens[0], 0.3, 0.7)
     for position in range(4):
         assert_drawn_from(drawn[:, position], expected[position])
@@ -171,17 +177,15 @@ def test_most_tokens_need_no_logits(monkeypatch):
     monkeypatch.setattr(
         logits_type, "at", lambda self, where: asked.append(len(where)) or original(self, where)
     )
-    ancestral.sample(network, Sampling(steps=32, count=8), torch.arange(8), 1000, NO_PREFIX)
+    sample(network, Sampling(steps=32, count=8), torch.arange(8), 1000, NO_PREFIX)
     assert np.mean(asked[:32]) / 8000 == pytest.approx(0.24, abs=0.01)
 
 
 def test_nucleus_greedy_tail_and_prompt():
     network, indices = IgnoresItsInput(doubles(0.1, 0.5, 0.1, 0.3)), torch.arange(50)
-    cut = ancestral.sample(network, Sampling(steps=8, count=50, top_p=0.7), indices, 100, NO_PREFIX)
+    cut = sample(network, Sampling(steps=8, count=50, top_p=0.7), indices, 100, NO_PREFIX)
     assert_drawn_from(cut, doubles(0, 0.625, 0, 0.375))
-    greedy = ancestral.sample(
-        network, Sampling(steps=2, count=50, greedy_tail=True), indices, 4, torch.tensor([2, 0])
-    )
+    greedy = sample(network, Sampling(steps=2, count=50, greedy_tail=True), indices, 4, torch.tensor([2, 0]))
     assert greedy.tolist() == [[2, 0, 1, 1]] * 50
     assert all(tokens[:, :2].tolist() == [[2, 0]] * 50 for tokens, _ in network.inputs[-3:])
 

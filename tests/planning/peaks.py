@@ -15,16 +15,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from duo_scale.config.load import load_recipe
 from duo_scale.config.recipe import Sampling
 from duo_scale.diffusion.noise import Noise
-from duo_scale.models.dit import DiT
 from duo_scale.objectives.base import Batch
-from duo_scale.objectives.dcd import ConsistencyObjective
-from duo_scale.objectives.duo import DuoObjective, UniformBound
+from duo_scale.objectives.duo import UniformBound
 from duo_scale.planning import memory
 from duo_scale.planning.cluster import Layout
 from duo_scale.planning.workload import Workload
 from duo_scale.runtime.hardware import Numerics
 from duo_scale.runtime.world import World
-from duo_scale.sampling import ancestral
+from duo_scale.sampling.base import Canvas
 from duo_scale.training.batches import Share
 from duo_scale.training.state import TrainState
 
@@ -66,31 +64,33 @@ def numerics(work):
 
 
 def frozen_network(work):
-    weights = DiT(work.shape, work.vocabulary).state_dict()
-    return DiT.for_inference(work.shape, work.vocabulary, weights, CPU, numerics(work))
+    network = work.method.network(work.shape)
+    return network.for_inference(network.state_dict(), CPU, numerics(work))
 
 
 def training(work, world, share, distilling):
     recipe = work.recipe
-    network = DiT(work.shape, work.vocabulary)
+    network = work.method.network(work.shape)
     network.tune(numerics(work), recipe.resources.activation_checkpointing)
     state = TrainState(network, recipe.train, world, numerics(work).dtype, seed=0)
-    objective = DuoObjective(recipe.objective, work.vocabulary)
+    objective = work.method.objective()
     if distilling:
         teacher = frozen_network(work) if recipe.distill.teacher == "frozen" else state.ema
-        objective = ConsistencyObjective(recipe.distill, 1, teacher)
+        objective = work.method.distillation(recipe.distill, 1, teacher)
     rows = np.random.default_rng(0).integers(work.vocabulary, size=(len(share.lanes), work.length))
     batches = share.split(rows, 0, 0, CPU)
     with torch.no_grad():
         # As a validation does, this leaves the average gathered.
-        state.ema(batches[0].tokens[:1, :4], batches[0].time[:1])
+        work.method.bound("paper").loss(state.ema, Share.of(1, 0, 1, 1).split(rows[:1, :4], 0, 0, CPU)[0])
     return lambda: state.update(objective, batches)
 
 
-def sampling(work, rows):
+def sampling(work, rows, steps=1):
     network, no_prompt = frozen_network(work), torch.zeros(0, dtype=torch.long)
-    settings = Sampling(steps=1, count=rows)
-    return lambda: ancestral.sample(network, settings, torch.arange(rows), work.length, no_prompt)
+    settings = Sampling(steps=steps, count=rows)
+    return lambda: work.method.sampler.sample(
+        network, settings, Canvas(torch.arange(rows), work.length, no_prompt)
+    )
 
 
 def scoring(work, rows):

@@ -5,12 +5,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from duo_scale.config.load import load_recipe
+from duo_scale.config.objectives import BASELINES
 from duo_scale.config.recipe import Sampling
 from duo_scale.models import head
-from duo_scale.planning import compute
+from duo_scale.planning import compute, memory
 from duo_scale.planning.cluster import Layout
 from duo_scale.planning.workload import Workload
-from duo_scale.sampling import ancestral
 from duo_scale.training.batches import Share
 from tests.planning import peaks
 
@@ -53,6 +53,15 @@ def test_the_estimate_is_just_above_the_allocators_peak(
     assert 1 <= estimate / measured < 1.2
 
 
+@pytest.mark.parametrize(("stage", "kind"), [*(("train", kind) for kind in BASELINES), ("distill", "mdlm")])
+def test_no_baseline_needs_more_than_duo_is_given(stage, kind, monkeypatch):
+    duo, baseline = (
+        workload(LOGITS, 1, changes, monkeypatch) for changes in ([], [f"objective.kind={kind}"])
+    )
+    _, measured = peaks.estimated_and_measured(stage, baseline, 4)
+    assert measured <= memory.training(duo, 4, 1, stage == "distill").total
+
+
 def counted_flops(action):
     """The counter knows neither the CPU's fused attention nor a product added in place."""
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
@@ -64,7 +73,9 @@ def counted_flops(action):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("distilling", "changes"), [(False, [WARM, CHECKPOINTED]), (True, [])])
+@pytest.mark.parametrize(
+    ("distilling", "changes"), [(False, [WARM, CHECKPOINTED]), (True, []), (True, ["objective.kind=mdlm"])]
+)
 def test_a_steps_flops_are_those_that_torch_counts(distilling, changes, monkeypatch):
     # Three rows in two micro-batches of two: the row of padding is computed too.
     batches = ["train.batch=3", "distill.batch=3", "resources.micro_batch=2"]
@@ -74,11 +85,11 @@ def test_a_steps_flops_are_those_that_torch_counts(distilling, changes, monkeypa
     assert compute.training(work, range(1), distilling).total == pytest.approx(counted, rel=0.01)
 
 
-def test_samplings_flops_leave_out_the_tokens_that_cannot_move(monkeypatch):
-    work, settings = workload((500, 64, 16, 1, 2**25), 1, [], monkeypatch), Sampling(steps=12, count=8)
-    network, no_prompt = peaks.frozen_network(work), torch.zeros(0, dtype=torch.long)
-    counted = counted_flops(lambda: ancestral.sample(network, settings, torch.arange(8), 64, no_prompt))
-    assert compute.sampling(work, settings).total == pytest.approx(counted, rel=0.02)
+@pytest.mark.parametrize("kind", ["duo", "mdlm", "sedd-uniform", "d3pm-absorb"])
+def test_samplings_flops_leave_out_the_tokens_that_cannot_move(kind, monkeypatch):
+    work = workload((500, 64, 16, 1, 2**25), 1, [f"objective.kind={kind}"], monkeypatch)
+    counted = counted_flops(peaks.sampling(work, 8, steps=12))
+    assert compute.sampling(work, Sampling(steps=12, count=8)).total == pytest.approx(counted, rel=0.02)
 
 
 @pytest.mark.parametrize(("first", "last"), [(0.1, 0.001), (0.001, 0.1)])

@@ -1,0 +1,3 @@
+# An autoregressive Transformer: the same blocks, causal and without a time input.
+objective: {kind: ar}
+distill: null

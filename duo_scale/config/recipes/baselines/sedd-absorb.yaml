@@ -1,0 +1,3 @@
+# Score entropy with an absorbing state (Lou et al., 2023).
+objective: {kind: sedd-absorb}
+distill: null

@@ -1,0 +1,3 @@
+# Score entropy with uniform noise (Lou et al., 2023).
+objective: {kind: sedd-uniform}
+distill: null

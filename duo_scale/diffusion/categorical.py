@@ -1,0 +1,45 @@
+"""Losses on logits [tokens, K] that belong to no one process."""
+
+import torch
+from torch import Tensor
+
+
+def is_at(values: Tensor, ids: Tensor) -> Tensor:
+    return torch.arange(values.shape[-1], device=ids.device) == ids[:, None]
+
+
+def pick(values: Tensor, ids: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        # A mask fuses with its neighbours, where the gradient of a gather is a K-wide tensor of its own.
+        return torch.where(is_at(values, ids), values, 0).sum(-1)
+    return values.gather(-1, ids[:, None])[:, 0]
+
+
+def cross_entropy(logits: Tensor, clean: Tensor, scale: Tensor) -> Tensor:
+    return scale * (logits.logsumexp(-1) - pick(logits, clean))
+
+
+def _total(terms: Tensor) -> Tensor:
+    """Eager and GPU sums add pairwise. A compiled CPU loop does not, so it adds in float64."""
+    in_turn = torch.compiler.is_compiling() and terms.device.type == "cpu"
+    return terms.sum(-1, dtype=torch.float64 if in_turn else None)
+
+
+def kl_student_teacher(student: Tensor, teacher: Tensor) -> Tensor:
+    """Normalised after the sums.
+
+    On a CPU `log_softmax` adds one term after another, so at GPT-2's vocabulary its normaliser is off by 1e-5
+    in float32. That shows in the gradient, and in the divergence of a student that is close to its teacher.
+    """
+    student, teacher = (logits - logits.detach().amax(-1, keepdim=True) for logits in (student, teacher))
+    gap = student - teacher
+    odds, teacher_total = student.exp_(), _total(teacher.exp_())
+    total = _total(odds)
+    return _total(odds * gap) / total + torch.log(teacher_total / total)
+
+
+def kl_teacher_student(student: Tensor, teacher: Tensor) -> Tensor:
+    return kl_student_teacher(teacher, student)
+
+
+DIVERGENCES = {"student-teacher": kl_student_teacher, "teacher-student": kl_teacher_student}

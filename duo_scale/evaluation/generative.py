@@ -1,0 +1,75 @@
+"""Generative perplexity: how surprised a left-to-right judge is by samples."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.diffusion.categorical import cross_entropy
+from duo_scale.errors import UserError
+from duo_scale.models.dit import Backbone
+from duo_scale.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Judge:
+    name: str
+    sha256: str
+    tokenizer: Tokenizer
+    context: int
+    # From tokens [n] to the loss of each after the first. One text at a time, so nothing is padded.
+    losses: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    nll: float
+    stderr: float | None
+    tokens: int
+
+
+def next_token_losses(logits: Tensor, tokens: Tensor) -> Tensor:
+    return cross_entropy(logits[:-1].float(), tokens[1:], torch.ones_like(tokens[1:], dtype=torch.float64))
+
+
+def network_losses(network: Backbone, tokens: Tensor) -> Tensor:
+    return next_token_losses(network(tokens[None]).at(slice(None)), tokens)
+
+
+def counted(tokens: Tensor, eos: int) -> Tensor:
+    """Every token but an EOS, and the first EOS. The very first token has no prediction."""
+    is_eos = tokens == eos
+    return (~is_eos | (is_eos.cumsum(0) == 1))[1:]
+
+
+@torch.no_grad()
+def judge_texts(
+    judge: Judge,
+    texts: Sequence[str],
+    world: World,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> Verdict:
+    """The mean loss over all counted tokens. Each text is scored alone, whatever the number of workers."""
+    sums = torch.zeros(2, len(texts), dtype=torch.float64)
+    for turn in range(0, len(texts), world.size):
+        if (number := turn + world.rank) < len(texts):
+            ids = judge.tokenizer.encode([texts[number]], add_special_tokens=True)[0][: judge.context]
+            if len(ids) > 1:
+                tokens = torch.tensor(ids, device=world.device)
+                losses = judge.losses(tokens)[counted(tokens, judge.tokenizer.eos)]
+                sums[0, number], sums[1, number] = losses.sum(), len(losses)
+        advance(min(len(texts), turn + world.size), len(texts))
+    losses, counts = world.total(sums)
+    if not counts.any():
+        raise UserError("the samples hold nothing but end-of-text tokens, so there is nothing to judge")
+    nll = losses.sum() / counts.sum()
+    # The standard error of a ratio of two means, from one sample to another.
+    stderr = (
+        float((losses - nll * counts).std() / counts.mean()) / math.sqrt(len(texts))
+        if len(texts) > 1
+        else None
+    )
+    return Verdict(float(nll), stderr, int(counts.sum()))

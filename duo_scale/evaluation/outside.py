@@ -1,0 +1,127 @@
+"""Hugging Face causal models: copying one into the root, and running the copy. None of their code is run."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from duo_scale.config.recipe import Protocol
+from duo_scale.data.shards import Dataset
+from duo_scale.data.tokenizer import load_pretrained
+from duo_scale.errors import UserError
+from duo_scale.evaluation.generative import Judge, next_token_losses
+from duo_scale.objectives.autoregressive import predicted_tokens
+from duo_scale.objectives.base import Batch, Objective
+from duo_scale.registry.outside import RECORD, OutsideModel
+from duo_scale.registry.records import OutsideRecord
+from duo_scale.storage.records import Blob
+from duo_scale.storage.store import Store
+
+_FILE_BYTES = 2**28
+_USUAL_CONTEXT = 1024
+
+
+def copy_model(name: str, store: Store) -> None:
+    model, tokenizer = _download(name), load_pretrained(name, add_padding=False)
+    if tokenizer.size > model.get_input_embeddings().weight.shape[0]:
+        raise UserError(
+            f"the tokenizer of {name} has {tokenizer.size} tokens, which is more than the model has"
+        )
+    weights = [
+        Blob.write(store, f"weights-{number}.safetensors", safetensors.torch.save(tensors))
+        for number, tensors in enumerate(_files(model.state_dict()))
+    ]
+    record = OutsideRecord(
+        name=name,
+        config=model.config.to_json_string(use_diff=False),
+        context=getattr(model.config.get_text_config(), "max_position_embeddings", None) or _USUAL_CONTEXT,
+        tokenizer=tokenizer.save(store, "tokenizer.json"),
+        weights=weights,
+        weights_sha256=hashlib.sha256("".join(file.sha256 for file in weights).encode()).hexdigest(),
+        parameters=model.num_parameters(),
+    )
+    store.create(RECORD, record.encode())
+
+
+def _download(name: str) -> Any:
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            os.path.expanduser(name), trust_remote_code=False, output_loading_info=True
+        )
+    # The libraries raise many kinds.
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(f"cannot load {name} as a causal language model: {cause}") from None
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"{name} has no weights for {missing[0]}, so it is not a whole causal language model")
+    with torch.no_grad():
+        first, second = model(torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9]])).logits[:, :3].float()
+    # transformers loads BERT as a causal model too, and it would then read the answers.
+    if (first - second).abs().max() > 1e-2 * first.abs().max():
+        raise UserError(f"{name} looks at later tokens, so it is not a causal language model")
+    return model
+
+
+def _files(weights: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in weights.items():
+        if tensors and sum(each.nbytes for each in tensors.values()) + tensor.nbytes > _FILE_BYTES:
+            yield tensors
+            tensors = {}
+        # A copy, as safetensors refuses tied weights.
+        tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+    yield tensors
+
+
+def load_judge(outside: OutsideModel, device: torch.device) -> Judge:
+    """In float32, on any device."""
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    record, weights = outside.record, dict[str, Tensor]()
+    for file in record.weights:
+        weights |= safetensors.torch.load(file.read(outside.store))
+    settings = json.loads(record.config)
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = architecture.from_pretrained(None, config=config, state_dict=weights).to(device, torch.float32)
+
+    def losses(tokens: Tensor) -> Tensor:
+        return next_token_losses(model(tokens[None], use_cache=False).logits[0], tokens)
+
+    return Judge(record.name, record.weights_sha256, outside.tokenizer(), record.context, losses)
+
+
+def require_readable(outside: OutsideModel, data: Dataset) -> None:
+    """The rows' ids must mean the same to the model. Their tokenizer may have more, such as our padding."""
+    record = outside.record
+    if not outside.tokenizer().vocabulary().items() <= data.tokenizer().vocabulary().items():
+        raise UserError(
+            f"{record.name} cannot read these rows: they were prepared with {data.manifest.tokenizer}, "
+            f"and it uses {record.tokenizer}. Give the text itself as --data"
+        )
+    if data.length > record.context:
+        raise UserError(
+            f"{record.name} reads at most {record.context} tokens, and the rows have {data.length}"
+        )
+
+
+@dataclass(frozen=True)
+class OutsideLikelihood(Objective):
+    protocol: Protocol
+
+    def loss(self, model: Judge, batch: Batch) -> tuple[Tensor, Tensor]:
+        # A token that the model lacks has no embedding; the nearest thing to padding is the end of a text.
+        tokens = torch.where(batch.tokens < model.tokenizer.size, batch.tokens, model.tokenizer.eos)
+        rows = torch.stack([model.losses(row).sum() for row in tokens])
+        rows /= predicted_tokens(tokens.shape[1], self.protocol)
+        return (rows * batch.weights).sum(), rows

@@ -1,0 +1,159 @@
+"""The parts that every network is made of. A causal network's have no time input."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from duo_scale.config.method import Network
+from duo_scale.models.head import pad_vocabulary
+from duo_scale.runtime.compiler import compiled
+
+TIME_FEATURES = 256
+_FREQUENCY_BASE = 10_000.0
+
+
+class SoftTokens(Protocol):
+    """A distribution over the vocabulary at each position."""
+
+    def embed(self, table: Tensor) -> Tensor: ...
+
+
+def angles(positions: Tensor, count: int) -> Tensor:
+    exponents = torch.arange(count, device=positions.device, dtype=positions.dtype) / count
+    return positions[:, None] * _FREQUENCY_BASE**-exponents
+
+
+def _zeroed(layer: nn.Linear) -> nn.Linear:
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class TokenEmbedding(nn.Module):
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(torch.empty(vocabulary, width).uniform_(-(width**-0.5), width**-0.5))
+
+    def forward(self, tokens: Tensor | SoftTokens) -> Tensor:
+        if isinstance(tokens, Tensor):
+            return F.embedding(tokens, self.embedding)
+        return tokens.embed(self.embedding)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, time: Tensor) -> Tensor:
+        features = angles(time, TIME_FEATURES // 2)
+        return F.silu(self.mlp(torch.cat([features.cos(), features.sin()], -1)))
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, stream: Tensor, shift: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
+        normed = F.layer_norm(stream, stream.shape[-1:])
+        if shift is None or scale is None:
+            return (normed * self.weight).to(self.weight.dtype)
+        return torch.addcmul(shift, normed, self.weight * (1 + scale.to(stream.dtype))).to(self.weight.dtype)
+
+
+class Memory:
+    """One block's keys and values for the tokens that it has seen, with room for `length`."""
+
+    def __init__(self, length: int) -> None:
+        self.filled = 0
+        self._length = length
+        self._pairs: Tensor | None = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Takes a whole prompt first, and then one token at a time."""
+        if self._pairs is None:
+            self._pairs = key.new_empty(2, *key.shape[:2], self._length, key.shape[3])
+        start, self.filled = self.filled, self.filled + key.shape[2]
+        keys, values = self._pairs[:, :, :, : self.filled]
+        keys[:, :, start:], values[:, :, start:] = key, value
+        return F.scaled_dot_product_attention(query, keys, values, is_causal=start == 0)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Network, causal: bool) -> None:
+        super().__init__()
+        width = shape.width
+        self.heads, self.dropout, self.causal = shape.heads, shape.dropout, causal
+        self.compiled = self.recomputed = False
+        self.norm1 = Norm(width)
+        self.attn_qkv = nn.Linear(width, 3 * width, bias=False)
+        self.attn_out = nn.Linear(width, width, bias=False)
+        self.norm2 = Norm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+        if not causal:
+            self.adaLN_modulation = _zeroed(nn.Linear(shape.time_width, 6 * width))
+
+    def forward(
+        self, stream: Tensor, time: Tensor | None, cos: Tensor, sin: Tensor, memory: Memory | None = None
+    ) -> Tensor:
+        if memory:
+            # Its length changes with every token, and each would be compiled anew.
+            return self._transform(stream, time, cos, sin, memory)
+        transform = compiled(Block._transform, stream.device.type) if self.compiled else Block._transform
+        if self.recomputed and torch.is_grad_enabled():
+            return checkpoint(transform, self, stream, time, cos, sin, use_reentrant=False)
+        return transform(self, stream, time, cos, sin)
+
+    def _transform(
+        self, stream: Tensor, time: Tensor | None, cos: Tensor, sin: Tensor, memory: Memory | None = None
+    ) -> Tensor:
+        shift1 = scale1 = gate1 = shift2 = scale2 = gate2 = None
+        if time is not None:
+            modulation = self.adaLN_modulation(time.to(self.adaLN_modulation.weight.dtype))
+            shift1, scale1, gate1, shift2, scale2, gate2 = modulation[:, None].chunk(6, -1)
+        stream = self._add(stream, gate1, self._attend(self.norm1(stream, shift1, scale1), cos, sin, memory))
+        return self._add(stream, gate2, self.mlp(self.norm2(stream, shift2, scale2)))
+
+    def _add(self, stream: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
+        branch = F.dropout(branch, self.dropout, self.training)
+        return stream + branch if gate is None else torch.addcmul(stream, gate, branch)
+
+    def _attend(self, normed: Tensor, cos: Tensor, sin: Tensor, memory: Memory | None) -> Tensor:
+        def rotate(vectors: Tensor) -> Tensor:
+            first, second = vectors.chunk(2, -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(vectors.dtype)
+
+        query, key, value = self.attn_qkv(normed).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        query, key, value = (each.transpose(1, 2) for each in (rotate(query), rotate(key), value))
+        if memory:
+            attended = memory.attend(query, key, value)
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        return self.attn_out(attended.transpose(1, 2).flatten(2))
+
+
+class OutputLayer(nn.Module):
+    def __init__(self, shape: Network, vocabulary: int, causal: bool) -> None:
+        super().__init__()
+        self._frozen: tuple[Tensor, Tensor] | None = None
+        self.norm_final = Norm(shape.width)
+        self.linear = _zeroed(nn.Linear(shape.width, vocabulary))
+        if not causal:
+            self.adaLN_modulation = _zeroed(nn.Linear(shape.time_width, 2 * shape.width))
+
+    def freeze(self) -> None:
+        """Weights that no longer change are padded once, and not in every call."""
+        weight, bias = self._frozen = pad_vocabulary(self.linear.weight, self.linear.bias)
+        vocabulary = self.linear.out_features
+        self.linear.weight.data, self.linear.bias.data = weight[:vocabulary], bias[:vocabulary]
+
+    def forward(self, stream: Tensor, time: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        modulation: tuple[Tensor, ...] = ()
+        if time is not None:
+            modulation = self.adaLN_modulation(time.to(self.linear.weight.dtype))[:, None].chunk(2, -1)
+        padded = self._frozen or pad_vocabulary(self.linear.weight, self.linear.bias)
+        return self.norm_final(stream, *modulation), *padded

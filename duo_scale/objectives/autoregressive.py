@@ -1,0 +1,26 @@
+"""The exact likelihood of a left-to-right model."""
+
+import torch
+from torch import Tensor
+
+from duo_scale.config.recipe import Protocol
+from duo_scale.diffusion.categorical import cross_entropy
+from duo_scale.models.dit import CausalTransformer
+from duo_scale.objectives.base import Batch, Objective
+
+
+def predicted_tokens(length: int, protocol: Protocol) -> int:
+    """A row's first token is given. `strict` counts it all the same, as the bounds of diffusion do."""
+    return length - (protocol == "paper")
+
+
+class NextToken(Objective):
+    def __init__(self, protocol: Protocol = "paper") -> None:
+        self._protocol = protocol
+
+    def loss(self, model: CausalTransformer, batch: Batch) -> tuple[Tensor, Tensor]:
+        rows, length = batch.tokens.shape
+        has_next = torch.arange(length, device=batch.tokens.device) < length - 1
+        scale = has_next.double().expand(rows, -1) * (length / predicted_tokens(length, self._protocol))
+        following = batch.tokens.roll(-1, 1)
+        return model(batch.tokens).row_losses(cross_entropy, following, scale, row_weights=batch.weights)

@@ -1,0 +1,50 @@
+"""D3PM's bounds: the sum of each step's KL, estimated from one step a row.
+
+The ladder spans α = 1 to 0, so no end is left out and both protocols agree. Training adds `auxiliary` times
+the cross-entropy.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from duo_scale.diffusion import absorbing, uniform
+from duo_scale.diffusion.categorical import cross_entropy
+from duo_scale.diffusion.schedule import LEAST_ALPHA, Ladder
+from duo_scale.models.dit import Denoiser
+from duo_scale.objectives.base import Batch, Objective
+from duo_scale.objectives.mdlm import masked_loss
+
+
+@dataclass(frozen=True)
+class AbsorbingSteps(Objective):
+    ladder: Ladder
+    mask: int
+    auxiliary: float = 0
+
+    def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+        alpha_t, alpha_s = self.ladder.step_at(batch.time)
+        scale = self.ladder.rungs * absorbing.unmasking(alpha_t, alpha_s) + self.auxiliary
+        return masked_loss(model, batch, self.mask, cross_entropy, alpha_t, scale, batch.noise)
+
+
+@dataclass(frozen=True)
+class UniformSteps(Objective):
+    ladder: Ladder
+    auxiliary: float = 0
+
+    def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+        rungs, (alpha_t, alpha_s) = self.ladder.rungs, self.ladder.step_at(batch.time)
+        noisy = uniform.corrupt(batch.tokens, alpha_t, model.vocabulary, batch.noise)
+        auxiliary = torch.full_like(alpha_t, self.auxiliary / rungs)
+        total, rows = model(noisy, alpha_t.clamp(min=LEAST_ALPHA)).row_losses(
+            uniform.step_divergence,
+            batch.tokens,
+            noisy,
+            alpha_t,
+            alpha_s,
+            auxiliary,
+            row_weights=batch.weights,
+        )
+        return rungs * total, rungs * rows

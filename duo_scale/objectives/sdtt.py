@@ -1,0 +1,50 @@
+"""Self-distillation through time: in one step, a masked student learns what its teacher says in two."""
+
+import functools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from duo_scale.config.method import Distillation
+from duo_scale.diffusion import absorbing
+from duo_scale.diffusion.categorical import DIVERGENCES
+from duo_scale.diffusion.schedule import linear_alpha
+from duo_scale.models.dit import Denoiser
+from duo_scale.models.head import TokenLoss
+from duo_scale.objectives.base import Batch
+from duo_scale.sampling.masked import unmask
+
+
+@functools.cache
+def _where_hidden(divergence: TokenLoss) -> TokenLoss:
+    """One function for all rounds, or each would be compiled anew."""
+    return lambda student, teacher, hidden: hidden * divergence(student, teacher)
+
+
+class TwoStepObjective:
+    """One round. A token's target is the teacher's prediction in the step that unmasked it, or the last."""
+
+    def __init__(self, settings: Distillation, round_number: int, teacher: Denoiser, mask: int) -> None:
+        self._teacher, self._mask = teacher, mask
+        self._delta = settings.delta_in(round_number)
+        self._divergence = _where_hidden(DIVERGENCES[settings.kl])
+
+    def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+        t, mask = self._delta + (1 - self._delta) * batch.time, self._mask
+        alpha, halfway = linear_alpha(t), linear_alpha(t - self._delta / 2)
+        noisy, hidden = absorbing.corrupt(batch.tokens, alpha, mask, batch.noise)
+        with torch.no_grad():
+            first = self._teacher(noisy, alpha).without(mask)
+            chance = absorbing.unmasking(alpha, halfway)[:, None]
+            cleaner = unmask(first, noisy, mask, chance, batch.noise.branch("teacher"))
+            second = self._teacher(cleaner, halfway)
+            # Both calls end in the same linear layer, so choosing hidden states chooses logits.
+            target = replace(
+                first, hidden=torch.where((cleaner == mask)[..., None], second.hidden, first.hidden)
+            )
+        prediction = model(noisy, alpha).without(mask)
+        return prediction.row_losses(self._divergence, target, hidden, row_weights=batch.weights)
+
+    def describe(self, step: int) -> dict[str, float]:
+        return {"delta": self._delta}

@@ -1,0 +1,50 @@
+"""Hugging Face causal models, copied into the root so that workers need no network and every score names
+the weights that gave it."""
+
+from typing import Self
+
+from duo_scale.data import tokenizer as tokenizers
+from duo_scale.registry.records import OutsideRecord
+from duo_scale.registry.results import Results
+from duo_scale.storage.records import digest
+from duo_scale.storage.store import Store
+
+_FOLDER = "outside"
+RECORD = "model.json"
+
+
+def is_outside(name: str) -> bool:
+    """No run has a slash in its name. A folder here is written ./NAME."""
+    return "/" in name
+
+
+def outside_key(name: str) -> str:
+    return digest(tokenizers.signature(name))[:16]
+
+
+def outside_store(root: Store, key: str) -> Store:
+    return root.child(f"{_FOLDER}/{key}")
+
+
+class OutsideModel(Results):
+    def __init__(self, store: Store, record: OutsideRecord) -> None:
+        super().__init__(store)
+        self.record = record
+
+    @classmethod
+    def find(cls, root: Store, key: str) -> Self | None:
+        store = outside_store(root, key)
+        record = OutsideRecord.find(store, RECORD)
+        return cls(store, record) if record else None
+
+    @classmethod
+    def open(cls, root: Store, key: str) -> Self:
+        store = outside_store(root, key)
+        return cls(store, OutsideRecord.read(store, RECORD))
+
+    @classmethod
+    def all(cls, root: Store) -> list[Self]:
+        return [model for key in root.list(_FOLDER) if (model := cls.find(root, key))]
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.load(self.store, self.record.tokenizer)

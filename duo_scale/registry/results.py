@@ -1,0 +1,43 @@
+"""What has been measured on a model, kept beside it under a key that stands for the inputs."""
+
+import logging
+from typing import TypeVar
+
+from duo_scale.errors import DamagedError
+from duo_scale.storage.records import Record
+from duo_scale.storage.store import Store
+
+log = logging.getLogger(__name__)
+R = TypeVar("R", bound=Record)
+
+
+def _folder(kind: type[Record]) -> str:
+    return kind.FORMAT.rpartition("/")[2]
+
+
+class Results:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def read_result(self, kind: type[R], key: str) -> R | None:
+        return kind.find(self.store, f"{_folder(kind)}/{key}.json")
+
+    def find_result(self, kind: type[R], key: str) -> R | None:
+        """A result can be worked out again, so a damaged one counts as absent."""
+        try:
+            return self.read_result(kind, key)
+        except DamagedError as error:
+            log.warning("%s; going on without it.", error)
+            return None
+
+    def add_result(self, key: str, result: Record) -> None:
+        name, content = f"{_folder(type(result))}/{key}.json", result.encode()
+        if not self.store.create(name, content) and self.find_result(type(result), key) is None:
+            self.store.write(name, content)
+
+    def result_keys(self, kind: type[Record]) -> list[str]:
+        names = self.store.list(_folder(kind))
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+
+    def results(self, kind: type[R]) -> list[R]:
+        return [result for key in self.result_keys(kind) if (result := self.find_result(kind, key))]

@@ -1,0 +1,47 @@
+"""The tokens that every sample must hold: a prompt, or a text with gaps."""
+
+import re
+
+from duo_scale.config.objectives import AnyMethod
+from duo_scale.config.recipe import Sampling
+from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.errors import UserError
+from duo_scale.sampling.base import FREE
+
+# The space before a gap belongs to the gap's first token.
+_PIECE = re.compile(r"(\{\{|\}\})| ?\{([1-9][0-9]{0,5})\}|([{}])|(.)", re.DOTALL)
+
+
+def given_tokens(settings: Sampling, tokenizer: Tokenizer, length: int, method: AnyMethod) -> list[int]:
+    """The start of each sample, with FREE in the gaps: BOS and the text, or nothing."""
+    if method.process == "autoregressive" and (settings.infill or settings.greedy_tail):
+        raise UserError(
+            "an autoregressive model can neither infill nor take a greedy tail; try a prompt or top-p"
+        )
+    if not (settings.prompt or settings.infill):
+        return []
+    tokens = [tokenizer.bos]
+    for piece in _pieces(settings.infill) if settings.infill else [settings.prompt]:
+        tokens += [FREE] * piece if isinstance(piece, int) else tokenizer.encode([piece])[0]
+    # A prompt must leave a token to draw, besides the one that ends the row.
+    if len(tokens) - 1 > (most := length - 2 - bool(settings.prompt)):
+        raise UserError(
+            f"the {'prompt' if settings.prompt else 'text to infill'} has {len(tokens) - 1} tokens, "
+            f"which leaves no room in a sample of length {length}; use at most {most}"
+        )
+    return tokens
+
+
+def _pieces(template: str) -> list[str | int]:
+    """Texts, and the lengths of the gaps between them."""
+    pieces: list[str | int] = []
+    text, advice = "", "write {5} for a gap of five tokens, and {{ or }} for a brace"
+    for brace, gap, stray, character in _PIECE.findall(template):
+        if stray:
+            raise UserError(f"the text to infill has a {stray} that marks no gap: {advice}")
+        if gap:
+            pieces += [text, int(gap)]
+        text = "" if gap else text + (brace[:1] or character)
+    if not pieces:
+        raise UserError(f"the text to infill has no gap: {advice}")
+    return [*pieces, text]

@@ -1,0 +1,103 @@
+"""What every method owes: it learns, it resumes exactly, and its bound is a bound."""
+
+import math
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+
+from duo_scale.config.objectives import METHODS
+from duo_scale.registry.records import RESULT_KINDS
+from tests.workbench import assert_same_weights, settings
+
+WORDS, LENGTH = ["a", "b", "c", "d"], 8
+# A row is one of four words, six times over, inside a frame that costs nothing.
+ENTROPY = math.log(len(WORDS)) / LENGTH
+WITHOUT_CONTEXT = 6 * ENTROPY
+
+
+def on_repeated_words(bench):
+    chance, file = random.Random(0), bench.folder / "tokenizer.json"
+    rows = [word for _ in range(200) for word in chance.sample(WORDS, len(WORDS))]
+    bench.text.write_text(" ".join(word for word in rows for _ in range(LENGTH - 2)))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id for id, word in enumerate(WORDS)}))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(file))
+    return settings(
+        data=f"{{tokenizer: {file}, length: {LENGTH}, validation: {bench.text}}}",
+        model="{width: 32, blocks: 1, dropout: 0.02}",
+        train="{steps: 120, batch: 32, lr: 0.01, warmup: 5}",
+        cadence="{log_every: 60, checkpoint_every: 1000, validate_every: 1000, keep_every: 60}",
+        resources__micro_batch=512,
+    )
+
+
+@pytest.mark.parametrize("kind", METHODS)
+def test_it_learns_resumes_exactly_and_stays_above_the_entropy(bench, kind):
+    recipe = [*on_repeated_words(bench), *settings(objective__kind=kind)]
+    bench.train(*recipe, "--until", 55)
+    bench.train(*recipe)
+    score = bench.json("evaluate", "tiny", "--protocol", "strict", "--draws", 8, "--on", "local")
+    assert ENTROPY - 3 * score["stderr"] < score["nll"] < WITHOUT_CONTEXT - 3 * score["stderr"]
+    resumed = bench.weights("tiny@60"), bench.weights("tiny@60", "model")
+
+    bench.train(*recipe, "--name", "undisturbed", "--until", 60)
+    undisturbed = bench.weights("undisturbed"), bench.weights("undisturbed", "model")
+    torch.testing.assert_close(resumed, undisturbed, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("teacher", ["frozen", "ema"])
+def test_sdtt_resumes_exactly_in_mid_round(bench, teacher):
+    mdlm = settings(objective__kind="mdlm", distill__teacher=teacher)
+    bench.train(*mdlm)
+    # The recipe is Duo's, and the teacher decides the method.
+    whole = bench.distill("--teacher", "tiny", *mdlm[2:])
+    bench.distill("--teacher", "tiny", *mdlm[2:], "--name", "again", "--until", 6)
+    assert bench.distill("--teacher", "tiny", *mdlm[2:], "--name", "again") == {
+        **whole,
+        "ref": "again-sdtt2@8",
+    }
+    assert all(row["loss"] > 0 for row in bench.registry.get("tiny-sdtt2").history)
+
+
+def results_in(bench):
+    return {
+        (run.name, kind.FORMAT, key): run.read_result(kind, key).model_dump(exclude={"code_version"})
+        for run in bench.registry.runs()
+        for kind in RESULT_KINDS
+        for key in run.result_keys(kind)
+    }
+
+
+@pytest.mark.slow
+def test_every_baseline_trains_and_is_evaluated_alike_on_one_worker_and_two(bench):
+    small = settings(
+        model="{dropout: 0, blocks: 1}",
+        train__steps=4,
+        distill__rounds=1,
+        evaluate="{judge: ar, sample_steps: [3]}",
+        cadence="{sample_texts: 1, validate_every: 3}",
+    )
+    command = "reproduce", bench.recipe, "--on", "local", "--baselines", "all", *small
+    refs = bench.json(*command, "--workers", 2)["refs"]
+    assert refs[:5] == ["tiny@4", "tiny-ar@4", "tiny-dcd1@4", "tiny-mdlm@4", "tiny-mdlm-sdtt1@4"]
+    on_two = results_in(bench)
+    # Nine models have two bounds. They and two students have samples, and the Transformer has two sets.
+    assert len(on_two) == 9 * 2 + 2 * (11 + 1)
+    assert {task["state"] for task in bench.json("plan", bench.recipe, *command[4:])["tasks"]} == {"done"}
+
+    for folder in ("bound", "samples", "quality"):
+        for results in Path(bench.root).glob(f"runs/*/{folder}"):
+            shutil.rmtree(results)
+    bench.json(*command)
+    assert results_in(bench) == on_two
+
+    for kind in ("ar", "plaid", "mdlm"):
+        bench.train(*small, *settings(objective__kind=kind), "--name", kind)
+        assert_same_weights(bench.weights(kind), bench.weights(f"tiny-{kind}"))
+    bench.distill(*small, "--teacher", "mdlm")
+    assert_same_weights(bench.weights("mdlm-sdtt1"), bench.weights("tiny-mdlm-sdtt1"))

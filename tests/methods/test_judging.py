@@ -1,0 +1,167 @@
+"""Generative perplexity and outside models, against what transformers computes itself."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import duo_scale
+from duo_scale.data.shards import Dataset
+from duo_scale.evaluation.generative import counted, judge_texts
+from duo_scale.evaluation.outside import load_judge
+from duo_scale.registry.outside import OutsideModel
+from duo_scale.registry.records import QualityResult
+from duo_scale.runtime.world import World
+from tests.workbench import Workbench, settings
+
+JUDGE, END = "distilbert/distilgpt2", "<|endoftext|>"
+LOCAL = "--on", "local"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Runs tiny and ar, and a small causal model in the folder `model` that shares their tokenizer."""
+    with Workbench(tmp_path_factory.mktemp("judging")) as bench:
+        bench.train()
+        bench.train(*settings(objective__kind="ar"), "--name", "ar")
+        tokenizer, bench.model = bench.registry.get("tiny").tokenizer(), bench.folder / "model"
+        (file := bench.folder / "tokenizer.json").write_text(tokenizer.definition)
+        transformers.PreTrainedTokenizerFast(tokenizer_file=str(file), eos_token=END).save_pretrained(
+            bench.model
+        )
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            vocab_size=tokenizer.size, n_positions=16, n_embd=8, n_layer=1, n_head=1, initializer_range=0.5
+        )
+        bench.causal = transformers.GPT2LMHeadModel(config).eval()
+        bench.causal.save_pretrained(bench.model)
+        yield bench
+
+
+@torch.no_grad()
+def direct(model, tokenizer, texts, context):
+    """The mean loss and the number of tokens, with every EOS but the first ignored through its label."""
+    total = count = 0
+    for text in texts:
+        ids = tokenizer(text, truncation=True, max_length=context)["input_ids"]
+        ends = [place for place, token in enumerate(ids) if token == tokenizer.eos_token_id]
+        labels = [-100 if place in ends[1:] else token for place, token in enumerate(ids)]
+        if scored := sum(label != -100 for label in labels[1:]):
+            total += scored * model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()
+            count += scored
+    return total / count, count
+
+
+@pytest.mark.slow
+def test_generative_perplexity_is_what_transformers_computes(trained):
+    asked = "tiny", "--steps", 4, "--count", 5, *LOCAL
+    found = trained.json("judge", *asked, "--judge", JUDGE)
+    samples = [json.loads(line) for line in trained.run("sample", *asked, "--json").out.splitlines()]
+    model = transformers.AutoModelForCausalLM.from_pretrained(JUDGE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(JUDGE)
+    nll, tokens = direct(model, tokenizer, [sample["text"] for sample in samples], 1024)
+    assert (found["gen_ppl"], found["tokens"]) == (pytest.approx(math.exp(nll), rel=1e-4), tokens)
+    assert found["network_calls"] == 5 and found["entropy"] > 0 and found["stderr"] > 0
+
+    copy = next(each for each in OutsideModel.all(trained.registry.root) if each.record.name == JUDGE)
+    texts = [f"{END}One.{END}Two.{END}", f"A cat [PAD] sat.{END} Then{END}", END, "and so on, " * 300]
+    verdict = judge_texts(load_judge(copy, torch.device("cpu")), texts, World("cpu"))
+    assert (verdict.nll, verdict.tokens) == pytest.approx(direct(model, tokenizer, texts, 1024), rel=1e-5)
+
+
+def test_only_the_first_end_of_text_counts():
+    assert counted(torch.tensor([5, 0, 5, 0, 0, 5]), 0).tolist() == [True, True, False, False, True]
+    assert counted(torch.tensor([0, 5, 0, 5]), 0).tolist() == [True, False, True]
+
+
+def test_an_autoregressive_run_judges_with_its_own_likelihood(trained):
+    found = trained.json("judge", "ar", "--steps", 8, "--steps", 16, "--count", 3, "--judge", "ar", *LOCAL)
+    model, run = duo_scale.load("ar", trained.root), trained.registry.get("ar")
+    losses = []
+    for sample in model.sample(count=3):
+        ids = torch.tensor(run.tokenizer().encode([sample.text])[0][:11])
+        logits = model._network(ids[None]).at(slice(None))
+        losses.append(
+            torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")[ids[1:] != ids[0]]
+        )
+    assert found["nll"] == pytest.approx(torch.cat(losses).mean().item())
+    assert [result.judge for result in run.results(QualityResult)] == ["ar@12"]
+
+
+def test_a_causal_model_is_scored_on_the_same_rows_and_needs_no_network_later(trained, tmp_path):
+    folder = shutil.copytree(trained.model, tmp_path / "a model")
+    found, ours = (
+        trained.json("evaluate", *what, *LOCAL) for what in ([folder, "--rows-of", "tiny"], ["tiny"])
+    )
+    data = Dataset.open(trained.registry.root, trained.registry.get("tiny").record.validation_data.ref)
+    rows = torch.tensor(data.read(0, data.rows).astype("int64"))
+    assert found["nll"] == pytest.approx(trained.causal(rows, labels=rows).loss.item(), rel=1e-5)
+    assert found["tokens"] == ours["tokens"]
+    assert trained.json("evaluate", folder, "--data", data.store.url, *LOCAL)["nll"] == found["nll"]
+    assert trained.json("evaluate", folder, "--data", trained.text, *LOCAL)["tokens"] % 16 == 0
+
+
+def test_a_model_that_reads_ahead_or_other_ids_is_refused(trained, tmp_path):
+    bert = shutil.copytree(trained.model, tmp_path / "bert")
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "initializer_range": 1.0}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=300, **shape)).save_pretrained(bert)
+    assert "looks at later tokens" in trained.run("evaluate", bert, "--rows-of", "tiny", *LOCAL).err
+    trained.json(
+        "prepare", trained.text, "--out", tmp_path / "rows", "--tokenizer", "bpe:270", "--length", 12
+    )
+    assert (
+        "cannot read these rows"
+        in trained.run("evaluate", trained.model, "--data", tmp_path / "rows", *LOCAL).err
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["judge", "tiny", "--judge", "tiny"], "must be autoregressive"),
+        (["judge", "tiny", "--judge", "gpt2"], "OWNER/NAME"),
+        (["judge", "tiny", "--judge", "./no/such/folder"], "cannot load ./no/such/folder"),
+        (["evaluate", "some/model"], "give --data, or --rows-of"),
+        (["evaluate", "tiny", "--rows-of", "ar"], "is for a Hugging Face model"),
+        (["sample", "ar", "--infill", "a {2} b"], "can neither infill"),
+        (["sample", "tiny", "--infill", "a b"], "has no gap"),
+        (["sample", "tiny", "--infill", "a {x}"], "marks no gap"),
+        (["sample", "tiny", "--infill", "a {20}"], "use at most 10"),
+        (["sample", "tiny", "--infill", "{1}", "--prompt", "a"], "not both"),
+        (["distill", "demo", "--teacher", "ar"], "Transformer cannot be distilled"),
+    ],
+)
+def test_mistakes_are_named(trained, arguments, message):
+    outcome = trained.run(*arguments, *LOCAL)
+    assert outcome.code == 2 and message in outcome.err
+
+
+def test_infilling_keeps_the_text_around_its_gaps(trained):
+    tokenizer = trained.registry.get("tiny").tokenizer()
+    (before, after), asked = (
+        tokenizer.encode(["{a}", " the"]),
+        ("sample", "tiny", "--infill", "{{a}} {2} the", *LOCAL),
+    )
+    first, second = (trained.json(*asked, "--seed", seed)["tokens"] for seed in (0, 1))
+    gap = slice(1 + len(before), 3 + len(before))
+    for tokens in (first, second):
+        assert tokens[: gap.stop + len(after)] == [tokenizer.bos, *before, *tokens[gap], *after]
+    assert first[gap] != second[gap]
+
+
+def test_a_judge_that_cannot_be_had_holds_up_nothing_and_is_tried_again(trained, tmp_path):
+    command = "reproduce", trained.recipe, "--model", "tiny", "--name", "later", *LOCAL
+    changes = settings(distill="null", evaluate=f"{{judge: {tmp_path}/judge, sample_steps: [7]}}")
+
+    def judged():
+        return [
+            each for each in trained.registry.get("tiny").results(QualityResult) if each.settings.steps == 7
+        ]
+
+    outcome = trained.run(*command, *changes)
+    assert outcome.code == 0 and "Leaving out generative perplexity" in outcome.err and not judged()
+    shutil.copytree(trained.model, tmp_path / "judge")
+    assert trained.json(*command, *changes)["refs"] == [] and len(judged()) == 1
