@@ -9,6 +9,7 @@ from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.content import Family, Member
 
 Metric = Literal["perplexity", "generative perplexity", "entropy"]
+_MOST_PLACES_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -164,5 +165,7 @@ class Table:
             elif not {cell.column for _, cell in hit} & {cell.column for _, cell in spared}:
                 places = [cell.column for _, cell in hit]
             else:
-                places = [f"{label}: {cell.column} {cell.metric}" for label, cell in hit]
-            yield reason, "; ".join(dict.fromkeys(places))
+                places = [f"{label}: {cell.column}" for label, cell in hit]
+            places = list(dict.fromkeys(places))
+            more = len(places) - _MOST_PLACES_NAMED
+            yield reason, "; ".join(places[:_MOST_PLACES_NAMED] + [f"{more} more"] * (more > 0))

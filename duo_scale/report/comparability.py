@@ -52,7 +52,7 @@ def score_reasons(bound: dict[str, Any], label: str, family: Family | None, pape
         reasons.append("not scored on the paper's text")
     if bound["rows"] < bound["text"]["rows"]:
         reasons.append("only some rows were scored")
-    if bound["protocol"] != "paper" and family and not family["exact"]:
+    if bound["protocol"] != "paper":
         reasons.append("the strict protocol, which the paper does not use")
     return reasons
 

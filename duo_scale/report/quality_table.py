@@ -60,11 +60,10 @@ def _curves(variant: Variant, judge: str, paper: str) -> Iterator[Curve]:
                     f"{member['run']}@{draw['step']}",
                     model_reasons(family, member, draw["step"], paper),
                 )
+                reasons += judge_reasons(draw["judge"]) if judge else []
                 entropies.append(Measure(draw["entropy"], draw["entropy_stderr"], [ref], reasons))
                 if judge:
-                    losses.append(
-                        Measure(draw["nll"], draw["stderr"], [ref], reasons + judge_reasons(draw["judge"]))
-                    )
+                    losses.append(Measure(draw["nll"], draw["stderr"], [ref], reasons))
             points[steps] = pool(losses), pool(entropies)
         yield Curve(variant, top_p, points)
 

@@ -153,6 +153,7 @@ def test_table_4_keeps_judges_apart_and_takes_only_plain_draws(root):
     assert [(round(float(each["ours"])), each["reasons"]) for each in own] == [
         (50, "the judge is not gpt2-large")
     ] * 2
+    assert dict(root.sections()[0].tables[1].caveats()) == {"the judge is not gpt2-large": ""}
     assert len(root.cells(metric="entropy", seeds=1)) == len(root.cells(metric=PPL, seeds=1))
 
 
