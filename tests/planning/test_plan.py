@@ -40,7 +40,7 @@ def test_the_papers_run_is_planned_offline_and_nothing_is_written(offline):
     plan = offline.json("plan", "owt")
     assert (plan["parameters"], plan["vocabulary"], plan["warnings"]) == (169_627_218, 50258, [])
     kinds = [task["kind"] for task in plan["tasks"]]
-    counts = {"prepare": 9, "train": 1, "distill": 5, "evaluate": 9, "sample": 48, "report": 1}
+    counts = {"prepare": 9, "train": 1, "distill": 5, "evaluate": 9, "sample": 48, "judge": 48, "report": 1}
     assert kinds == [kind for kind, count in counts.items() for _ in range(count)]
     assert set(states(plan).values()) == {"to do"}
     assert (plan["tokens"]["train"], plan["tokens"]["distill"]) == (10**6 * 512 * 1024, 50_000 * 128 * 1024)
@@ -120,29 +120,33 @@ def test_a_finished_reproduction_has_nothing_left_and_fills_the_space_planned(co
     assert set(states(moved).values()) == {"done"}
 
 
+def test_baselines_are_priced_after_the_main_run(offline):
+    alone, plan = (offline.json("plan", "owt", *option) for option in ([], ["--baselines", "all"]))
+    assert plan["tasks"][: len(alone["tasks"]) - 1] == alone["tasks"][:-1]
+    hours = {task["name"]: task["gpu_hours"] for task in plan["tasks"] if task["kind"] == "train"}
+    assert len(hours) == 9 and hours["owt-ar"] < hours["owt-mdlm"] == hours["owt"] < hours["owt-plaid"]
+    assert 8.5 < plan["cost"]["gpu_hours"] / alone["cost"]["gpu_hours"] < 9
+    assert "baseline  owt-mdlm " in offline.run("plan", "owt", "--baselines", "mdlm").out
+
+
 def test_a_zero_shot_set_on_the_web_is_known_by_its_result(copied):
     web = "http://127.0.0.1:9/text.txt"
     sets = settings(evaluate__zero_shot=f"{{local: {copied.text}, web: '{web}'}}")
     assert states(copied.json("plan", copied.recipe, *sets))["evaluate", "local (paper)"] == "to do"
-    copied.json(
-        "evaluate",
-        "tiny",
-        "--data",
-        copied.text,
-        "--no-eos",
-        "--on",
-        "local",
-        *settings(resources__compile="none"),
-    )
+    only_local = settings(evaluate__zero_shot=f"{{local: {copied.text}}}")
+    copied.json("reproduce", copied.recipe, "--on", "local", *only_local)
     plan = states(copied.json("plan", copied.recipe, *sets))
     assert (plan["evaluate", "local (paper)"], plan["evaluate", "web (paper)"]) == ("done", "to do")
 
     run = copied.registry.get("tiny")
     result = next(each for each in run.results(BoundResult) if each.data.sources == [str(copied.text)])
+    assert result.label == "local"
+    sets = settings(evaluate__zero_shot=f"{{local: '{web}'}}")
+    assert states(copied.json("plan", copied.recipe, *sets))["evaluate", "local (paper)"] == "to do"
     run.add_result(
         "web", result.model_copy(update={"data": result.data.model_copy(update={"sources": [web]})})
     )
-    assert states(copied.json("plan", copied.recipe, *sets))["evaluate", "web (paper)"] == "done"
+    assert states(copied.json("plan", copied.recipe, *sets))["evaluate", "local (paper)"] == "done"
 
 
 def test_a_speed_logged_on_gpus_replaces_the_assumption(copied):
