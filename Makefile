@@ -15,7 +15,7 @@ PLACE = $(if $(ROOT),--root "$$ROOT") $(if $(ON),--on "$$ON") $(if $(SITE),--sit
 FLAGS = $(if $(DATA),--data "$$DATA") $(if $(SCALE),--scale "$$SCALE") $(if $(WORKERS),--workers "$$WORKERS")
 METHODS = $(if $(BASELINES),--baselines "$$BASELINES")
 
-.PHONY: demo sweep-demo tensorboard reproduce-owt reproduce-lm1b chaos bench install test lint
+.PHONY: demo sweep-demo tensorboard reproduce-owt reproduce-lm1b chaos bench gpu-check install test lint
 
 demo: install
 	$(BIN)/duo-scale reproduce demo $(PLACE) $(FLAGS) $(METHODS) $(ARGS)
@@ -34,6 +34,10 @@ chaos: install
 
 bench: install
 	$(BIN)/duo-scale bench $(if $(ROOT),--root "$$ROOT") $(ARGS)
+
+# For a bare GPU machine: it installs nothing, and needs only torch and pytest.
+gpu-check:
+	$(PYTHON) -m pytest --confcutdir tests/bare tests/bare && $(PYTHON) -m duo_scale.bench $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)

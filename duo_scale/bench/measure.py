@@ -1,5 +1,6 @@
 """Running a case in a fresh process, so that its peak memory is its own."""
 
+import contextlib
 import multiprocessing
 import re
 from collections.abc import Callable
@@ -16,6 +17,12 @@ def peak_bytes(process: int | str = "self") -> int:
     """The most resident memory so far. getrusage would start from the peak of the parent process."""
     found = re.search(r"VmHWM:\s*([0-9]+) kB", Path(f"/proc/{process}/status").read_text())
     return int(found[1]) * 1024 if found else 0
+
+
+def reset_peak() -> None:
+    """The peak starts again from what is resident now. Where the kernel refuses, it stays the process's."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def isolated(case: Callable[..., Figures], *arguments: Any) -> Figures:

@@ -1,6 +1,8 @@
 """bench."""
 
 import logging
+from collections.abc import Iterator
+from enum import StrEnum
 from typing import Annotated
 
 from typer import Option
@@ -11,30 +13,67 @@ from duo_scale.cli.display import display
 log = logging.getLogger(__name__)
 
 
+class Case(StrEnum):
+    curriculum_step = "curriculum_step"
+    dcd_step = "dcd_step"
+    sampling = "sampling"
+    latents = "latents"
+    memory = "memory"
+    loop = "loop"
+    data = "data"
+
+
 def bench(
+    case: Annotated[list[Case] | None, Option(help="Repeatable.", show_default="all but data")] = None,
+    rows: Annotated[
+        int | None, Option(min=1, help="The batch, in rows of 1024 tokens.", show_default="2, or 16 on a GPU")
+    ] = None,
+    repeats: Annotated[int, Option(min=1, help="Timings to take the median of.")] = 3,
     megabytes: Annotated[
-        int, Option(min=1, help="The smaller of two texts. The other is ten times it.")
+        int, Option(min=1, help="data: the smaller of two texts. The other is ten times it.")
     ] = 50,
     tokenizer: Annotated[
-        str, Option(metavar="NAME", help="A Hugging Face name, folder or file.")
+        str, Option(metavar="NAME", help="data: a Hugging Face name, folder or file.")
     ] = "openai-community/gpt2",
     root: o.Root = None,
     as_json: o.Json = False,
 ) -> None:
-    """Time preparing and streaming against the root's store. Takes several minutes."""
-    from duo_scale.bench import data_cases
+    """Time training and sampling against their dense forms, or (--case data) preparing and streaming."""
+    from duo_scale.bench import data_cases, loop_case, model_cases
+    from duo_scale.bench.measure import Figures, isolated
+    from duo_scale.bench.setup import ROWS, Setup
     from duo_scale.data.tokenizer import load_pretrained
+    from duo_scale.runtime.hardware import choose_device
 
-    cases = {}
+    device = choose_device("auto")
+    setup = Setup(device, rows or ROWS[device], repeats)
+
+    def measure(name: str) -> Iterator[tuple[str, Figures]]:
+        if name == Case.data:
+            store = o.open_registry(root).root
+            store.check(writable=True)
+            yield from data_cases.run(store, load_pretrained(tokenizer), megabytes)
+        else:
+            yield (
+                name,
+                isolated(loop_case.loop, device) if name == Case.loop else model_cases.CASES[name](setup),
+            )
+
+    cases: dict[str, Figures] = {}
     with display():
-        store = o.open_registry(root).root
-        store.check(writable=True)
-        for name, figures in data_cases.run(store, load_pretrained(tokenizer), megabytes):
-            log.info("Measured %s.", name)
-            cases[name] = figures
-    rows = [
+        for each in dict.fromkeys(case or [each for each in Case if each != Case.data]):
+            log.info("Measuring %s on the %s.", each, "GPU" if device == "cuda" else "CPU")
+            for name, figures in measure(each.value):
+                cases[name] = figures
+                # Logged at once, as a later case may fail.
+                log.info("%s: %s", name, ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))
+    lines = [
         (name, figure, f"{value:,.0f}" if abs(value) >= 500 else f"{value:.4g}")
         for name, figures in cases.items()
         for figure, value in figures.items()
     ]
-    o.emit(as_json, {"cases": cases}, o.table(("case", "figure", "value"), rows))
+    o.emit(
+        as_json,
+        {"device": device, "rows": setup.rows, "cases": cases},
+        o.table(("case", "figure", "value"), lines),
+    )

@@ -87,7 +87,7 @@ def evaluate(
     assert result is not None
     if isinstance(task, EvaluateTask):
         ref, method = task.ref, registry.resolve(task.ref).run.record.recipe.objective
-        what += " bound" * (method.process != "autoregressive")
+        what += " bound" * (not method.is_causal)
     ppl, figures = (
         perplexity(result.nll),
         result.model_dump(include={"nll", "stderr", "tokens", "unigram_nll"}),
@@ -105,7 +105,7 @@ def _sampling(entry: "Entry", **wanted: Any) -> "Sampling":
     from duo_scale.config.recipe import Sampling
 
     # A left-to-right model has no steps to choose, so all numbers of them share one result.
-    if entry.run.record.recipe.objective.process == "autoregressive":
+    if entry.run.record.recipe.objective.is_causal:
         wanted["steps"] = 1
     return validate(Sampling, wanted, "sample")
 

@@ -97,7 +97,7 @@ def resolve_recipe(
     if data:
         # A name of its own lets the user's text share a root with the recipe's.
         stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(data).name.partition(".")[0]).strip("-")
-        own_name = f"{_load_recipe(recipe, [{'data': {'train': data}}]).name[:50]}-{stem[:40] or 'data'}"
+        own_name = _load_recipe(recipe, [{"data": {"train": data}}]).name_with(stem[:40] or "data", 40)
         changes.append({"name": own_name, "data": {"train": data, "validation": []}})
     if scale:
         whole = _load_recipe(recipe, changes)

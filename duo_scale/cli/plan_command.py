@@ -10,6 +10,7 @@ from typer import Option
 
 from duo_scale.cli import options as o
 from duo_scale.planning import cluster
+from duo_scale.runtime.gpus import GPUS
 
 if TYPE_CHECKING:
     from duo_scale.planning.ledger import PlannedTask
@@ -28,7 +29,7 @@ def plan(
         int | None, Option(min=1, help="How many GPUs.", show_default=str(cluster.DEFAULT_WORKERS))
     ] = None,
     gpu: Annotated[
-        str, Option(metavar="CARD", help=f"{', '.join(cluster.GPUS)}, or GIGABYTES:TFLOPS.")
+        str, Option(metavar="CARD", help=f"{', '.join(GPUS)}, or GIGABYTES:TFLOPS.")
     ] = cluster.DEFAULT_GPU,
     gpus_per_node: Annotated[int, Option(min=1, help="GPUs in a node.")] = cluster.DEFAULT_GPUS_PER_NODE,
     utilisation: Annotated[

@@ -35,7 +35,7 @@ def prepare(
     length: Annotated[int | None, Option(min=3, help="Tokens in a row, with its BOS and EOS.")] = None,
     eos: o.Eos = True,
     recipe: Annotated[
-        str | None, Option(help="Instead of all the above: prepare this recipe's data in the root.")
+        str | None, Option(help="Instead of all the above: prepare this recipe's data and judge in the root.")
     ] = None,
     root: o.Root = None,
     overrides: o.Overrides = None,
@@ -115,6 +115,7 @@ def _prepare_sources(
 
 def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: bool) -> None:
     from duo_scale.data.shards import Dataset
+    from duo_scale.pipeline.requests import Reproduce
     from duo_scale.pipeline.supply import Supply
 
     with display() as report:
@@ -122,6 +123,8 @@ def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: b
         supply = Supply(registry, pool, report)
         splits = supply.splits(recipe, recipe.name)
         zero_shot = {f"zero_shot.{name}": ref for name, ref in supply.zero_shot(recipe, splits).items()}
+        if judge := Reproduce(recipe=recipe).judge:
+            supply.judge_if_any(judge)
         refs = {"train": splits.train, "validation": splits.validation, **zero_shot}
         described = {name: _describe(Dataset.open(registry.root, ref)) for name, ref in refs.items()}
     o.emit(

@@ -43,6 +43,7 @@ def reproduce(
     """Prepare, train, distil, evaluate and report. Run again, it does only what is left."""
     resolved = o.resolve_recipe(recipe, overrides, workers, name, data, scale, baselines)
     from duo_scale.evaluation.bound import perplexity
+    from duo_scale.pipeline.graph import Given
     from duo_scale.pipeline.requests import Reproduce
     from duo_scale.registry.catalog import BOARDS
     from duo_scale.report.page import PAGE
@@ -52,7 +53,9 @@ def reproduce(
         if model is None:
             return Reproduce(recipe=resolved)
         entry = registry.resolve(model)
-        return Reproduce(recipe=_following(entry, resolved, name), model=entry.ref)
+        return Reproduce(
+            recipe=resolved, given=Given(ref=entry.ref, recipe=_following(entry, resolved, name))
+        )
 
     try:
         launching = Launching(root, on, site, overrides, as_json, detach, dry_run)
@@ -146,8 +149,10 @@ def _following(teacher: "Entry", recipe: "Recipe", name: str | None) -> "Recipe"
     from duo_scale.config.load import validate
     from duo_scale.config.recipe import Recipe
 
-    # Students of an earlier checkpoint must not take the names that `reproduce` will need.
-    name = name or (teacher.run.name if teacher.finished else teacher.ref.replace("@", "-"))
+    if name is None:
+        # Neither students of an earlier checkpoint nor a rehearsal may take the real ones' names.
+        name = teacher.run.name if teacher.finished else teacher.ref.replace("@", "-")
+        name += f"-{recipe.scale}" if recipe.scale not in (None, teacher.run.record.recipe.scale) else ""
     copied = teacher.run.record.recipe.model_dump(include={"model", "objective"})
     return validate(Recipe, {**recipe.model_dump(), **copied, "name": name}, "the students' recipe")
 

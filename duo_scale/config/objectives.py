@@ -22,6 +22,15 @@ class _Method(Settings):
     # How it is distilled, if it can be. This also names its rounds.
     distiller: ClassVar[Literal["dcd", "sdtt"] | None] = None
 
+    @property
+    def is_causal(self) -> bool:
+        return self.process == "autoregressive"
+
+    @property
+    def teacher_calls(self) -> int:
+        """In a step of distillation."""
+        return 2 if self.distiller == "sdtt" else 1
+
 
 class Duo(_Method):
     title, process, distiller = "Duo", "uniform", "dcd"

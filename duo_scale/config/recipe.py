@@ -121,6 +121,8 @@ class Cadence(Settings):
     # With each validation: batches for the gradient's variance, and samples for TensorBoard.
     variance_batches: NonNegativeInt | None = None
     sample_texts: NonNegativeInt | None = None
+    # Steps near the start of each launch that the first worker records a profiler trace of.
+    trace_steps: NonNegativeInt = 0
     # Kept besides the best checkpoint and any teacher: the last few, and a milestone every so many steps.
     keep: PositiveInt = 3
     keep_every: PositiveInt = 100_000
@@ -173,6 +175,11 @@ class Recipe(Settings):
     sweep: Sweep | None = None
     # Other methods that `reproduce` trains and evaluates in the same way.
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(_baseline_list)] = ()
+
+    def name_with(self, suffix: str, longest_stem: int) -> str:
+        """A baseline's kind stays last, so that owt-mdlm and the baselines of owt come to the same name."""
+        stem = self.name.removesuffix(f"-{self.objective.kind}")
+        return f"{stem[:longest_stem]}-{suffix}{self.name[len(stem) :]}"
 
     @property
     def curriculum(self) -> Curriculum | None:

@@ -56,7 +56,7 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
 
     few = size.documents // 10
     changes: Tree = {
-        "name": f"{recipe.name[:90]}-{scale}",
+        "name": recipe.name_with(scale, 80),
         "scale": scale,
         "data": {
             "train": first(recipe.data.train, size.documents),

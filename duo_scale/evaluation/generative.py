@@ -45,6 +45,14 @@ def counted(tokens: Tensor, eos: int) -> Tensor:
     return (~is_eos | (is_eos.cumsum(0) == 1))[1:]
 
 
+def _as_the_judge_reads(text: str, judge: Judge) -> list[int]:
+    """With the frame that its tokenizer adds, unless the sample spells that frame out itself."""
+    (ids,) = judge.tokenizer.encode([text])
+    if ids[:1] != [judge.tokenizer.bos]:
+        (ids,) = judge.tokenizer.encode([text], add_special_tokens=True)
+    return ids[: judge.context]
+
+
 @torch.no_grad()
 def judge_texts(
     judge: Judge,
@@ -56,7 +64,7 @@ def judge_texts(
     sums = torch.zeros(2, len(texts), dtype=torch.float64)
     for turn in range(0, len(texts), world.size):
         if (number := turn + world.rank) < len(texts):
-            ids = judge.tokenizer.encode([texts[number]], add_special_tokens=True)[0][: judge.context]
+            ids = _as_the_judge_reads(texts[number], judge)
             if len(ids) > 1:
                 tokens = torch.tensor(ids, device=world.device)
                 losses = judge.losses(tokens)[counted(tokens, judge.tokenizer.eos)]

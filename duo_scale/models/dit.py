@@ -4,13 +4,14 @@ Parameters carry the names and order of the authors' checkpoints. The embeddings
 stay in float32; the blocks and the output layer multiply in whatever type their weights have.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
-from duo_scale.config.method import Network
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import (
     Block,
@@ -22,6 +23,9 @@ from duo_scale.models.layers import (
     angles,
 )
 from duo_scale.runtime.hardware import Numerics
+
+if TYPE_CHECKING:
+    from duo_scale.config.method import Network
 
 
 class Denoiser(Protocol):

@@ -3,17 +3,22 @@
 It also owns the embeddings e and the schedule γ(t), which are learnt with it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from duo_scale.config.method import Network
 from duo_scale.models.dit import Backbone
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import TimeEmbedding
+
+if TYPE_CHECKING:
+    from duo_scale.config.method import Network
 
 _FIRST_ENDS = -3.0, 6.0
 _SCHEDULE_UNITS = 1024

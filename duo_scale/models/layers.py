@@ -1,15 +1,19 @@
 """The parts that every network is made of. A causal network's have no time input."""
 
-from typing import Protocol
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from duo_scale.config.method import Network
 from duo_scale.models.head import pad_vocabulary
 from duo_scale.runtime.compiler import compiled
+
+if TYPE_CHECKING:
+    from duo_scale.config.method import Network
 
 TIME_FEATURES = 256
 _FREQUENCY_BASE = 10_000.0

@@ -1,12 +1,18 @@
 """The exact likelihood of a left-to-right model."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
-from duo_scale.config.recipe import Protocol
 from duo_scale.diffusion.categorical import cross_entropy
 from duo_scale.models.dit import CausalTransformer
 from duo_scale.objectives.base import Batch, Objective
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Protocol
 
 
 def predicted_tokens(length: int, protocol: Protocol) -> int:

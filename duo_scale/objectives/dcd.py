@@ -1,14 +1,20 @@
 """Dual Consistency Distillation: the student at z_t learns what the teacher says at the cleaner z_s."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
-from duo_scale.config.method import Distillation
 from duo_scale.diffusion.categorical import DIVERGENCES
 from duo_scale.diffusion.latents import Trajectory
 from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.models.dit import Denoiser
 from duo_scale.objectives.base import Batch
+
+if TYPE_CHECKING:
+    from duo_scale.config.method import Distillation
 
 
 class ConsistencyObjective:

@@ -1,12 +1,13 @@
 """Duo's likelihood bound, and its training loss, which relaxes the bound during the curriculum."""
 
+from __future__ import annotations
+
 import logging
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from duo_scale.config.objectives import Duo
-from duo_scale.config.recipe import Protocol
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.latents import DenseLatents, SparseLatents, Trajectory
 from duo_scale.diffusion.schedule import (
@@ -22,6 +23,10 @@ from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import TokenLoss
 from duo_scale.models.layers import SoftTokens
 from duo_scale.objectives.base import Batch
+
+if TYPE_CHECKING:
+    from duo_scale.config.objectives import Duo
+    from duo_scale.config.recipe import Protocol
 
 log = logging.getLogger(__name__)
 

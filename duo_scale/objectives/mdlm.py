@@ -1,9 +1,12 @@
 """MDLM's bound: the cross-entropy of the masked tokens, weighted by −α′/(1 − α)."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
-from duo_scale.config.recipe import Protocol
 from duo_scale.diffusion import absorbing
 from duo_scale.diffusion.categorical import cross_entropy
 from duo_scale.diffusion.noise import Noise
@@ -11,6 +14,9 @@ from duo_scale.diffusion.schedule import FIRST_TIME, LEAST_ALPHA, LINEAR_SLOPE, 
 from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import TokenLoss
 from duo_scale.objectives.base import Batch, Objective
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Protocol
 
 
 def masked_loss(

@@ -1,12 +1,14 @@
 """Self-distillation through time: in one step, a masked student learns what its teacher says in two."""
 
+from __future__ import annotations
+
 import functools
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from duo_scale.config.method import Distillation
 from duo_scale.diffusion import absorbing
 from duo_scale.diffusion.categorical import DIVERGENCES
 from duo_scale.diffusion.schedule import linear_alpha
@@ -14,6 +16,9 @@ from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import TokenLoss
 from duo_scale.objectives.base import Batch
 from duo_scale.sampling.masked import unmask
+
+if TYPE_CHECKING:
+    from duo_scale.config.method import Distillation
 
 
 @functools.cache

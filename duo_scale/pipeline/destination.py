@@ -55,7 +55,10 @@ class Destination:
 
     def _default(self, request: Request) -> str:
         # Starting Ray or waiting in a queue takes longer than most samples and scores do.
-        if torchrun_rank() is not None or (not request.runs and (request.resources.workers or 1) == 1):
+        is_quick = not request.runs and (request.resources.workers or 1) == 1
+        if request.kind in ("judge", "reproduce") and (self.address or self.site.slurm):
+            is_quick = False
+        if torchrun_rank() is not None or is_quick:
             return "local"
         if self.site.slurm:
             return "ray,slurm" if self.address else "slurm"

@@ -8,12 +8,21 @@ from duo_scale.config.recipe import OWN_JUDGE, Recipe, Sampling, Scoring
 from duo_scale.data.shards import DataRef
 from duo_scale.data.splits import Splits
 from duo_scale.registry.records import HELD_OUT
+from duo_scale.storage.records import Part
 from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
 
 Reproducing = TrainTask | EvaluateTask | SampleTask | JudgeTask
 
 # The paper also shows the autoregressive model with this nucleus.
 _NUCLEUS = 0.9
+
+
+class Given(Part):
+    """A model that takes the place of the one that a recipe would train."""
+
+    ref: str  # RUN@STEP
+    # The recipe with that model's method and network, named for its students.
+    recipe: Recipe
 
 
 class PlannedRun(NamedTuple):
@@ -31,32 +40,34 @@ def rounds(recipe: Recipe, is_baseline: bool = False) -> dict[str, PlannedRun]:
     }
 
 
-def _own_judge(recipe: Recipe) -> Recipe | None:
+def _own_judge(recipe: Recipe, given: Given | None) -> Recipe | None:
     if recipe.evaluate.judge != OWN_JUDGE or not recipe.evaluate.sample_steps:
         return None
-    return recipe if recipe.objective.kind == "ar" else baseline_of(recipe, "ar")
+    return recipe if recipe.objective.is_causal and not given else baseline_of(recipe, "ar")
 
 
-def _groups(recipe: Recipe) -> list[list[Recipe]]:
-    """The recipe with its own judge, and then each baseline. A group is finished before the next begins."""
-    judge = _own_judge(recipe)
-    first = [recipe, judge] if judge and judge is not recipe else [recipe]
-    taken = [each.objective.kind for each in first]
+def _groups(recipe: Recipe, given: Given | None) -> list[list[Recipe]]:
+    """The main model with its own judge, and then each baseline. Each group ends before the next."""
+    main, judge = given.recipe if given else recipe, _own_judge(recipe, given)
+    first = [main, judge] if judge and judge is not main else [main]
+    taken = [each.objective.kind for each in _to_train(first, given)]
     return [
         first,
         *([baseline_of(recipe, kind)] for kind in dict.fromkeys(recipe.baselines) if kind not in taken),
     ]
 
 
-def runs(recipe: Recipe, model: str | None = None) -> dict[str, PlannedRun]:
-    """What a reproduction trains. Given a `model`, it starts from that and does not train the recipe's."""
+def runs(recipe: Recipe, given: Given | None = None) -> dict[str, PlannedRun]:
+    """What a reproduction trains."""
     planned: dict[str, PlannedRun] = {}
-    for number, group in enumerate(_groups(recipe)):
-        planned |= {each.name: PlannedRun(each, None, number > 0) for each in group}
+    for number, group in enumerate(_groups(recipe, given)):
+        planned |= {each.name: PlannedRun(each, None, number > 0) for each in _to_train(group, given)}
         planned |= rounds(group[0], number > 0)
-    if model:
-        del planned[recipe.name]
     return planned
+
+
+def _to_train(group: list[Recipe], given: Given | None) -> list[Recipe]:
+    return [each for each in group if not (given and each is given.recipe)]
 
 
 def distillation(recipe: Recipe, data: Splits, teacher: str) -> list[TrainTask]:
@@ -68,31 +79,32 @@ def distillation(recipe: Recipe, data: Splits, teacher: str) -> list[TrainTask]:
 
 
 def reproduction(
-    recipe: Recipe, data: Splits, zero_shot: dict[str, DataRef], judge: str | None, model: str | None = None
+    recipe: Recipe, data: Splits, zero_shot: dict[str, DataRef], judge: str | None, given: Given | None = None
 ) -> list[Reproducing]:
     """`judge` is as in JudgeTask, unless the recipe trains its own."""
 
     def base_of(member: Recipe) -> str:
-        return model if model and member is recipe else f"{member.name}@{member.train.steps}"
+        return given.ref if given and member is given.recipe else f"{member.name}@{member.train.steps}"
 
-    if own := _own_judge(recipe):
+    if own := _own_judge(recipe, given):
         judge = base_of(own)
     tasks: list[Reproducing] = []
-    for number, group in enumerate(_groups(recipe)):
-        trained = [each for each in group if not (model and each is recipe)]
+    for number, group in enumerate(_groups(recipe, given)):
         students = distillation(group[0], data, base_of(group[0]))
         sampled = [(each, base_of(each)) for each in group] + [
             (group[0], task.final_ref) for task in students
         ]
         samples = [task for member, ref in sampled for task in _samples(member, ref)]
         own_tasks: list[Reproducing] = [
-            *(TrainTask(run=each.name, recipe=each, data=data) for each in trained),
+            *(TrainTask(run=each.name, recipe=each, data=data) for each in _to_train(group, given)),
             *students,
             *(task for each in group for task in _bounds(each, base_of(each), data.validation, zero_shot)),
             *samples,
             *(JudgeTask(samples=task, judge=judge) for task in samples if judge),
         ]
-        tasks += [task.model_copy(update={"is_baseline": number > 0}) for task in own_tasks]
+        tasks += [
+            task.model_copy(update={"baseline": group[0].name if number else None}) for task in own_tasks
+        ]
     return tasks
 
 
@@ -110,6 +122,6 @@ def _bounds(
 def _samples(recipe: Recipe, ref: str) -> list[SampleTask]:
     plan = recipe.evaluate
     draws = [Sampling(steps=steps, count=plan.samples) for steps in plan.sample_steps]
-    if draws and recipe.objective.process == "autoregressive":
+    if draws and recipe.objective.is_causal:
         draws = [Sampling(steps=1, count=plan.samples, top_p=top_p) for top_p in (1, _NUCLEUS)]
     return [SampleTask(ref=ref, settings=settings, resources=recipe.resources) for settings in draws]

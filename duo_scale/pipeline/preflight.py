@@ -14,7 +14,7 @@ from duo_scale.pipeline.destination import Backend
 from duo_scale.pipeline.readings import Judge, Reading, Sample
 from duo_scale.pipeline.requests import Distill, Reproduce, Request, Sweep
 from duo_scale.pipeline.supply import judging_run
-from duo_scale.registry.catalog import Registry
+from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.identity import require_same_inputs, require_same_settings
 from duo_scale.registry.launches import Launch
 from duo_scale.registry.outside import is_outside
@@ -45,7 +45,18 @@ def check_request(request: Request, registry: Registry) -> None:
             if existing := registry.find(name):
                 require_same_settings(existing.record, planned.recipe, planned.round)
     if isinstance(request, Reproduce | Judge) and request.judge and not is_outside(request.judge):
-        judging_run(request.judge, registry)
+        judge = judging_run(request.judge, registry)
+        if isinstance(request, Reproduce):
+            _require_lasting(judge)
+    if isinstance(request, Reproduce) and request.given:
+        _require_lasting(registry.resolve(request.given.ref))
+
+
+def _require_lasting(entry: Entry) -> None:
+    if not (entry.finished or entry.checkpoint.milestone):
+        raise UserError(
+            f"{entry.ref} may be pruned before it is needed; name a finished run, or a milestone as RUN@STEP"
+        )
 
 
 def _check_distillable(recipe: Recipe) -> None:
@@ -100,10 +111,10 @@ def check_and_register(request: Request, tasks: Sequence[Task], registry: Regist
         SweepFolder(registry.root, request.subject).define(
             SweepRecord(recipe=request.recipe, trials=request.trials)
         )
-    if isinstance(request, Reproduce) and request.model:
+    if isinstance(request, Reproduce) and request.given:
         scored = next(task for task in tasks if isinstance(task, EvaluateTask))
-        tokenizer = registry.resolve(request.model).run.record.tokenizer
-        require_same_tokenizer(Dataset.open(registry.root, scored.data), tokenizer, request.model)
+        tokenizer = registry.resolve(request.given.ref).run.record.tokenizer
+        require_same_tokenizer(Dataset.open(registry.root, scored.data), tokenizer, request.given.ref)
     runs = [task for task in tasks if isinstance(task, TrainTask)]
     if not runs:
         return

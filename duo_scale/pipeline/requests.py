@@ -41,13 +41,16 @@ class _Training(Part):
 
 class Reproduce(_Training):
     kind: Literal["reproduce"] = "reproduce"
-    # RUN@STEP: the model to distil and evaluate, in place of training one.
-    model: str | None = None
+    given: graph.Given | None = None
 
     @property
     def runs(self) -> dict[str, PlannedRun]:
         """The runs that it trains."""
-        return graph.runs(self.recipe, self.model)
+        return graph.runs(self.recipe, self.given)
+
+    @property
+    def subject(self) -> str:
+        return (self.given or self).recipe.name
 
     @property
     def judge(self) -> str | None:
@@ -60,9 +63,11 @@ class Reproduce(_Training):
         return super().inputs + ([self.judge] if self.judge and is_outside(self.judge) else [])
 
     def tasks(self, supply: Supply) -> Sequence[Task]:
-        data = supply.splits(self.recipe, self.recipe.name)
+        data = supply.splits(
+            self.recipe, self.given.ref.partition("@")[0] if self.given else self.recipe.name
+        )
         zero_shot, judge = supply.zero_shot(self.recipe, data), self.judge and supply.judge_if_any(self.judge)
-        return graph.reproduction(self.recipe, data, zero_shot, judge, self.model)
+        return graph.reproduction(self.recipe, data, zero_shot, judge, self.given)
 
 
 class Train(_Training):

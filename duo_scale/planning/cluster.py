@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from duo_scale.errors import UserError
+from duo_scale.runtime.gpus import GPUS, Gpu
 
 DEFAULT_GPU = "h100"
 DEFAULT_WORKERS = 8
@@ -11,41 +12,8 @@ DEFAULT_GPUS_PER_NODE = 8
 # The share of the peak rate that a run reaches. An assumption: it has never been measured on a GPU.
 DEFAULT_UTILISATION = 0.3
 
-# Tensors cannot have all of a card: CUDA and NCCL keep some, and the allocator leaves gaps.
-_DRIVER_BYTES = 2 * 10**9
-_PACKING = 0.9
 # For a card that is not in the table: the least favourable ratio of those that are.
 _FLOAT32_SLOWDOWN = 30
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """Nominal figures. Rates are dense, without sparsity; float32 is without TF32, which stays off."""
-
-    name: str
-    gigabytes: float
-    bfloat16_tflops: float
-    float32_tflops: float
-
-    @property
-    def usable_bytes(self) -> int:
-        return max(0, int((self.gigabytes * 1e9 - _DRIVER_BYTES) * _PACKING))
-
-    def peak(self, precision: str) -> float:
-        """FLOPs a second."""
-        return 1e12 * (self.float32_tflops if precision == "float32" else self.bfloat16_tflops)
-
-
-GPUS = {
-    "b200": Gpu("B200", 180, 2250, 75),
-    "h200": Gpu("H200", 141, 989, 67),
-    "h100": Gpu("H100", 80, 989, 67),
-    "a100": Gpu("A100", 80, 312, 19.5),
-    "a100-40": Gpu("A100", 40, 312, 19.5),
-    "l40s": Gpu("L40S", 48, 362, 91.6),
-    "l4": Gpu("L4", 24, 121, 30.3),
-    "rtx4090": Gpu("RTX 4090", 24, 165, 82.6),
-}
 
 
 def find_gpu(name: str) -> Gpu:

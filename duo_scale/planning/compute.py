@@ -7,8 +7,9 @@ from itertools import pairwise
 from duo_scale.config.recipe import Sampling, Scoring
 from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.diffusion.uniform import most_movement
-from duo_scale.planning.cluster import Gpu
+from duo_scale.models import flops
 from duo_scale.planning.workload import Workload
+from duo_scale.runtime.gpus import Gpu
 from duo_scale.training.batches import Share
 
 _WITH_END_TERMS = ("duo", "udlm", "mdlm", "sedd-absorb", "sedd-uniform")
@@ -28,15 +29,11 @@ class Flops:
 
 
 def _blocks(work: Workload) -> int:
-    """A row's forward pass: the linear layers, attention and the modulation."""
-    width, length = work.shape.width, work.length
-    if work.recipe.objective.process == "autoregressive":
-        return work.shape.blocks * width * length * (24 * width + 2 * length)
-    return work.shape.blocks * width * (length * (24 * width + 4 * length) + 12 * work.shape.time_width)
+    return flops.of_blocks(work.shape, work.length, work.recipe.objective.is_causal)
 
 
 def _head(work: Workload) -> int:
-    return 2 * work.length * work.shape.width * work.padded_vocabulary
+    return flops.of_head(work.shape, work.length, work.padded_vocabulary)
 
 
 def rows_a_step(work: Workload, batch: int) -> int:
@@ -52,13 +49,14 @@ def rows_dealt(work: Workload, count: int) -> int:
 
 
 def training(work: Workload, steps: range, distilling: bool) -> Flops:
-    """A backward pass costs two forward ones. The teacher adds one, and recomputing the blocks one."""
     recipe = work.recipe
     rows = rows_a_step(work, recipe.distill.batch if distilling and recipe.distill else recipe.train.batch)
-    row = (3 + distilling) * (_blocks(work) + _head(work))
-    # SDTT's teacher takes two steps, and Plaid makes its logits again.
-    row += (distilling and recipe.objective.distiller == "sdtt") * _blocks(work)
-    row += (recipe.objective.process == "gaussian") * _head(work)
+    method = recipe.objective
+    row = flops.of_step(
+        work.shape, work.length, work.padded_vocabulary, method.is_causal, distilling * method.teacher_calls
+    )
+    # Plaid makes its logits again for the backward pass.
+    row += (method.process == "gaussian") * _head(work)
     row += recipe.resources.activation_checkpointing * _blocks(work)
     warm = range(0) if distilling else work.dense_steps
     dense = len(range(max(steps.start, warm.start), min(steps.stop, warm.stop)))
@@ -88,7 +86,7 @@ def _share_with_logits(work: Workload, steps: int, calls: int) -> float:
 
 def sampling(work: Workload, settings: Sampling) -> Flops:
     row: float = _blocks(work) + _head(work)
-    if work.recipe.objective.process != "autoregressive":
+    if not work.recipe.objective.is_causal:
         calls = work.method.sampler.calls(settings.steps, work.length, 0)
         row = calls * _blocks(work) + _share_with_logits(work, settings.steps, calls) * _head(work)
     return Flops(rows_dealt(work, settings.count) * row)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from duo_scale.planning import memory
-from duo_scale.planning.cluster import Gpu
 from duo_scale.planning.workload import Workload
+from duo_scale.runtime.gpus import Gpu
 from duo_scale.training.batches import Share
 
 

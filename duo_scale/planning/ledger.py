@@ -5,7 +5,6 @@ from typing import Literal
 
 from duo_scale.config.recipe import Recipe, Scoring
 from duo_scale.planning import compute
-from duo_scale.planning.cluster import Gpu
 from duo_scale.planning.compute import Flops
 from duo_scale.planning.inventory import Stock
 from duo_scale.planning.pace import Measured
@@ -13,6 +12,7 @@ from duo_scale.planning.workload import Workload
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import BoundResult, SampleResult
 from duo_scale.registry.run import Run
+from duo_scale.runtime.gpus import Gpu
 from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
 
 State = Literal["done", "started", "to do"]

@@ -4,10 +4,10 @@ import statistics
 from dataclasses import dataclass, replace
 
 from duo_scale.planning import compute
-from duo_scale.planning.cluster import Gpu
 from duo_scale.planning.workload import Workload
 from duo_scale.registry.records import Checkpoint, Launched
 from duo_scale.registry.run import Run
+from duo_scale.runtime.gpus import Gpu
 
 _RATE = "tokens_per_second"
 _RECENT_ROWS = 20

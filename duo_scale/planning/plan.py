@@ -12,7 +12,7 @@ from duo_scale.errors import UserError
 from duo_scale.pipeline import graph
 from duo_scale.planning import cluster
 from duo_scale.planning.cautions import cautions
-from duo_scale.planning.cluster import Gpu, Layout
+from duo_scale.planning.cluster import Layout
 from duo_scale.planning.fit import Memory, fit
 from duo_scale.planning.inventory import Inventory
 from duo_scale.planning.judges import PlannedJudge, planned_judge
@@ -24,6 +24,7 @@ from duo_scale.registry.catalog import Registry
 from duo_scale.registry.identity import require_same_settings
 from duo_scale.registry.run import Run
 from duo_scale.report.page import PAGE
+from duo_scale.runtime.gpus import Gpu
 from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
 
 # With GPT-2's tokenizer: see docs/performance.md.
@@ -160,16 +161,16 @@ def _planned(
     for spec in specs:
         match spec:
             case TrainTask():
-                task = (own := ledgers[spec.run]).train(spec, inventory.validation)
+                task = ledgers[spec.run].train(spec, inventory.validation)
             case EvaluateTask():
-                own = ledgers[spec.ref.partition("@")[0]]
-                task = own.evaluate(spec, inventory.stocks[int(spec.data.url)])
+                task = ledgers[spec.ref.partition("@")[0]].evaluate(
+                    spec, inventory.stocks[int(spec.data.url)]
+                )
             case SampleTask():
-                task = (own := ledgers[spec.ref.partition("@")[0]]).sample(spec)
+                task = ledgers[spec.ref.partition("@")[0]].sample(spec)
             case JudgeTask():
-                own = ledgers[spec.samples.ref.partition("@")[0]]
-                task = own.judge(spec, registry, judge.parameters)
-        yield replace(task, baseline=own.work.recipe.name) if spec.is_baseline else task
+                task = ledgers[spec.samples.ref.partition("@")[0]].judge(spec, registry, judge.parameters)
+        yield replace(task, baseline=spec.baseline)
 
 
 def _as_sweep(recipe: Recipe, tasks: list[PlannedTask]) -> list[str]:

@@ -1,18 +1,23 @@
 """The walk from noise to text that all discrete diffusions share."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from duo_scale.config.recipe import Sampling
 from duo_scale.diffusion.noise import Noise
 from duo_scale.diffusion.schedule import LEAST_ALPHA, linear_levels
 from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import Logits
 from duo_scale.sampling.base import Canvas
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Sampling
 
 
 class Ancestral(ABC):

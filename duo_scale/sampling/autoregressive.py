@@ -1,15 +1,20 @@
 """Sampling from left to right, with a key-value cache."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from duo_scale.config.recipe import Sampling
 from duo_scale.models.dit import CausalTransformer
 from duo_scale.sampling.base import Canvas
 from duo_scale.sampling.draws import drawn
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Sampling
 
 
 @dataclass(frozen=True)

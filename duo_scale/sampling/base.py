@@ -1,15 +1,19 @@
 """What evaluation asks of a sampler."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from duo_scale.config.recipe import Sampling
 from duo_scale.diffusion.noise import Noise
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Sampling
 
 FREE = -1
 

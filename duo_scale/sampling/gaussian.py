@@ -1,16 +1,21 @@
 """Ancestral sampling of Plaid's embeddings, and then one draw of the tokens."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from duo_scale.config.recipe import Sampling
 from duo_scale.models.gaussian import GaussianDiT, Prediction, Space, signal_and_noise
 from duo_scale.sampling.base import FREE, Canvas
 from duo_scale.sampling.draws import drawn, in_chunks, likeliest, probabilities
+
+if TYPE_CHECKING:
+    from duo_scale.config.recipe import Sampling
 
 
 def _gamma(space: Space, t: float, rows: int) -> Tensor:

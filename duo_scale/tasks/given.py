@@ -14,7 +14,7 @@ _PIECE = re.compile(r"(\{\{|\}\})| ?\{([1-9][0-9]{0,5})\}|([{}])|(.)", re.DOTALL
 
 def given_tokens(settings: Sampling, tokenizer: Tokenizer, length: int, method: AnyMethod) -> list[int]:
     """The start of each sample, with FREE in the gaps: BOS and the text, or nothing."""
-    if method.process == "autoregressive" and (settings.infill or settings.greedy_tail):
+    if method.is_causal and (settings.infill or settings.greedy_tail):
         raise UserError(
             "an autoregressive model can neither infill nor take a greedy tail; try a prompt or top-p"
         )

@@ -4,7 +4,7 @@ import functools
 import math
 
 from duo_scale.data.shards import Dataset
-from duo_scale.errors import NonFiniteError
+from duo_scale.errors import DamagedError, NonFiniteError
 from duo_scale.evaluation.bound import estimate_bound, perplexity
 from duo_scale.evaluation.generative import Judge, judge_texts, network_losses
 from duo_scale.evaluation.outside import OutsideLikelihood, load_judge
@@ -33,11 +33,12 @@ def _load(task: JudgeTask, context: Context) -> Judge:
 def judge(task: JudgeTask, context: Context) -> None:
     registry, settings = context.registry, task.samples.settings
     entry, samples = registry.resolve(task.samples.ref), task.samples.result(registry)
-    key, name = task.key(entry, registry), f"judge {entry.ref} ({settings.steps} steps)"
-    assert samples is not None and key is not None
     if task.judge not in context.judges:
         context.judges[task.judge] = _load(task, context)
-    reader = context.judges[task.judge]
+    reader, key = context.judges[task.judge], task.key(entry, registry)
+    name = f"judge {entry.ref} ({settings.steps} steps)"
+    if samples is None or key is None:
+        raise DamagedError(f"the samples of {entry.ref}, or their judge, have gone; run the command again")
     verdict = judge_texts(reader, samples.texts, context.world, context.advancing(name))
     if not math.isfinite(verdict.nll):
         raise NonFiniteError(f"the loss of the judge {reader.name} is not finite")

@@ -2,14 +2,16 @@
 
 import functools
 import gc
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
-from duo_scale.errors import DuoScaleError, UserError
+from duo_scale.errors import DuoScaleError, NonFiniteError, UserError
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.launches import Launch
+from duo_scale.runtime.heap import keeping_freed_memory
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.runtime.world import World
 from duo_scale.storage.store import open_store
@@ -33,6 +35,8 @@ from duo_scale.version import source_version
 if TYPE_CHECKING:
     from duo_scale.tasks.train import Training
 
+log = logging.getLogger(__name__)
+
 
 def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> None:
     """Called on every worker, once torch's process group (if there is one) is up."""
@@ -42,15 +46,29 @@ def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> 
     Launch.open(root, job.launch)
     _require_one_version(world)
     context = Context(Registry(root), world, report if world.is_leader else ignore_progress, should_stop)
+    diverged: dict[str, NonFiniteError] = {}
     for task in job.tasks:
         context.stop_if_asked()
+        baseline = None if isinstance(task, TrialTask) else task.baseline
         try:
-            run_task(task, context)
+            if baseline not in diverged:
+                run_task(task, context)
+        except NonFiniteError as error:
+            if baseline is None:
+                raise
+            log.warning("The baseline %s failed, and the others go on: %s.", baseline, error)
+            diverged[baseline] = error
         except torch.OutOfMemoryError:
             raise DuoScaleError(
                 "the GPU ran out of memory; run again with a lower --set resources.micro_batch=ROWS, or with "
                 "--set resources.activation_checkpointing=true. Neither changes the experiment"
             ) from None
+    if diverged:
+        raise NonFiniteError(
+            f"all is done but {', '.join(diverged)}, and `duo-scale report` shows it. A new --name here "
+            "would redo every run, so go on with that method's own recipe, such as owt-mdlm: "
+            f"{next(iter(diverged.values()))}"
+        )
 
 
 def _require_one_version(world: World) -> None:
@@ -91,6 +109,11 @@ def run_task(task: Task, context: Context) -> None:
         return
     if not isinstance(task, JudgeTask):
         context.judges.clear()
+    with keeping_freed_memory(context.world.device.type):
+        _dispatch(task, context)
+
+
+def _dispatch(task: Task, context: Context) -> None:
     match task:
         case TrainTask():
             _import_training()(task, context).run()

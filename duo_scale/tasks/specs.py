@@ -22,11 +22,12 @@ log = logging.getLogger(__name__)
 class _Staged(Part):
     """On SLURM a stage is a job. The baselines share the last, so the main results do not wait for them."""
 
-    is_baseline: bool = False
+    # The run of the baseline that it belongs to.
+    baseline: str | None = None
 
     @property
     def stage(self) -> str:
-        return "baselines" if self.is_baseline else self._own_stage
+        return "baselines" if self.baseline else self._own_stage
 
     @property
     def _own_stage(self) -> str:

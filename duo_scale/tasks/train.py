@@ -1,5 +1,6 @@
 """Training and distillation: the same loop, with another objective and another start."""
 
+import contextlib
 import logging
 import uuid
 
@@ -10,12 +11,14 @@ from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import DamagedError, NonFiniteError, StoreError, UserError
+from duo_scale.models import flops
 from duo_scale.models.dit import Denoiser
 from duo_scale.objectives.base import Objective
 from duo_scale.registry import upkeep
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.records import Launched
 from duo_scale.registry.weights import finish, read_weights
+from duo_scale.runtime.rates import peak_rate
 from duo_scale.tasks.checkup import Checkup
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.networks import load_network, method_in
@@ -27,7 +30,9 @@ from duo_scale.training.board import Board
 from duo_scale.training.checkpoints import Checkpointer
 from duo_scale.training.loop import Loop
 from duo_scale.training.monitor import Monitor
+from duo_scale.training.pace import Pace
 from duo_scale.training.state import TrainState
+from duo_scale.training.trace import traced
 from duo_scale.version import code_version
 
 log = logging.getLogger(__name__)
@@ -68,13 +73,14 @@ class Training:
         share = Share.of(batch, world.rank, world.size, self._rows_at_once)
         objective = self._objective(state)
         board = Board(root, self._run.name, state.step, self._hparams()) if world.is_leader else None
+        pace = self._pace()
         loop = Loop(
             state=state,
             objective=objective,
             settings=self._settings,
             cadence=self._recipe.cadence,
             world=world,
-            monitor=Monitor(self._run, world, batch * data.length, self._context.report, board),
+            monitor=Monitor(self._run, world, pace, self._context.report, board),
             checkpointer=checkpointer,
             validate=Checkup(self._run, self._recipe, state, objective, data, validation, share, world),
             should_stop=self._context.should_stop,
@@ -83,9 +89,21 @@ class Training:
         with RowStream(data, batch, self._seed, share.lanes, state.step) as stream:
             batches = (
                 share.split(rows, self._seed, step, world.device)
-                for step, rows in enumerate(stream, state.step)
+                for step, rows in enumerate(pace.timed(stream), state.step)
             )
-            loop.run(batches, min(last_step, self._task.until or last_step))
+            if (traced_steps := self._recipe.cadence.trace_steps) and world.is_leader:
+                batches = traced(batches, state.step, traced_steps, self._run.store)
+            with contextlib.closing(batches):
+                loop.run(batches, min(last_step, self._task.until or last_step))
+
+    def _pace(self) -> Pace:
+        method, length, rows = self._recipe.objective, self._recipe.data.length, self._settings.batch
+        teacher_calls = method.teacher_calls if self._distillation else 0
+        row = flops.of_step(
+            self._recipe.model, length, self._method.vocabulary, method.is_causal, teacher_calls
+        )
+        peak = sum(self._world.gather(peak_rate(self._world.device, self._numerics.dtype)))
+        return Pace(rows * length, rows * row, peak)
 
     def _launch(self) -> Launched:
         device = self._world.device

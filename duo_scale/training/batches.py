@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from duo_scale.diffusion.noise import Noise
 from duo_scale.objectives.base import Batch
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,12 @@ class Share:
         lanes = range(rank * batch // workers, (rank + 1) * batch // workers)
         return cls(batch, lanes, count, math.ceil(largest / count))
 
-    def split(self, rows: np.ndarray, seed: int, step: int, device: torch.device) -> list[Batch]:
+    def split(
+        self, rows: "np.ndarray | torch.Tensor", seed: int, step: int, device: torch.device
+    ) -> list[Batch]:
         padded = self.micro_batches * self.micro_rows
         tokens = torch.zeros(padded, rows.shape[1], dtype=torch.long, pin_memory=device.type == "cuda")
-        tokens[: len(rows)] = torch.from_numpy(rows)
+        tokens[: len(rows)] = torch.as_tensor(rows)
         tokens = tokens.to(device, non_blocking=True)
         places = torch.arange(padded, device=device)
         lanes = (places + self.lanes.start) % self.batch

@@ -21,6 +21,8 @@ _TAGS = {
     "grad_noise_ratio": "train/grad_noise_ratio",
     "lr": "train/lr",
     "tokens_per_second": "speed/tokens_per_second",
+    "flop_utilisation": "speed/flop_utilisation",
+    "data_wait_seconds": "speed/data_wait_seconds",
     "validation_nll": "bound/validation_nll",
     "validation_stderr": "bound/validation_stderr",
 }

@@ -15,6 +15,7 @@ from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.runtime.world import World
 from duo_scale.training.board import Board
+from duo_scale.training.pace import Pace
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,11 @@ class Monitor:
         self,
         run: Run,
         world: World,
-        tokens_per_step: int,
+        pace: Pace,
         report: ProgressSink,
         board: Board | None,
     ) -> None:
-        self._run, self._world, self._tokens_per_step, self._report = run, world, tokens_per_step, report
+        self._run, self._world, self._pace, self._report = run, world, pace, report
         self._board = board
         # The store may be slow or away, and training must not wait for a log.
         self._publisher = ThreadPool(1)
@@ -44,7 +45,7 @@ class Monitor:
         self._steps: list[Tensor] = []
         self._unsaved: list[dict[str, float]] = []
         self._figures: dict[str, str] = {}
-        self._since = time.monotonic()
+        pace.restart()
         self._reported = -math.inf
         self.failure: SupersededError | None = None
 
@@ -54,7 +55,7 @@ class Monitor:
     def log(self, step: int, settings: dict[str, float], validate: Validate | None) -> None:
         """Make one row of the steps since the last. Every worker must call it."""
         losses, norms = self._world.total(torch.stack(self._steps)).T
-        rate = len(self._steps) * self._tokens_per_step / (time.monotonic() - self._since)
+        speed = self._pace.figures(len(self._steps), max(self._world.gather(self._pace.waited)))
         for what, values in (("loss", losses), ("gradient", norms)):
             if len(bad := (~values.isfinite()).nonzero()):
                 raise self.non_finite(what, step - len(values) + 1 + int(bad[0]))
@@ -66,20 +67,21 @@ class Monitor:
             "step": step,
             "loss": float(losses.mean()),
             "grad_norm": float(norms.mean()) / self._world.size,
-            "tokens_per_second": rate,
+            **speed,
             **settings,
             **figures,
         }
         if not math.isfinite(row.get(VALIDATION_METRIC, 0)):
             raise self.non_finite("validation bound", step)
-        self._figures |= {"loss": f"{row['loss']:.4g}", "tokens/s": f"{rate:,.0f}"}
+        self._figures |= {"loss": f"{row['loss']:.4g}", "tokens/s": f"{speed['tokens_per_second']:,.0f}"}
         if VALIDATION_METRIC in row:
             self._figures["bound"] = f"{row[VALIDATION_METRIC]:.3f}"
         self._unsaved.append(row)
         if self._board:
             self._unpublished.append((row, texts))
             self._publisher.apply_async(self._publish, [self._board])
-        self._steps, self._since = [], time.monotonic()
+        self._steps = []
+        self._pace.restart()
 
     def _publish(self, board: Board) -> None:
         if not self._unpublished:

@@ -1,6 +1,7 @@
 """FSDP2 inside a node, and replication between nodes."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from duo_scale.models.dit import Backbone
+from duo_scale.runtime.world import World
+
+_MESHES: weakref.WeakKeyDictionary[World, DeviceMesh] = weakref.WeakKeyDictionary()
 
 
 def mesh_shape(hosts: Sequence[str]) -> tuple[int, ...]:
@@ -18,9 +22,13 @@ def mesh_shape(hosts: Sequence[str]) -> tuple[int, ...]:
     return (len(hosts),)
 
 
-def build_mesh(device_type: str, hosts: Sequence[str]) -> DeviceMesh:
-    shape = mesh_shape(hosts)
-    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+def mesh_of(world: World) -> DeviceMesh:
+    """One for all of a launch's runs, as each new mesh keeps communicators of its own on the GPU."""
+    if world not in _MESHES:
+        shape = mesh_shape(world.hosts)
+        names = ("replicate", "shard")[-len(shape) :]
+        _MESHES[world] = init_device_mesh(world.device.type, shape, mesh_dim_names=names)
+    return _MESHES[world]
 
 
 def shard(network: Backbone, mesh: DeviceMesh, dtype: torch.dtype) -> FSDPModule:

@@ -1,19 +1,23 @@
 """Everything that a step changes: the weights, their average and the optimiser."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from duo_scale.config.method import Optimization
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.models.dit import Backbone
 from duo_scale.objectives.base import Batch, Objective
 from duo_scale.runtime.world import World
-from duo_scale.training.sharding import build_mesh, reshard, shard
+from duo_scale.training.sharding import mesh_of, reshard, shard
+
+if TYPE_CHECKING:
+    from duo_scale.config.method import Optimization
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -41,7 +45,7 @@ class TrainState:
         self.step = 0
         self.model, self.ema = network.train(), copy.deepcopy(network).eval().requires_grad_(False)
         self._settings, self._world, self._seed = settings, world, seed
-        mesh = build_mesh(world.device.type, world.hosts)
+        mesh = mesh_of(world)
         self._fsdp = shard(self.model, mesh, dtype)
         shard(self.ema, mesh, dtype)
         self._shard_group = mesh.get_group("shard")

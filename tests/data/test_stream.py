@@ -156,7 +156,9 @@ def test_the_benchmark_runs_and_cleans_up(bench, bucket, monkeypatch):
     monkeypatch.setattr(data_cases, "_write_text", lambda path, size: write_text(path, size // 4))
     tokenizer = bench.folder / "tokenizer.json"
     tokenizer.write_text(train_bpe("bpe:257", ["text"]).definition)
-    cases = bench.json("bench", "--megabytes", 1, "--tokenizer", tokenizer, "--root", bucket)["cases"]
+    cases = bench.json(
+        "bench", "--case", "data", "--megabytes", 1, "--tokenizer", tokenizer, "--root", bucket
+    )["cases"]
     assert cases["prepare_large"]["tokens"] == pytest.approx(10**7 / 4, rel=0.01)
     assert cases["stream_large"]["tokens"] == pytest.approx(cases["prepare_large"]["tokens"], abs=64 * 1024)
     assert open_store(bucket).list("") == []

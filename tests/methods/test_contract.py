@@ -10,7 +10,8 @@ import tokenizers
 import torch
 
 from duo_scale.config.objectives import METHODS
-from duo_scale.registry.records import RESULT_KINDS
+from duo_scale.objectives.mdlm import MaskedBound
+from duo_scale.registry.records import RESULT_KINDS, BoundResult, QualityResult
 from tests.workbench import assert_same_weights, settings
 
 WORDS, LENGTH = ["a", "b", "c", "d"], 8
@@ -62,6 +63,36 @@ def test_sdtt_resumes_exactly_in_mid_round(bench, teacher):
         "ref": "again-sdtt2@8",
     }
     assert all(row["loss"] > 0 for row in bench.registry.get("tiny-sdtt2").history)
+
+
+def test_a_baseline_that_diverges_holds_up_no_other(bench, monkeypatch):
+    monkeypatch.setattr(MaskedBound, "_loss", staticmethod(lambda logits, *_: logits.sum(-1) * math.nan))
+    small = settings(train__steps=2, distill="null", evaluate__sample_steps="[]")
+    outcome = bench.run("reproduce", bench.recipe, "--on", "local", "--baselines", "mdlm,udlm", *small)
+    assert outcome.code == 1 and "all is done but tiny-mdlm" in outcome.err
+    assert [run.name for run in bench.registry.runs() if run.results(BoundResult)] == ["tiny", "tiny-udlm"]
+
+
+def test_a_baseline_has_one_name_however_it_is_asked_for(bench):
+    options = "--data", bench.text, "--scale", "tiny"
+    alone, among = (
+        bench.json("plan", "demo-mdlm", *options),
+        bench.json("plan", "demo", "--baselines", "mdlm", *options),
+    )
+    assert (
+        {task["baseline"] for task in among["tasks"]}
+        == {None, alone["name"]}
+        == {None, "demo-corpus-tiny-mdlm"}
+    )
+
+
+def test_a_given_model_replaces_only_the_recipes_own(bench):
+    small = settings(train__steps=6, distill__rounds=1, evaluate="{sample_steps: [2], judge: ar}")
+    bench.train(*small, *settings(objective__kind="mdlm"), "--name", "theirs")
+    command = "reproduce", bench.recipe, "--on", "local", *small, "--baselines", "udlm", "--model"
+    assert "may be pruned" in bench.run(*command, "theirs@4").err
+    assert bench.json(*command, "theirs")["refs"] == ["tiny-ar@6", "theirs-sdtt1@4", "tiny-udlm@6"]
+    assert [result.judge for result in bench.registry.get("theirs").results(QualityResult)] == ["tiny-ar@6"]
 
 
 def results_in(bench):

@@ -1,0 +1,80 @@
+"""What is measured: the paper's network and settings, on random tokens.
+
+The settings are plain stand-ins for the `owt` recipe's, as the benchmark must run without pydantic. A test
+holds them to the recipe.
+"""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from duo_scale.models.dit import DiT
+from duo_scale.objectives.base import Batch
+from duo_scale.runtime.hardware import Numerics
+from duo_scale.training.batches import Share
+
+# A CPU's batch, and what one GPU takes at once by default.
+ROWS = {"cpu": 2, "cuda": 16}
+
+
+def _window(*gamma: float) -> Any:
+    return SimpleNamespace(alpha=None, t=None, gamma=gamma)
+
+
+CURRICULUM: Any = SimpleNamespace(
+    steps=500_000, schedule="constant", tau=0.001, final_tau=0.0, window=_window(-3.55, -1.85)
+)
+OPTIMIZATION: Any = SimpleNamespace(
+    lr=3e-4, warmup=2500, betas=(0.9, 0.999), weight_decay=0.0, clip=1.0, ema=0.9999
+)
+DISTILLATION: Any = SimpleNamespace(window=_window(-4, -1), kl="student-teacher", delta_in=lambda _: 1 / 512)
+SAMPLING: Any = SimpleNamespace(steps=32, seed=0, top_p=1.0, greedy_tail=False)
+
+
+@dataclass(frozen=True)
+class Setup:
+    device_type: str
+    rows: int
+    repeats: int = 3
+    length: int = 1024
+    vocabulary: int = 50258
+    width: int = 768
+    blocks: int = 12
+    heads: int = 12
+    precision: str = "auto"
+    compile: str = "auto"
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.device_type)
+
+    @property
+    def numerics(self) -> Numerics:
+        return Numerics.choose(self.device, self.precision, self.compile)
+
+    @property
+    def shape(self) -> Any:
+        return SimpleNamespace(
+            width=self.width, blocks=self.blocks, heads=self.heads, time_width=128, dropout=0.1
+        )
+
+    def network(self, seed: int = 0) -> DiT:
+        """With nothing at zero, as in a run that is under way."""
+        torch.manual_seed(seed)
+        network = DiT(self.shape, self.vocabulary)
+        for parameter in network.parameters():
+            if not parameter.any():
+                torch.nn.init.uniform_(parameter, -0.02, 0.02)
+        return network
+
+    def frozen_network(self, numerics: Numerics, seed: int = 0) -> DiT:
+        network = self.network(seed)
+        return network.for_inference(network.state_dict(), self.device, numerics)
+
+    def batch(self, step: int) -> Batch:
+        tokens = torch.randint(
+            self.vocabulary, (self.rows, self.length), generator=torch.Generator().manual_seed(step)
+        )
+        return Share.of(self.rows, 0, 1, self.rows).split(tokens, 0, step, self.device)[0]

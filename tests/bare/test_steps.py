@@ -1,0 +1,192 @@
+"""A step gives the same answer on any device, never waits for it, and compiles once."""
+
+import contextlib
+import functools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from duo_scale.bench import dense_forms, fast_forms
+from duo_scale.bench.setup import CURRICULUM, DISTILLATION, OPTIMIZATION, SAMPLING, Setup
+from duo_scale.diffusion.schedule import Ladder
+from duo_scale.models.dit import CausalTransformer, DiT
+from duo_scale.models.gaussian import GaussianDiT
+from duo_scale.objectives import autoregressive, d3pm, dcd, duo, mdlm, plaid, sdtt, sedd
+from duo_scale.runtime import compiler
+from duo_scale.runtime.hardware import Numerics
+from duo_scale.sampling.autoregressive import LeftToRight
+from duo_scale.sampling.base import Canvas
+from duo_scale.sampling.gaussian import GaussianSampler
+from duo_scale.sampling.masked import MaskedSampler, MaskedScoreSampler
+from duo_scale.sampling.uniform import UniformSampler, UniformScoreSampler
+from duo_scale.training.state import TrainState
+from tests.bare.conftest import ON_GPU
+
+K = 1000
+MASK = K - 1
+SMALL = Setup("cpu", 4, 1, length=32, vocabulary=K, width=32, blocks=2, heads=2, compile="none")
+SHAPE = SimpleNamespace(**{**vars(SMALL.shape), "dropout": 0.0})
+GAUSSIAN = functools.partial(GaussianDiT, embedding_width=8)
+
+
+def curriculum(**changes):
+    settings = SimpleNamespace(**{**vars(CURRICULUM), **changes})
+    return duo.DuoObjective(SimpleNamespace(curriculum=settings), K)
+
+
+def network_of(architecture, seed=0):
+    torch.manual_seed(seed)
+    network = architecture(SHAPE, K)
+    for parameter in network.parameters():
+        if not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.1)
+    return network
+
+
+def frozen(architecture, device, numerics, seed=1):
+    network = network_of(architecture, seed)
+    return network.for_inference(network.state_dict(), torch.device(device), numerics)
+
+
+# A network, and its objective given a teacher.
+OBJECTIVES = {
+    "curriculum": (DiT, lambda _: curriculum()),
+    "udlm": (DiT, lambda _: duo.UniformBound()),
+    "dcd": (DiT, lambda teacher: dcd.ConsistencyObjective(DISTILLATION, 1, teacher)),
+    "ar": (CausalTransformer, lambda _: autoregressive.NextToken()),
+    "mdlm": (DiT, lambda _: mdlm.MaskedBound(MASK)),
+    "sdtt": (DiT, lambda teacher: sdtt.TwoStepObjective(DISTILLATION, 1, teacher, MASK)),
+    "sedd-absorb": (DiT, lambda _: sedd.AbsorbingScoreBound(MASK)),
+    "sedd-uniform": (DiT, lambda _: sedd.UniformScoreBound()),
+    "d3pm-absorb": (DiT, lambda _: d3pm.AbsorbingSteps(Ladder(1000, False), MASK, 0.01)),
+    "d3pm-uniform": (DiT, lambda _: d3pm.UniformSteps(Ladder(1000, True))),
+    "plaid": (GAUSSIAN, lambda _: plaid.GaussianBound()),
+}
+
+
+def prepared(name, world, numerics):
+    """The state, the objective and a batch."""
+    architecture, objective = OBJECTIVES[name]
+    network = network_of(architecture)
+    network.tune(numerics)
+    state = TrainState(network, OPTIMIZATION, world, numerics.dtype, seed=0)
+    batch = replace(SMALL, device_type=world.device.type).batch(0)
+    return state, objective(frozen(DiT, world.device, numerics)), batch
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_a_sharded_step_has_the_plain_cpus_loss_and_gradient(name, world):
+    architecture, objective = OBJECTIVES[name]
+    plain = network_of(architecture)
+    loss, _ = objective(frozen(DiT, "cpu", Numerics())).loss(plain, SMALL.batch(0))
+    expected = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(plain.parameters()))])
+    on_gpu = world.device.type == "cuda"
+    for numerics, tolerance in ((Numerics(), 1e-3), (Numerics(torch.bfloat16, on_gpu, on_gpu), 0.1)):
+        state, objective, batch = prepared(name, world, numerics)
+        # With bfloat16 a GPU must manage with flash attention alone.
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if numerics.compile_blocks else contextlib.nullcontext():
+            found = torch.cat([each.flatten() for each in state.peek_gradients(objective, [batch], 0)]).cpu()
+            assert state.update(objective, [batch])[0].item() == pytest.approx(loss.item(), rel=tolerance)
+        assert (found - expected).norm() < tolerance * expected.norm()
+
+
+class HostReads(TorchFunctionMode):
+    """The calls that would wait for a GPU, made by duo-scale itself."""
+
+    WAITING = frozenset(["item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__"])
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function.__name__ in self.WAITING:
+            self.calls.append(function.__name__)
+        return function(*arguments, **(keywords or {}))
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_a_step_never_waits_for_the_device(name, world):
+    state, objective, batch = prepared(name, world, Numerics())
+    state.update(objective, [batch, batch])
+    strict = world.device.type == "cuda" and name != "sdtt"
+    try:
+        if strict:
+            torch.cuda.set_sync_debug_mode("error")
+        with HostReads() as reads:
+            state.update(objective, [replace(SMALL, device_type=world.device.type).batch(1), batch])
+    finally:
+        if strict:
+            torch.cuda.set_sync_debug_mode("default")
+    # SDTT's teacher must find the few tokens that it unmasks.
+    assert reads.calls == (["nonzero"] * 2 if name == "sdtt" else [])
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Every graph that is captured. None is turned into kernels, which would take minutes."""
+    captured, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        captured.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(compile, backend=backend))
+    monkeypatch.setattr(compiler, "can_compile", lambda _: True)
+    for forget in (compiler.compiled.cache_clear, counters.clear, torch._dynamo.reset):
+        forget()
+    yield captured
+    compiler.compiled.cache_clear()
+    torch._dynamo.reset()
+
+
+def test_nothing_is_compiled_again_when_tau_changes_or_the_curriculum_ends(world, graphs):
+    state, _, batch = prepared("curriculum", world, Numerics(torch.float32, True, True))
+    objective, taus = curriculum(steps=4, schedule="log-linear", tau=0.5, final_tau=1e-4), set()
+    for step in range(6):
+        state.update(objective, [replace(batch, step=step)] * 2)
+        taus.add(objective.describe(step)["tau"])
+    # One graph for all the blocks, and one for the loss.
+    assert (len(taus), len(graphs), dict(counters["graph_break"])) == (5, 2, {})
+
+
+@pytest.mark.parametrize("name", [name for name in OBJECTIVES if name not in ("curriculum", "udlm")])
+def test_no_objective_breaks_or_repeats_a_graph(name, world, graphs):
+    state, objective, batch = prepared(name, world, Numerics(torch.float32, True, name in ("ar", "dcd")))
+    for step in range(2):
+        state.update(objective, [replace(batch, step=step)])
+    # A teacher's blocks have no gradients, and so a graph of their own. Plaid's loss is not compiled.
+    assert (len(graphs), dict(counters["graph_break"])) == ({"ar": 2, "dcd": 3, "plaid": 0}.get(name, 1), {})
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+@pytest.mark.parametrize(
+    ("architecture", "sampler"),
+    [
+        (DiT, UniformSampler()),
+        (DiT, UniformScoreSampler()),
+        (DiT, MaskedSampler(MASK)),
+        (DiT, MaskedScoreSampler(MASK)),
+        (CausalTransformer, LeftToRight(0)),
+        (GAUSSIAN, GaussianSampler(8)),
+    ],
+)
+def test_a_gpu_draws_the_cpus_samples(architecture, sampler, device):
+    def sample(where):
+        canvas = Canvas(torch.arange(8, device=where), 32, torch.tensor([5], device=where))
+        return sampler.sample(frozen(architecture, where, Numerics()), SAMPLING, canvas).cpu()
+
+    # Rounding may tip a draw, and the rest of that sample then differs.
+    assert (sample(device) == sample("cpu")).all(-1).sum() >= 5
+
+
+@pytest.mark.parametrize("case", ["curriculum_step", "dcd_step"])
+def test_the_dense_baseline_trains_on_the_same_loss(case, world):
+    setup = replace(SMALL, device_type=world.device.type, rows=64, length=64)
+    ours, dense = (getattr(forms, case)(setup) for forms in (fast_forms, dense_forms))
+    assert ours()[0].item() == pytest.approx(dense().item(), rel=0.1)

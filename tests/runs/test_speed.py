@@ -1,0 +1,120 @@
+"""The benchmark and what a run logs about its speed. No test here depends on how fast anything is."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from duo_scale.bench import model_cases, setup, timing
+from duo_scale.config.load import load_recipe
+from duo_scale.config.recipe import Sampling
+from duo_scale.runtime.gpus import gpu_called
+from duo_scale.training import pace
+from tests.bare.test_steps import SMALL
+from tests.workbench import settings
+
+
+def test_the_benchmarks_settings_are_the_papers():
+    owt, bench = load_recipe("owt"), setup.Setup("cpu", 2)
+    pairs = [
+        (bench.shape, owt.model),
+        (setup.OPTIMIZATION, owt.train),
+        (setup.CURRICULUM, owt.curriculum),
+        (setup.CURRICULUM.window, owt.curriculum.window),
+        (setup.DISTILLATION, owt.distill),
+        (setup.DISTILLATION.window, owt.distill.window),
+        (setup.SAMPLING, Sampling(steps=32, count=2)),
+    ]
+    for ours, theirs in pairs:
+        for key in vars(ours).keys() - {"window", "delta_in"}:
+            assert getattr(ours, key) == getattr(theirs, key), key
+    assert setup.DISTILLATION.delta_in(1) == owt.distill.delta_in(1) and bench.length == owt.data.length
+    assert setup.ROWS["cuda"] == owt.resources.rows_at_once(bench.length)
+
+
+def test_the_benchmark_gives_its_figures(bench, monkeypatch):
+    # Small, and in this process: each process of its own would take longer to start than all of this.
+    monkeypatch.setattr(setup, "Setup", lambda device, rows, repeats: replace(SMALL, rows=rows))
+    monkeypatch.setattr(model_cases, "isolated", lambda case, *arguments: case(*arguments))
+    monkeypatch.setattr(timing, "_SHORTEST_TIMING", 0)
+    names = ["curriculum_step", "dcd_step", "sampling", "latents"]
+    try:
+        cases = bench.json("bench", "--rows", 3, *(part for name in names for part in ("--case", name)))[
+            "cases"
+        ]
+    finally:
+        torch.distributed.destroy_process_group()
+    assert list(cases) == names
+    for name, figures in cases.items():
+        assert (
+            figures["speedup"] == figures["dense_seconds"] / figures["seconds"] and figures["peak_bytes"] > 0
+        )
+        assert (figures["matmul_share"] > 0) == (name != "latents")
+
+
+@pytest.mark.slow
+def test_the_gpu_check_needs_no_compiled_package_but_torch():
+    absent = (
+        "pydantic numpy yaml safetensors tokenizers fsspec ray datasets transformers tensorboard scipy psutil"
+    )
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
+        "import pytest, duo_scale.bench.__main__\n"
+        "sys.exit(pytest.main('-q --confcutdir tests/bare tests/bare -k same_loss'.split()))"
+    )
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    outcome = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert outcome.returncode == 0 and " passed" in outcome.stdout, outcome.stdout + outcome.stderr
+
+
+def test_the_pace_separates_waiting_from_working(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(pace.time, "monotonic", lambda: clock[0])
+
+    def slow_rows():
+        for step in range(4):
+            clock[0] += 0.5
+            yield step
+
+    measured = pace.Pace(tokens_per_step=100, flops_per_step=6e9, peak_rate=1e10)
+    for _ in measured.timed(slow_rows()):
+        clock[0] += 1.5
+    expected = {"tokens_per_second": 50, "flop_utilisation": 0.3, "data_wait_seconds": 0.5}
+    assert measured.figures(4, measured.waited) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("steps", "recorded"), [(2, 2), (100, 9)])
+def test_a_run_logs_its_speed_and_a_trace_changes_nothing(bench, reproduced, steps, recorded):
+    outcome = bench.train(*settings(cadence__trace_steps=steps))
+    run = bench.registry.get("tiny")
+    assert outcome["weights_sha256"] == reproduced.registry.get("tiny").finished.weights_sha256
+    assert all(row["flop_utilisation"] > 0 and row["data_wait_seconds"] > 0 for row in run.history)
+    events = json.loads(gzip.decompress(run.store.read("traces/000000004.json.gz")))["traceEvents"]
+    assert sum(event["name"] == "aten::_fused_adamw_" for event in events) == recorded
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA A100-SXM4-40GB", 312),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA H100 PCIe", None),
+        ("NVIDIA L40", None),
+    ],
+)
+def test_a_card_is_known_by_its_name(name, tflops):
+    gpu = gpu_called(name)
+    assert (gpu and gpu.bfloat16_tflops) == tflops
