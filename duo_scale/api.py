@@ -38,7 +38,7 @@ class _Rows:
 
 
 class Model:
-    """A checkpoint's averaged weights and its tokenizer. Get one from `load`."""
+    """A checkpoint's averaged weights and its tokenizer. Get one from `load`: the constructor is private."""
 
     def __init__(self, entry: Entry, device: str) -> None:
         self.ref = entry.ref

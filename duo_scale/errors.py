@@ -17,6 +17,10 @@ class SourceMissingError(UserError):
     """A source of text does not exist."""
 
 
+class UnknownFormatError(UserError):
+    """A record is of a kind or a version that this release does not read."""
+
+
 class NoGpuError(UserError):
     """The work needs a GPU, and this machine has none."""
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, assert_never
 
+import torch
+
 from duo_scale.config import objectives as kinds
 from duo_scale.config import recipe
 from duo_scale.config.method import Distillation, Network
@@ -52,6 +54,11 @@ class Method:
     def network(self, shape: Network) -> Backbone:
         return self.architecture(shape, self.vocabulary)
 
+    def shapes(self, shape: Network) -> dict[str, torch.Size]:
+        """Of the network's parameters, in their order."""
+        with torch.device("meta"):
+            return {name: parameter.shape for name, parameter in self.network(shape).named_parameters()}
+
     def objective(self) -> Objective:
         return self.training() if self.training else self.bound("paper")
 
@@ -60,9 +67,12 @@ class Method:
         return settings.model_copy(update={"draws": 1}) if self.is_exact else settings
 
 
+def vocabulary_of(settings: kinds.AnyMethod, ids: TokenIds) -> int:
+    return max(ids.size, ids.mask + 1) if settings.process == "absorbing" else ids.size
+
+
 def method_of(settings: kinds.AnyMethod, ids: TokenIds) -> Method:
-    mask = ids.mask
-    size = max(ids.size, mask + 1) if settings.process == "absorbing" else ids.size
+    mask, size = ids.mask, vocabulary_of(settings, ids)
     match settings:
         case kinds.Duo():
             training = partial(DuoObjective, settings, size)

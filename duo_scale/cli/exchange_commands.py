@@ -78,6 +78,11 @@ def export(
         own = export_model(registry, entry, store)
     o.emit(
         as_json,
-        {"ref": entry.ref, "out": store.url, "weights_sha256": own.weights_sha256, "method": own.method.kind},
+        {
+            "ref": entry.ref,
+            "out": store.url,
+            "weights_sha256": own.weights_sha256,
+            "method": own.objective.kind,
+        },
         f"Exported {entry.ref} to {store.url}",
     )

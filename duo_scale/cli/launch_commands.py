@@ -54,7 +54,8 @@ def status(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False) ->
             for name in runs or ()
             if registry.find(name) or not any(a.is_named(name) for a, _ in current)
         ]
-        summaries = [summarize_run(run) for run in registry.runs(named)] if named or not runs else []
+        shown = [registry.get(name) for name in named] if runs else registry.readable_runs()
+        summaries = [summarize_run(run) for run in shown]
         launches = [_describe(*each) for each in current]
     rows = [
         (

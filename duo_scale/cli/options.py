@@ -40,6 +40,10 @@ Workers = Annotated[int | None, Option(min=1, help="How many workers.", show_def
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 ]
+ResourceOverrides = Annotated[
+    list[str] | None, Option("--set", metavar="resources.KEY=VALUE", help="Repeatable.")
+]
+Seed = Annotated[int, Option(min=0, help="Decides the noise.")]
 Eos = Annotated[bool, Option(help="Put an EOS after each document of text. Zero-shot evaluation does not.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Name = Annotated[str | None, Option(metavar="RUN", help="The run's name.", show_default="the recipe's")]
@@ -126,9 +130,11 @@ def resolve_resources(overrides: list[str] | None, workers: int | None) -> "Reso
         resources: Resources
 
     # Compiling pays off over a long run, and seldom within one command on a CPU.
-    defaults = {"resources": {"workers": workers, "compile": "none"}}
-    ours = [each for each in overrides or [] if not is_for_site(each)]
-    return validate(Changeable, apply_overrides(defaults, ours), "--set").resources
+    changes = [each for each in overrides or [] if not is_for_site(each)]
+    changes += [f"resources.workers={workers}"] if workers else []
+    return validate(
+        Changeable, apply_overrides({"resources": {"compile": "none"}}, changes), "--set"
+    ).resources
 
 
 def emit(as_json: bool, value: Any, text: str) -> None:

@@ -52,7 +52,9 @@ def prepare(
     member: Annotated[str | None, _reading("A glob for the files to read inside a zip.")] = None,
     strip: Annotated[bool | None, _reading("Remove white space around each document.", "--strip")] = None,
     detokenizer: Annotated[str | None, _reading("wikitext, ptb, lm1b, lambada or scientific-papers.")] = None,
-    expected_rows: Annotated[int | None, _reading("Refuse a source with another number of records.")] = None,
+    expected_records: Annotated[
+        int | None, _reading("Refuse a source with another number of records.")
+    ] = None,
     subset: Annotated[str | None, _reading("A hub data set's configuration.")] = None,
     split: Annotated[str | None, _reading("A hub data set's split.")] = None,
     revision: Annotated[str | None, _reading("A hub data set's commit.")] = None,
@@ -73,7 +75,7 @@ def prepare(
         "member": member,
         "strip": strip,
         "detokenizer": detokenizer,
-        "expected_rows": expected_rows,
+        "expected_records": expected_records,
         "subset": subset,
         "split": split,
         "revision": revision,

@@ -18,7 +18,9 @@ def list_runs(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False)
 
     with display():
         registry = o.open_registry(root)
-        summaries = [summarize_run(run) for run in registry.runs(runs)]
+        summaries = [
+            summarize_run(run) for run in (registry.runs(runs) if runs else registry.readable_runs())
+        ]
     empty = f"There are no runs in {registry.root.url}."
     rows = [
         (
@@ -29,7 +31,11 @@ def list_runs(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False)
         )
         for each in summaries
     ]
-    o.emit(as_json, summaries, o.table(("run", "parent", "best", "checkpoints"), rows) if rows else empty)
+    o.emit(
+        as_json,
+        {"runs": summaries},
+        o.table(("run", "parent", "best", "checkpoints"), rows) if rows else empty,
+    )
 
 
 @registry_app.command()

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +10,7 @@ from typer import Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.launching import Detach, DryRun, Launching, On, Site
+from duo_scale.errors import UserError
 
 if TYPE_CHECKING:
     from duo_scale.report.ranking import Ranking
@@ -22,7 +22,7 @@ def sweep(
     scale: o.Scale = None,
     name: Annotated[str | None, Option(help="The sweep's name.", show_default="the recipe's")] = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Also save the winning recipe here.", show_default=False)
+        str | None, Option(metavar="FILE", help="Also save the winning recipe here.", show_default=False)
     ] = None,
     root: o.Root = None,
     workers: Annotated[int | None, Option(min=1, help="Workers for each trial.", show_default="1")] = None,
@@ -34,6 +34,10 @@ def sweep(
     as_json: o.Json = False,
 ) -> None:
     """Train a trial for each setting and seed, and rank them. Run again, it does only what is left."""
+    if out is not None and (detach or dry_run or not os.path.basename(out) or os.path.isdir(out)):
+        raise UserError(
+            "--out names a file for the winning recipe, and needs the command to wait for the sweep"
+        )
     resolved = o.resolve_recipe(recipe, overrides, workers, name, data, scale)
     from duo_scale.pipeline.requests import Sweep
     from duo_scale.registry.sweeps import WINNER, SweepFolder
@@ -48,9 +52,9 @@ def sweep(
     if ranking.winner:
         winner = folder.store.url_of(WINNER)
         if out:
-            elsewhere = open_store(str(out.parent))
-            elsewhere.write(out.name, folder.store.read(WINNER))
-            winner = elsewhere.url_of(out.name)
+            elsewhere = open_store(os.path.dirname(out) or ".")
+            elsewhere.write(os.path.basename(out), folder.store.read(WINNER))
+            winner = elsewhere.url_of(os.path.basename(out))
     page = registry.root.url_of(PAGE)
     places = [f"Winning recipe  {winner}"] * bool(winner) + [f"Report          {page}"]
     text = "\n".join([_ranking_text(ranking), "", *places, "Curves          duo-scale tensorboard"])

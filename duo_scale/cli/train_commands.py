@@ -47,7 +47,8 @@ def reproduce(
     from duo_scale.pipeline.requests import Reproduce
     from duo_scale.registry.catalog import BOARDS
     from duo_scale.report.page import PAGE
-    from duo_scale.tasks.specs import EvaluateTask, TrainTask
+    from duo_scale.tasks.reading_specs import EvaluateTask
+    from duo_scale.tasks.specs import TrainTask
 
     def request(registry: "Registry") -> Reproduce:
         if model is None:

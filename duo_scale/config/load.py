@@ -16,6 +16,8 @@ from duo_scale.config.recipe import Recipe
 from duo_scale.errors import UserError
 
 PACKAGED = Path(__file__).parent / "recipes"
+# What a variation may change: its runs must be scored on the same rows.
+_VARIABLE = ("seed", "objective", "model", "train", "distill")
 
 Tree = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -32,10 +34,24 @@ def baseline_of(recipe: Recipe, kind: Baseline) -> Recipe:
     return validate(Recipe, _as_baseline(recipe.model_dump(), kind), f"the baseline {kind}")
 
 
+def variations_of(recipe: Recipe) -> list[Recipe]:
+    tree, varied = recipe.model_dump(exclude={"baselines", "variations"}), []
+    for key, changes in recipe.variations.items():
+        if others := changes.keys() - _VARIABLE:
+            raise UserError(
+                f"variations.{key} changes {min(others)}; it may change only {', '.join(_VARIABLE)}"
+            )
+        varied.append(
+            validate(Recipe, _merge(tree, {**changes, "name": f"{recipe.name}-{key}"}), f"variations.{key}")
+        )
+    return varied
+
+
 def _as_baseline(tree: Tree, kind: Baseline) -> Tree:
     # The baselines of owt-mdlm are those of owt.
     family = str(tree["name"]).removesuffix(f"-{tree.get('objective', {}).get('kind')}")
     own: Tree = {"name": f"{family}-{kind}", "start_from": None, "sweep": None, "baselines": []}
+    tree = {**tree, "variations": {}}
     return _merge(tree, own | read_mapping(PACKAGED / "baselines" / f"{kind}.yaml", "a recipe", "objective"))
 
 

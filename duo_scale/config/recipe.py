@@ -23,7 +23,7 @@ RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,119}")
 
 DEFAULT_JUDGE = "openai-community/gpt2-large"
 # As a recipe's judge: its own autoregressive baseline, which needs no download.
-OWN_JUDGE = "ar"
+OWN_JUDGE = "builtin:ar"
 
 Protocol = Literal["paper", "strict"]
 Scale = Literal["tiny", "small"]
@@ -105,7 +105,7 @@ class Evaluation(Settings):
     draws: PositiveInt = 1
     sample_steps: tuple[PositiveInt, ...] = (8, 16, 32, 64, 128, 256, 512, 1024)
     samples: PositiveInt = 800
-    # Scores the samples: a Hugging Face name or folder, an autoregressive run, or "ar".
+    # Scores the samples: a Hugging Face name or folder, an autoregressive run, or OWN_JUDGE.
     judge: Annotated[Url, Field(min_length=1)] | None = DEFAULT_JUDGE
     # Other text to score, by name. It is packed with no EOS between documents, as the paper's Table 2 is.
     zero_shot: dict[str, Sources | None] = Field(default_factory=dict)
@@ -175,6 +175,8 @@ class Recipe(Settings):
     sweep: Sweep | None = None
     # Other methods that `reproduce` trains and evaluates in the same way.
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(_baseline_list)] = ()
+    # Further runs, each named after its key, with these changes to this recipe. They share its judge.
+    variations: dict[Annotated[str, AfterValidator(_run_name)], dict[str, Any]] = Field(default_factory=dict)
 
     def name_with(self, suffix: str, longest_stem: int) -> str:
         """A baseline's kind stays last, so that owt-mdlm and the baselines of owt come to the same name."""

@@ -1,6 +1,9 @@
 """Where text comes from, and how to read it."""
 
 import codecs
+import os
+import re
+from pathlib import PurePosixPath
 from typing import Any, Literal, Self
 
 from pydantic import Field, StrictInt, field_validator, model_validator
@@ -31,7 +34,7 @@ class Source(Settings):
     member: str | None = None
     strip: bool = False
     detokenizer: Detokenizer | None = None
-    expected_rows: int | None = Field(default=None, ge=0)
+    expected_records: int | None = Field(default=None, ge=0)
     # Read only this many records.
     limit: int | None = Field(default=None, ge=1)
     subset: str | None = None
@@ -91,3 +94,11 @@ class Source(Settings):
             if getattr(self, name) != Source.model_fields[name].default:
                 raise ValueError(f"`--{name}` (recipe key `{name}`) does not apply to {kind}; leave it out")
         return self
+
+
+def portable(name: str) -> str:
+    """A public name as it is, and of any other only the last part: the rest describes someone's machine."""
+    is_on_hub = re.fullmatch(rf"({HUB})?\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name) and not os.path.exists(name)
+    if is_on_hub or name.startswith(BUILTIN):
+        return name
+    return PurePosixPath(name.partition("?")[0] if "://" in name else os.path.abspath(name)).name or "/"

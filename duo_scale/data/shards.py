@@ -12,7 +12,7 @@ import numpy as np
 from duo_scale.data.cache import RowCache
 from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
 from duo_scale.errors import DamagedError, UserError
-from duo_scale.storage.records import Blob, Part, Record
+from duo_scale.storage.records import Blob, Part, Record, digest
 from duo_scale.storage.store import Store, locate
 
 MANIFEST = "manifest.json"
@@ -72,7 +72,7 @@ class Dataset:
         self.rows, self.length = stop - self.first_row, manifest.length
         self._codec = RowCodec(manifest.key, manifest.length, manifest.tokenizer.size)
         self._cache = RowCache.of_this_machine() if store.local_path is None else None
-        self.fingerprint = manifest.fingerprint + (f"[{self.first_row}:{stop}]" if rows else "")
+        self.fingerprint = digest([manifest.fingerprint, rows]) if rows else manifest.fingerprint
 
     @classmethod
     def open(cls, root: Store, ref: DataRef) -> Self:

@@ -83,6 +83,25 @@ def plan_splits(data: Data, root: Store) -> tuple[PlannedData, PlannedData]:
     return train, PlannedData.in_root(validation)
 
 
+def plan_scored(
+    sources: Sequence[Source],
+    store: Store,
+    tokenizer: tokenizers.TokenizerInfo,
+    length: int,
+    eos_between_documents: bool,
+) -> PlannedData:
+    """Text to score, packed with a tokenizer that lies in `store`."""
+    return PlannedData.in_root(
+        Preparation(
+            Text(sources),
+            length,
+            tokenizer.file.sha256,
+            lambda _: tokenizers.Tokenizer.load(store, tokenizer),
+            eos_between_documents,
+        )
+    )
+
+
 def _require_as_described(prepared: Dataset, data: Data) -> None:
     found = prepared.manifest.tokenizer
     if data.tokenizer != found.name and (

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +19,10 @@ from duo_scale.objectives.autoregressive import predicted_tokens
 from duo_scale.objectives.base import Batch, Objective
 from duo_scale.registry.outside import RECORD, OutsideModel
 from duo_scale.registry.records import OutsideRecord
+from duo_scale.registry.weights import in_files
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
 
-_FILE_BYTES = 2**28
 _USUAL_CONTEXT = 1024
 
 
@@ -33,9 +32,14 @@ def copy_model(name: str, store: Store) -> None:
         raise UserError(
             f"the tokenizer of {name} has {tokenizer.size} tokens, which is more than the model has"
         )
+    # Copies, as safetensors refuses tied weights.
+    files = (
+        {name: each.clone().contiguous() for name, each in file.items()}
+        for file in in_files(model.state_dict())
+    )
     weights = [
         Blob.write(store, f"weights-{number}.safetensors", safetensors.torch.save(tensors))
-        for number, tensors in enumerate(_files(model.state_dict()))
+        for number, tensors in enumerate(files)
     ]
     record = OutsideRecord(
         name=name,
@@ -43,7 +47,7 @@ def copy_model(name: str, store: Store) -> None:
         context=getattr(model.config.get_text_config(), "max_position_embeddings", None) or _USUAL_CONTEXT,
         tokenizer=tokenizer.save(store, "tokenizer.json"),
         weights=weights,
-        weights_sha256=hashlib.sha256("".join(file.sha256 for file in weights).encode()).hexdigest(),
+        files_sha256=hashlib.sha256("".join(file.sha256 for file in weights).encode()).hexdigest(),
         parameters=model.num_parameters(),
     )
     store.create(RECORD, record.encode())
@@ -71,17 +75,6 @@ def _download(name: str) -> Any:
     return model
 
 
-def _files(weights: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    tensors: dict[str, Tensor] = {}
-    for name, tensor in weights.items():
-        if tensors and sum(each.nbytes for each in tensors.values()) + tensor.nbytes > _FILE_BYTES:
-            yield tensors
-            tensors = {}
-        # A copy, as safetensors refuses tied weights.
-        tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-    yield tensors
-
-
 def load_judge(outside: OutsideModel, device: torch.device) -> Judge:
     """In float32, on any device."""
     import transformers
@@ -98,7 +91,7 @@ def load_judge(outside: OutsideModel, device: torch.device) -> Judge:
     def losses(tokens: Tensor) -> Tensor:
         return next_token_losses(model(tokens[None], use_cache=False).logits[0], tokens)
 
-    return Judge(record.name, record.weights_sha256, outside.tokenizer(), record.context, losses)
+    return Judge(record.name, record.files_sha256, outside.tokenizer(), record.context, losses)
 
 
 def require_readable(outside: OutsideModel, data: Dataset) -> None:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from duo_scale.exchange.fetch import portable
+from duo_scale.config.source import portable
 from duo_scale.exchange.layout import Own
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.records import BoundResult, DataPin
@@ -16,7 +16,7 @@ _LARGEST_EXPONENT = 700
 
 def model_card(lineage: Sequence[Entry], own: Own, parameters: int) -> str:
     """Of the first entry."""
-    entry, shape, method = lineage[0], own.network, own.method
+    entry, shape, method = lineage[0], own.model, own.objective
     facts = {
         "Method": method.title,
         "Parameters": f"{parameters:,}",

@@ -1,8 +1,6 @@
 """Entering an imported model in the registry, as a run that finished at step 0."""
 
-import hashlib
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import safetensors.torch
@@ -24,13 +22,11 @@ from duo_scale.registry.records import (
 )
 from duo_scale.registry.run import Run, checkpoint_folder
 from duo_scale.registry.upkeep import damage_in_checkpoint
-from duo_scale.registry.weights import finish, piece_key
+from duo_scale.registry.weights import finish, in_files, piece_key
 from duo_scale.storage.records import Blob, now
 from duo_scale.version import code_version
 
 log = logging.getLogger(__name__)
-
-_FILE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ def enrol(registry: Registry, model: Model) -> Entry:
         log.info("Run %s already holds this model.", run.name)
         return Entry(run, run.checkpoints[-1])
     # As in training, this gives each attempt a folder of its own, and stops an older one.
-    launch = Launched(id="import", code_version=code_version(), workers=1, device="cpu", precision="float32")
+    launch = Launched(launch=None, code_version=code_version(), workers=1, device="cpu", precision="float32")
     run.journal.append(launch)
     assert run.journal.claim is not None
     folder = checkpoint_folder(0, run.journal.claim)
@@ -69,14 +65,12 @@ def enrol(registry: Registry, model: Model) -> Entry:
 def _create(registry: Registry, model: Model) -> Run:
     registry.root.check(writable=True)
     name, tokenizer = model.recipe.name, model.tokenizer
-    # Named by its content, so a racing creator with another tokenizer cannot overwrite it.
-    file = f"tokenizer-{hashlib.sha256(tokenizer.definition.encode()).hexdigest()[:12]}.json"
     record = RunRecord(
         name=name,
         created=now(),
         code_version=code_version(),
         recipe=model.recipe,
-        tokenizer=tokenizer.save(registry.store_of(name), file),
+        tokenizer=registry.save_tokenizer(name, tokenizer),
         train_data=None,
         validation_data=None,
         first_step=0,
@@ -110,7 +104,7 @@ def _write(run: Run, folder: str, model: Model) -> Blob:
     files: list[Blob] = []
     tensors: dict[str, StoredTensor] = {}
     for which, weights in model.weights.items():
-        for number, batch in enumerate(_batches(weights)):
+        for number, batch in enumerate(in_files(weights)):
             pieces = {}
             for name, tensor in batch.items():
                 piece = Piece(file=len(files), offsets=(0,) * tensor.dim(), sizes=tuple(tensor.shape))
@@ -121,13 +115,3 @@ def _write(run: Run, folder: str, model: Model) -> Blob:
     return Blob.write(
         run.store, f"{folder}/index.json", CheckpointIndex(files=files, tensors=tensors).encode()
     )
-
-
-def _batches(weights: Weights) -> Iterator[Weights]:
-    batch: Weights = {}
-    for name, tensor in weights.items():
-        if batch and sum(each.nbytes for each in [*batch.values(), tensor]) > _FILE_BYTES:
-            yield batch
-            batch = {}
-        batch[name] = tensor
-    yield batch

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import safetensors.torch
 
+from duo_scale.config.source import portable
 from duo_scale.errors import DuoScaleError, StoreError, UserError
 from duo_scale.exchange.card import model_card
-from duo_scale.exchange.fetch import portable
 from duo_scale.exchange.hub import CONFIG, OWN_KEY, WEIGHTS, config_of
 from duo_scale.exchange.layout import PREFIX, ROTARY, Own, OwnTokenizer, rotary_frequencies
 from duo_scale.exchange.vocabulary import tokenizer_files
@@ -31,8 +31,8 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
     record, weights = entry.run.record, read_weights(entry)
     recipe, tokenizer = record.recipe, record.tokenizer
     own = Own(
-        method=recipe.objective,
-        network=recipe.model,
+        objective=recipe.objective,
+        model=recipe.model,
         vocabulary=method_of(recipe.objective, tokenizer).vocabulary,
         tokenizer=OwnTokenizer(name=portable(tokenizer.name), bos=tokenizer.bos, eos=tokenizer.eos),
         weights_sha256=weights_sha256(weights),

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from duo_scale.errors import UserError
 from duo_scale.exchange.hub import CONFIG, INDEX, OWN_KEY, WEIGHT_FILES, read_json, shard_names
@@ -21,13 +21,6 @@ _ADVICE = "give a folder, a .safetensors or .ckpt file, an s3:// URL, or a hub n
 
 # Puts the file of that name in the folder, and says whether there was one.
 Getter = Callable[[str], bool]
-
-
-def portable(name: str) -> str:
-    """A hub name as it is, and of a path or URL only the last part: the rest describes someone's machine."""
-    if _HUB_NAME.fullmatch(name.removeprefix("hub:")) and not os.path.exists(name):
-        return name
-    return PurePosixPath(name.partition("?")[0] if "://" in name else os.path.abspath(name)).name or "/"
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ _KINDS = ("duo", "mdlm", "udlm")
 
 
 def config_of(own: Own, length: int) -> dict[str, Any]:
-    method, shape = own.method, own.network
+    method, shape = own.objective, own.model
     config = {
         "model_type": _MODEL_TYPES.get(method.kind, method.kind),
         "vocab_size": own.vocabulary,
@@ -119,7 +119,9 @@ def _with_config(found: Found, folder: Path) -> Found:
     config = read_json(path) if path.exists() else {}
     own = _own(config[OWN_KEY], path) if OWN_KEY in config else None
     stated = {key: config.get(key) for key in Claims.model_fields}
-    claims = validate(Claims, {**stated, "method": own.method if own else _method(config, path)}, str(path))
+    claims = validate(
+        Claims, {**stated, "method": own.objective if own else _method(config, path)}, str(path)
+    )
     return dataclasses.replace(found, layout="hub", claims=claims, own=own, folder=folder)
 
 

@@ -4,19 +4,16 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from duo_scale.config.load import validate
-from duo_scale.config.method import Network
 from duo_scale.config.objectives import METHODS, AnyMethod, Autoregressive, Mdlm
 from duo_scale.config.recipe import Recipe
-from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.config.source import portable
 from duo_scale.errors import UserError
 from duo_scale.exchange.enrolment import Model, enrol, require_free_or_imported
-from duo_scale.exchange.fetch import fetched, portable
+from duo_scale.exchange.fetch import fetched
 from duo_scale.exchange.hub import read_model
 from duo_scale.exchange.layout import Found, Weights
-from duo_scale.exchange.tensors import Shapes, Tensors
+from duo_scale.exchange.tensors import Tensors
 from duo_scale.exchange.vocabulary import choose_tokenizer
 from duo_scale.methods import method_of
 from duo_scale.registry.catalog import Entry, Registry
@@ -64,18 +61,17 @@ def _read(path: Path, source: str, name: str, choices: Choices) -> Model:
     method, length = _method(found, choices), choices.length or found.claims.model_length
     if method is None or length is None:
         raise _unstated(found, source, {"method": method, "length": length})
-    network = own.network if own else tensors.network(found.claims, choices.heads)
+    network = own.model if own else tensors.network(found.claims, choices.heads)
     if choices.heads not in (None, network.heads):
         raise UserError(f"--heads is {choices.heads}, but {source} was exported with {network.heads}")
     tokenizer = choose_tokenizer(choices.tokenizer, found, label, method, size)
-    expected = _expected(method, network, tokenizer)
+    expected = method_of(method, tokenizer).shapes(network)
     raw = tensors.named(expected, network, method.title)
     averaged = raw if found.averages is None else tensors.in_order(found.averages, expected)
-    if found.layout == "lightning":
-        if choices.averaged and found.averages is None:
-            log.warning("%s has no moving average, so its raw weights are used.", source)
-        if isinstance(method, Autoregressive):
-            raw, averaged = (_without_mask(each, min(tokenizer.mask, size - 1)) for each in (raw, averaged))
+    if found.layout == "lightning" and choices.averaged and found.averages is None:
+        log.warning("%s has no moving average, so its raw weights are used.", source)
+    if isinstance(method, Autoregressive) and own is None and tokenizer.mask < size:
+        averaged = _without_mask(averaged, tokenizer.mask)
     sha256 = weights_sha256(averaged)
     if own and own.weights_sha256 != sha256:
         log.warning("The weights in %s have changed since they were exported.", source)
@@ -106,13 +102,6 @@ def _method(found: Found, choices: Choices) -> AnyMethod | None:
     if not isinstance(method, Mdlm):
         raise UserError(f"--time-conditioning is a setting of mdlm, and this model is {method.kind}")
     return method.model_copy(update={"time_conditioning": choices.time_conditioning})
-
-
-def _expected(method: AnyMethod, network: Network, tokenizer: Tokenizer) -> Shapes:
-    """In the order of the parameters."""
-    with torch.device("meta"):
-        built = method_of(method, tokenizer).network(network)
-    return {name: parameter.shape for name, parameter in built.named_parameters()}
 
 
 def _without_mask(weights: Weights, mask: int) -> Weights:

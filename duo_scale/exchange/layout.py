@@ -32,8 +32,8 @@ class Own(Settings):
     """What an export records beyond the authors' keys, so that importing it is exact."""
 
     version: Literal[1] = 1
-    method: MethodSettings
-    network: Network
+    objective: MethodSettings
+    model: Network
     vocabulary: PositiveInt
     tokenizer: OwnTokenizer
     weights_sha256: str

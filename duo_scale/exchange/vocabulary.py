@@ -15,6 +15,7 @@ from duo_scale.data.tokenizer import Tokenizer, bpe_size, load_pretrained
 from duo_scale.errors import UserError
 from duo_scale.exchange.hub import CONFIG, read_json
 from duo_scale.exchange.layout import Found, OwnTokenizer
+from duo_scale.methods import vocabulary_of
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +53,11 @@ def choose_tokenizer(asked: str | None, found: Found, source: str, method: AnyMe
             "To read and write text, import it with --tokenizer.",
             source,
         )
-        return _numerals(size, is_absorbing)
+        # The authors' Transformer shares MDLM's vocabulary.
+        return _numerals(size, is_absorbing or method.is_causal)
     sizes = []
     for tokenizer in readings:
-        if size == (max(tokenizer.size, tokenizer.mask + 1) if is_absorbing else tokenizer.size):
+        if size == vocabulary_of(method, tokenizer):
             return tokenizer
         sizes.append(tokenizer.size)
     raise UserError(

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from duo_scale.config.load import baseline_of
+from duo_scale.config.load import baseline_of, variations_of
 from duo_scale.config.recipe import OWN_JUDGE, Recipe, Sampling, Scoring
 from duo_scale.data.shards import DataRef
 from duo_scale.data.splits import Splits
+from duo_scale.errors import UserError
 from duo_scale.registry.records import HELD_OUT
 from duo_scale.storage.records import Part
-from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
+from duo_scale.tasks.reading_specs import EvaluateTask, JudgeTask, SampleTask
+from duo_scale.tasks.specs import TrainTask
 
 Reproducing = TrainTask | EvaluateTask | SampleTask | JudgeTask
 
@@ -47,22 +49,24 @@ def _own_judge(recipe: Recipe, given: Given | None) -> Recipe | None:
 
 
 def _groups(recipe: Recipe, given: Given | None) -> list[list[Recipe]]:
-    """The main model with its own judge, and then each baseline. Each group ends before the next."""
+    """The main model with its own judge, then each baseline and variation. Each group ends in turn."""
     main, judge = given.recipe if given else recipe, _own_judge(recipe, given)
     first = [main, judge] if judge and judge is not main else [main]
     taken = [each.objective.kind for each in _to_train(first, given)]
-    return [
-        first,
-        *([baseline_of(recipe, kind)] for kind in dict.fromkeys(recipe.baselines) if kind not in taken),
-    ]
+    others = [baseline_of(recipe, kind) for kind in dict.fromkeys(recipe.baselines) if kind not in taken]
+    others += variations_of(recipe)
+    return [first, *([each] for each in others)]
 
 
 def runs(recipe: Recipe, given: Given | None = None) -> dict[str, PlannedRun]:
     """What a reproduction trains."""
     planned: dict[str, PlannedRun] = {}
     for number, group in enumerate(_groups(recipe, given)):
-        planned |= {each.name: PlannedRun(each, None, number > 0) for each in _to_train(group, given)}
-        planned |= rounds(group[0], number > 0)
+        own = {each.name: PlannedRun(each, None, number > 0) for each in _to_train(group, given)}
+        own |= rounds(group[0], number > 0)
+        if twice := own.keys() & planned.keys():
+            raise UserError(f"two runs would both be called {min(twice)}; give the variation another name")
+        planned |= own
     return planned
 
 

@@ -21,8 +21,9 @@ from duo_scale.registry.outside import is_outside
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
 from duo_scale.tasks.given import given_tokens
+from duo_scale.tasks.reading_specs import EvaluateTask
 from duo_scale.tasks.register import register
-from duo_scale.tasks.specs import EvaluateTask, Task, TrainTask, TrialTask
+from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 
 log = logging.getLogger(__name__)
 

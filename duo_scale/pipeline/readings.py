@@ -13,11 +13,13 @@ from duo_scale.errors import UserError
 from duo_scale.evaluation.outside import require_readable
 from duo_scale.pipeline.graph import PlannedRun
 from duo_scale.pipeline.supply import Supply
+from duo_scale.registry.catalog import run_of
 from duo_scale.registry.outside import OutsideModel, is_outside
 from duo_scale.registry.records import HELD_OUT
 from duo_scale.registry.run import Run
 from duo_scale.storage.records import Part
-from duo_scale.tasks.specs import EvaluateTask, JudgeTask, OutsideTask, SampleTask, Task
+from duo_scale.tasks.reading_specs import EvaluateTask, JudgeTask, OutsideTask, SampleTask
+from duo_scale.tasks.specs import Task
 
 _PAPERS_LENGTH = 1024
 
@@ -28,7 +30,7 @@ class Reading(Part):
 
     @property
     def subject(self) -> str:
-        return self.ref.partition("@")[0]
+        return run_of(self.ref)
 
     @property
     def runs(self) -> dict[str, PlannedRun]:

@@ -14,6 +14,7 @@ from duo_scale.pipeline import graph
 from duo_scale.pipeline.graph import PlannedRun
 from duo_scale.pipeline.readings import Evaluate, EvaluateOutside, Judge, Sample
 from duo_scale.pipeline.supply import Supply
+from duo_scale.registry.catalog import run_of
 from duo_scale.registry.launches import Launch
 from duo_scale.registry.outside import is_outside
 from duo_scale.storage.records import Part
@@ -63,9 +64,7 @@ class Reproduce(_Training):
         return super().inputs + ([self.judge] if self.judge and is_outside(self.judge) else [])
 
     def tasks(self, supply: Supply) -> Sequence[Task]:
-        data = supply.splits(
-            self.recipe, self.given.ref.partition("@")[0] if self.given else self.recipe.name
-        )
+        data = supply.splits(self.recipe, run_of(self.given.ref) if self.given else self.recipe.name)
         zero_shot, judge = supply.zero_shot(self.recipe, data), self.judge and supply.judge_if_any(self.judge)
         return graph.reproduction(self.recipe, data, zero_shot, judge, self.given)
 
@@ -93,7 +92,7 @@ class Distill(_Training):
         return graph.rounds(self.recipe)
 
     def tasks(self, supply: Supply) -> Sequence[Task]:
-        data = supply.splits(self.recipe, self.teacher.partition("@")[0])
+        data = supply.splits(self.recipe, run_of(self.teacher))
         tasks = graph.distillation(self.recipe, data, self.teacher)
         if self.until is None:
             return tasks

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.source import Source
 from duo_scale.data.encoding import Pool
-from duo_scale.data.prepare import Preparation, Text
 from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
-from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_splits
-from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
+from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_scored, plan_splits
+from duo_scale.data.tokenizer import TokenizerInfo
 from duo_scale.errors import SourceMissingError, StoreError, UserError
 from duo_scale.evaluation.outside import copy_model
 from duo_scale.registry.catalog import Entry, Registry
@@ -108,14 +107,7 @@ class Supply:
         if prepared := find_prepared(sources):
             require_same_tokenizer(prepared, tokenizer, "the model")
             return DataRef(url=prepared.store.url)
-        preparation = Preparation(
-            Text(sources),
-            length,
-            tokenizer.file.sha256,
-            lambda _: Tokenizer.load(tokenizer_store, tokenizer),
-            eos_between_documents,
-        )
-        planned = PlannedData.in_root(preparation)
+        planned = plan_scored(sources, tokenizer_store, tokenizer, length, eos_between_documents)
         self._make(planned)
         return planned.ref
 

@@ -55,6 +55,8 @@ def name_winner(recipe: Recipe, registry: Registry) -> None:
     # As the user had it, not as the sweep watched it.
     own = {"name": f"{recipe.name[:93]}-winner", "seed": recipe.seed, "cadence": recipe.cadence}
     tree = winner.model_copy(update=own).model_dump(mode="json", exclude_defaults=True)
+    # Every method's kind is its own default, and would be left out.
+    tree["objective"] = {"kind": winner.objective.kind, **tree.get("objective", {})}
     text = yaml.safe_dump({"version": recipe.version, **tree}, sort_keys=False, default_flow_style=None)
     comment = " ".join(f"The winner of sweep {recipe.name}. {ranking.verdict}".split())
     folder.store.write(WINNER, f"# {comment}\n{text}".encode())

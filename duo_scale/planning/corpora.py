@@ -85,7 +85,7 @@ def text_size(source: Source, vocabulary: int) -> TextSize | None:
 def _published(source: Source) -> tuple[float, float] | None:
     """Bytes of text, and documents."""
     for piece, (tokens, records) in _PUBLISHED.items():
-        if source.url.endswith(piece) and (count := source.expected_rows or records or source.limit):
+        if source.url.endswith(piece) and (count := source.expected_records or records or source.limit):
             return count * tokens * _GPT2_BYTES_A_TOKEN, count
     return None
 
@@ -98,9 +98,9 @@ def _on_disk(source: Source) -> tuple[float, float]:
         size = sum((file.size or 0) * _EXPANSION.get(os.path.splitext(file.name)[1], 1) for file in files)
     # Reading a data set's folder would have `datasets` unpack all of it.
     if source.url.startswith(HUB):
-        return size, source.expected_rows or max(1, size / _USUAL_DOCUMENT_BYTES)
+        return size, source.expected_records or max(1, size / _USUAL_DOCUMENT_BYTES)
     count = read = 0
-    whole = source.model_copy(update={"limit": None, "expected_rows": None})
+    whole = source.model_copy(update={"limit": None, "expected_records": None})
     for document in itertools.islice(Corpus([whole]), _SAMPLE_DOCUMENTS):
         count, read = count + 1, read + len(document.text.encode(errors="replace"))
         if read > _SAMPLE_BYTES or count == _SAMPLE_DOCUMENTS:

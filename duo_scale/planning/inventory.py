@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.source import Source
-from duo_scale.data.prepare import Preparation, Text
 from duo_scale.data.shards import DataRef, Dataset
-from duo_scale.data.splits import PlannedData, find_prepared, plan_splits
-from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.data.splits import PlannedData, find_prepared, plan_scored, plan_splits
 from duo_scale.errors import SourceMissingError, UserError
 from duo_scale.planning.corpora import is_local, named_vocabulary, text_size
 from duo_scale.registry.records import BoundResult
@@ -102,15 +100,7 @@ class Inventory:
                     return DataRef(url=prepared.store.url)
                 if train is None:
                     return None
-                tokenizer = train.manifest.tokenizer
-                preparation = Preparation(
-                    Text(sources),
-                    train.length,
-                    tokenizer.file.sha256,
-                    lambda _: Tokenizer.load(train.store, tokenizer),
-                    eos_between_documents=False,
-                )
-                return PlannedData.in_root(preparation).ref
+                return plan_scored(sources, train.store, train.manifest.tokenizer, train.length, False).ref
         # Text on the web cannot be listed, nor text that has gone. A result names the shards made from it.
         urls = [source.url for source in sources]
         for result in self._run.results(BoundResult) if self._run else []:

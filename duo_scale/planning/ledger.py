@@ -9,11 +9,12 @@ from duo_scale.planning.compute import Flops
 from duo_scale.planning.inventory import Stock
 from duo_scale.planning.pace import Measured
 from duo_scale.planning.workload import Workload
-from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.records import BoundResult, SampleResult
 from duo_scale.registry.run import Run
 from duo_scale.runtime.gpus import Gpu
-from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
+from duo_scale.tasks.reading_specs import EvaluateTask, JudgeTask, SampleTask
+from duo_scale.tasks.specs import TrainTask
 
 State = Literal["done", "started", "to do"]
 
@@ -41,7 +42,8 @@ class Ledger:
     work: Workload
     gpu: Gpu
     utilisation: float
-    runs: dict[str, Run]
+    registry: Registry
+    runs: dict[str, Run]  # those that exist and are this recipe's
     paces: dict[str, Measured]  # of "train" and "distill"
 
     def of(self, recipe: Recipe) -> "Ledger":
@@ -55,11 +57,7 @@ class Ledger:
         return flops.seconds_at_peak(self.gpu, self.work.precision) / utilisation / 3600
 
     def _entry(self, ref: str) -> Entry | None:
-        name, _, step = ref.partition("@")
-        run = self.runs.get(name)
-        if run is None:
-            return None
-        return next((Entry(run, each) for each in run.checkpoints if each.step == int(step)), None)
+        return self.registry.find_entry(ref) if run_of(ref) in self.runs else None
 
     def _tokens(self, stock: Stock) -> int | None:
         return None if stock.rows is None else stock.rows * self.work.length
@@ -110,9 +108,9 @@ class Ledger:
         name, tokens = f"{task.ref} ({settings.steps} steps)", settings.count * self.work.length
         return self._whole("sample", name, done, tokens, compute.sampling(self.work, settings))
 
-    def judge(self, task: JudgeTask, registry: Registry, parameters: int) -> PlannedTask:
+    def judge(self, task: JudgeTask, parameters: int) -> PlannedTask:
         settings = task.samples.settings
-        done = self._entry(task.samples.ref) is not None and task.is_done(registry)
+        done = self._entry(task.samples.ref) is not None and task.is_done(self.registry)
         name, tokens = f"{task.samples.ref} ({settings.steps} steps)", settings.count * self.work.length
         return self._whole("judge", name, done, tokens, compute.judging(self.work, settings, parameters))
 

@@ -20,12 +20,13 @@ from duo_scale.planning.ledger import Ledger, PlannedTask
 from duo_scale.planning.pace import Measured, measured_pace
 from duo_scale.planning.space import Storage, storage
 from duo_scale.planning.workload import Workload
-from duo_scale.registry.catalog import Registry
+from duo_scale.registry.catalog import Registry, run_of
 from duo_scale.registry.identity import require_same_settings
 from duo_scale.registry.run import Run
 from duo_scale.report.page import PAGE
 from duo_scale.runtime.gpus import Gpu
-from duo_scale.tasks.specs import EvaluateTask, JudgeTask, SampleTask, TrainTask
+from duo_scale.tasks.reading_specs import EvaluateTask, JudgeTask, SampleTask
+from duo_scale.tasks.specs import TrainTask
 
 # With GPT-2's tokenizer: see docs/performance.md.
 _PREPARED_TOKENS_A_CORE_SECOND = 260_000
@@ -104,14 +105,14 @@ def make_plan(
         for name in (recipe.name, *graph.rounds(recipe))
         if utilisation is None and (run := runs.get(name)) and (pace := measured_pace(run, work, card))
     }
-    ledger = Ledger(work, card, utilisation or cluster.DEFAULT_UTILISATION, runs, paces)
+    ledger = Ledger(work, card, utilisation or cluster.DEFAULT_UTILISATION, registry, runs, paces)
 
     # The shards may not exist yet, so a data set's place in the inventory stands for its URL.
     train, validation, *others = (DataRef(url=str(place)) for place in range(len(inventory.stocks)))
     zero_shot = {stock.name: ref for stock, ref in zip(inventory.zero_shot, others, strict=True)}
     judge = planned_judge(work, registry)
     specs = graph.reproduction(recipe, Splits(train=train, validation=validation), zero_shot, judge.key)
-    tasks = [*map(ledger.prepare, inventory.stocks), *_planned(specs, ledger, inventory, registry, judge)]
+    tasks = [*map(ledger.prepare, inventory.stocks), *_planned(specs, ledger, inventory, judge)]
     reported = all(task.state == "done" for task in tasks) and root.exists(PAGE)
     tasks.append(PlannedTask("report", PAGE, "done" if reported else "to do"))
     return Plan(
@@ -154,7 +155,6 @@ def _planned(
     specs: list[graph.Reproducing],
     ledger: Ledger,
     inventory: Inventory,
-    registry: Registry,
     judge: PlannedJudge,
 ) -> Iterator[PlannedTask]:
     ledgers = {spec.run: ledger.of(spec.recipe) for spec in specs if isinstance(spec, TrainTask)}
@@ -163,13 +163,11 @@ def _planned(
             case TrainTask():
                 task = ledgers[spec.run].train(spec, inventory.validation)
             case EvaluateTask():
-                task = ledgers[spec.ref.partition("@")[0]].evaluate(
-                    spec, inventory.stocks[int(spec.data.url)]
-                )
+                task = ledgers[run_of(spec.ref)].evaluate(spec, inventory.stocks[int(spec.data.url)])
             case SampleTask():
-                task = ledgers[spec.ref.partition("@")[0]].sample(spec)
+                task = ledgers[run_of(spec.ref)].sample(spec)
             case JudgeTask():
-                task = ledgers[spec.samples.ref.partition("@")[0]].judge(spec, registry, judge.parameters)
+                task = ledgers[run_of(spec.samples.ref)].judge(spec, judge.parameters)
         yield replace(task, baseline=spec.baseline)
 
 

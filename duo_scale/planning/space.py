@@ -12,7 +12,8 @@ from duo_scale.planning.judges import PlannedJudge
 from duo_scale.planning.memory import STATE_TENSORS
 from duo_scale.planning.workload import Workload
 from duo_scale.storage.store import Store
-from duo_scale.tasks.specs import SampleTask, Task, TrainTask
+from duo_scale.tasks.reading_specs import SampleTask
+from duo_scale.tasks.specs import Task, TrainTask
 
 # A sampled token is kept in JSON twice: as an id on a line of its own, and as text.
 _SAMPLED_TOKEN_BYTES = 14

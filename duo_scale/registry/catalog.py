@@ -1,19 +1,28 @@
 """The runs under a root, and the references that name their checkpoints."""
 
 import difflib
+import hashlib
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from duo_scale.config.recipe import RUN_NAME
-from duo_scale.errors import UserError
+from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
+from duo_scale.errors import DamagedError, UserError
 from duo_scale.registry.records import Checkpoint, CheckpointIndex, Finished, JournalEntry, RunRecord
 from duo_scale.registry.run import Run
 from duo_scale.storage.store import Store
 
+log = logging.getLogger(__name__)
+
 BOARDS = "tensorboard"
 _RUNS = "runs"
 _RECORD = "run.json"
+
+
+def run_of(ref: str) -> str:
+    return ref.partition("@")[0]
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,21 @@ class Registry:
             return [self.get(name) for name in names]
         return [run for name in self.names() if (run := self.find(name))]
 
+    def readable_runs(self) -> list[Run]:
+        """For showing them: one that is damaged must not hide the others."""
+        runs: list[Run] = []
+        for name in self.names():
+            try:
+                runs += filter(None, [self.find(name)])
+            except DamagedError as error:
+                log.warning("%s; going on without that run.", error)
+        return runs
+
+    def save_tokenizer(self, run: str, tokenizer: Tokenizer) -> TokenizerInfo:
+        """Named by its content, so a racing creator with another tokenizer cannot overwrite it."""
+        sha256 = hashlib.sha256(tokenizer.definition.encode()).hexdigest()
+        return tokenizer.save(self.store_of(run), f"tokenizer-{sha256[:12]}.json")
+
     def create(self, record: RunRecord) -> Run:
         """The run of that name, which is an older one if the name was taken."""
         self.store_of(record.name).create(_RECORD, record.encode())
@@ -97,6 +121,12 @@ class Registry:
                 return Entry(run, checkpoint)
         steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints[-12:])
         raise UserError(f"there is no checkpoint {ref}; use {name}@best or one of the steps {steps}")
+
+    def find_entry(self, ref: str) -> Entry | None:
+        """RUN@STEP, if it has been saved."""
+        run = self.find(run_of(ref))
+        saved = [Entry(run, checkpoint) for checkpoint in run.checkpoints] if run else []
+        return next((entry for entry in saved if entry.ref == ref), None)
 
     def lineage(self, entry: Entry) -> list[Entry]:
         """The entry, its parent, that one's parent, and so on."""

@@ -31,7 +31,7 @@ def _inputs(record: RunRecord) -> dict[str, Any]:
 
 
 def _shortened(data: DataPin | None) -> str | None:
-    return data.fingerprint[:12] + data.fingerprint[64:] if data else None
+    return data.fingerprint[:12] if data else None
 
 
 def require_same_settings(existing: RunRecord, recipe: Recipe, round_number: int | None) -> None:

@@ -16,6 +16,7 @@ from duo_scale.errors import (
     RayRefusedError,
     RayUnavailableError,
     StoppedError,
+    UnknownFormatError,
     UserError,
 )
 from duo_scale.storage.records import Record, now
@@ -187,8 +188,8 @@ class Launch:
 
 
 def _find(kind: type[R], store: Store, name: str) -> R | None:
-    """No work depends on these records, so damage to one must not stand in its way."""
+    """No work depends on these records, so one that is damaged or newer must not stand in its way."""
     try:
         return kind.find(store, name)
-    except DamagedError:
+    except (DamagedError, UnknownFormatError):
         return None

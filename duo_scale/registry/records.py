@@ -1,5 +1,6 @@
 """What the registry stores."""
 
+import uuid
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -72,7 +73,9 @@ class Launched(Part):
     """A launch takes the run over. No earlier one can commit after this."""
 
     kind: Literal["launched"] = "launched"
-    id: str
+    launch: str | None  # its folder under launches/; None for an import
+    # Two launches must never write the same bytes, or each could take the other's entry for its own.
+    nonce: str = Field(default_factory=lambda: uuid.uuid4().hex)
     code_version: str
     workers: int
     device: str
@@ -192,7 +195,7 @@ class OutsideResult(Record):
     FORMAT: ClassVar[str] = "duo-scale/outside-score"
 
     model: str
-    weights_sha256: str
+    files_sha256: str
     code_version: str
     settings: Scoring
     data: DataPin
@@ -212,5 +215,5 @@ class OutsideRecord(Record):
     context: int
     tokenizer: TokenizerInfo
     weights: list[Blob]
-    weights_sha256: str
+    files_sha256: str
     parameters: int

@@ -8,6 +8,9 @@ from duo_scale.registry.records import RESULT_KINDS, DataPin
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.storage.store import Store, locate
 
+# The rest of an imported run's recipe says nothing about it.
+_IMPORTED: dict[str, Any] = {"name": True, "objective": True, "model": True, "data": {"tokenizer", "length"}}
+
 
 def summarize_run(run: Run) -> dict[str, Any]:
     record, best, history, entries = run.record, run.best, run.history, run.journal.entries
@@ -41,21 +44,20 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
         "round": record.round,
         "imported": record.imported and record.imported.model_dump(),
         "created": record.created,
-        "checkpoint_sha256": entry.checkpoint.index.sha256,
         "weights_sha256": finished.weights_sha256 if finished else None,
         "safetensors": run.store.url_of(finished.weights.name) if finished else None,
         "parameters": finished.parameters if finished else None,
         "metrics": entry.checkpoint.metrics,
         "parent": record.parent.model_dump() if record.parent else None,
         "code_version": record.code_version,
-        "launches": [launch.model_dump(exclude={"kind", "id"}) for launch in run.launches],
+        "launches": [launch.model_dump(exclude={"kind", "nonce"}) for launch in run.launches],
         "tokenizer": {
             **record.tokenizer.model_dump(exclude={"file"}),
             "url": run.store.url_of(record.tokenizer.file.name),
         },
         "train_data": data(record.train_data),
         "validation_data": data(record.validation_data),
-        "recipe": record.recipe.model_dump(mode="json"),
+        "recipe": record.recipe.model_dump(mode="json", include=_IMPORTED if record.imported else None),
     }
 
 

@@ -16,6 +16,20 @@ from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
 
+# A file is held in memory whole, to be checked.
+FILE_BYTES = 2**28
+
+
+def in_files(weights: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Whole tensors, as many at a time as suit one file."""
+    file: dict[str, Tensor] = {}
+    for name, tensor in weights.items():
+        if file and sum(each.nbytes for each in [*file.values(), tensor]) > FILE_BYTES:
+            yield file
+            file = {}
+        file[name] = tensor
+    yield file
+
 
 def piece_key(name: str, offsets: Iterable[int]) -> str:
     """A piece's name inside its file."""

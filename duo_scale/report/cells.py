@@ -42,8 +42,12 @@ def pool(measures: Sequence[Measure]) -> Measure | None:
         return measures[0] if measures else None
     mean = sum(each.nats for each in measures) / count
     spread = math.hypot(*(each.nats - mean for each in measures)) / math.sqrt(count * (count - 1))
+    # Every seed is scored with the same noise, so that error neither averages out nor shows in the spread.
+    shared = sum(each.stderr or 0 for each in measures) / count
     reasons = dict.fromkeys(reason for each in measures for reason in each.reasons)
-    return Measure(mean, spread, [run for each in measures for run in each.runs], list(reasons))
+    return Measure(
+        mean, math.hypot(spread, shared), [run for each in measures for run in each.runs], list(reasons)
+    )
 
 
 def number(value: float, like: float | None = None, sign: str = "") -> str:

@@ -11,7 +11,7 @@ from duo_scale.report.settings import Flat, recipe_settings, round_settings, spe
 
 _SECTIONS = {"model.": "network", "objective.": "method settings", "train.": "training"}
 # These pin or check a source. They do not make it other text.
-_HARMLESS = ("revision", "expected_rows")
+_HARMLESS = ("revision", "expected_records")
 
 
 @functools.cache
@@ -101,6 +101,6 @@ def _is_papers_text(text: dict[str, Any], label: str, family: Family | None, wan
     asked = family and family["recipe"]["evaluate"]["zero_shot"].get(label)
     if asked and _essence(asked) != _essence([source.model_dump(mode="json") for source in sources]):
         return False
-    records = sum(source.expected_rows or data.hold_out for source in sources)
+    records = sum(source.expected_records or data.hold_out for source in sources)
     is_whole = packing["documents"] <= records <= packing["documents"] + packing["blank_documents"]
     return is_whole and packing["eos_between_documents"] == (label == HELD_OUT)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from duo_scale.config.objectives import METHODS
+from duo_scale.config.source import portable
 from duo_scale.registry.records import HELD_OUT
 from duo_scale.report.content import Family, Member
 from duo_scale.report.settings import Flat, spell
@@ -67,8 +68,12 @@ class Comparison:
     @property
     def description(self) -> str:
         first, text = self.families[0], self.held_out
-        held_out = f"{text['rows']:,} rows held out of {', '.join(text['sources'])}" if text else "Not scored"
-        tokenizer = f"{first['tokenizer']['name']} ({first['tokenizer']['size']:,} tokens)"
+        held_out = (
+            f"{text['rows']:,} rows held out of {', '.join(map(portable, text['sources']))}"
+            if text
+            else "Not scored"
+        )
+        tokenizer = f"{portable(first['tokenizer']['name'])} ({first['tokenizer']['size']:,} tokens)"
         return f"{held_out}; tokenizer {tokenizer}; rows of {first['length']} tokens."
 
     @property

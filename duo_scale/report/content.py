@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from duo_scale.config.source import portable
 from duo_scale.evaluation.bound import perplexity
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import HELD_OUT, BoundResult, SampleResult
@@ -17,7 +18,7 @@ Member = dict[str, Any]
 
 def gather(registry: Registry, texts: Texts) -> list[Family]:
     """One family for each trained or imported model, with all that was distilled from it. Newest first."""
-    runs = {run.name: run for run in registry.runs()}
+    runs = {run.name: run for run in registry.readable_runs()}
     families: dict[str, list[Run]] = {}
     for run in runs.values():
         founder = run
@@ -61,7 +62,7 @@ def _family(founder: Run, members: list[Member], settings: dict[str, Any]) -> Fa
         "name": founder.name,
         "kind": method.kind,
         "title": method.title,
-        "exact": method.process == "autoregressive",
+        "exact": method.is_causal,
         "distiller": method.distiller,
         "imported": record.imported and record.imported.model_dump(),
         "recipe": recipe.model_dump(mode="json", exclude_none=True),
@@ -101,7 +102,7 @@ def _bound(run: Run, result: BoundResult, texts: Texts) -> dict[str, Any]:
         **score_of(result, texts),
         **result.model_dump(include={"step", "label", "unigram_nll", "data_entropy"}),
         "ref": f"{run.name}@{result.step}",
-        "data": HELD_OUT if is_held_out else ", ".join(result.data.sources),
+        "data": HELD_OUT if is_held_out else ", ".join(map(portable, result.data.sources)),
         "ppl": perplexity(result.nll),
         "unigram_ppl": result.unigram_nll and perplexity(result.unigram_nll),
     }

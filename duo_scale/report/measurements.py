@@ -58,7 +58,7 @@ def gather_outside(root: Store, texts: Texts) -> list[dict[str, Any]]:
 
 def draws_of(run: Run) -> dict[str, list[dict[str, Any]]]:
     """The largest plain draw for each number of steps: of the latest checkpoint, and as each judge saw it."""
-    is_stepless = run.record.recipe.objective.process == "autoregressive"
+    is_stepless = run.record.recipe.objective.is_causal
     drawn = {}
     for result in run.results(SampleResult):
         settings = result.settings

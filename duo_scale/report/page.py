@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 import yaml
 
+from duo_scale.config.source import portable
 from duo_scale.errors import UserError
 from duo_scale.registry.catalog import Registry
 from duo_scale.report.cells import number
@@ -50,6 +51,7 @@ def _render(families: list[Any], sweeps: list[Any], outside: list[Any], stamp: s
         trim_blocks=True,
     )
     environment.filters["yaml"] = lambda tree: yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    environment.filters["portable"] = portable
     environment.filters["number"] = number
     drawn = [(section, draw_section(section)) for section in sections]
     page = environment.get_template("template.html").render(

@@ -11,7 +11,7 @@ from duo_scale.report.quality_table import Curve, curves_by_judge, quality_table
 
 LEGEND = (
     "Lower perplexity is better. It is exact for autoregressive models and an upper bound for diffusion. "
-    "± is one standard error: of the estimate for one run, and across seeds where there are several. "
+    "± is one standard error: of the estimate for one run, with the spread added for several seeds. "
     "The gap is ours minus the paper's, and says nothing about the paper where a figure is not comparable."
 )
 

@@ -72,4 +72,4 @@ def distillation_settings(run: Run, runs: dict[str, Run]) -> Flat:
 
 def _text(run: Run) -> str | None:
     data = run.record.train_data
-    return data.fingerprint[:8] + data.fingerprint[64:] if data else None
+    return data.fingerprint[:8] if data else None

@@ -9,7 +9,7 @@ from duo_scale.report.cells import Table
 from duo_scale.report.sections import Section
 
 FIELDS = (
-    *("comparison", "table", "model", "method", "round", "origin", "column", "metric", "judge"),
+    *("comparison", "table", "model", "method", "round", "origin", "column", "steps", "metric", "judge"),
     *("ours", "stderr", "nats", "nats_stderr", "seeds", "published", "gap"),
     *("status", "reasons", "published_note", "runs"),
 )
@@ -30,7 +30,7 @@ def _lines(table: Table) -> Iterator[dict[str, Any]]:
     for row in table.rows:
         for cell in row.cells:
             line = {
-                "table": table.number,
+                "table": table.number or table.title,
                 "model": row.label,
                 "method": row.kind,
                 "round": row.round,
@@ -43,6 +43,8 @@ def _lines(table: Table) -> Iterator[dict[str, Any]]:
                 "status": "quoted" if row.origin == "quoted" else "not run",
                 "published_note": "; ".join(table.marks[mark] for mark in row.marks if cell.published),
             }
+            if table.is_on_samples and (steps := cell.column.partition(" ")[0]).isdecimal():
+                line["steps"] = int(steps)
             if measure := cell.measure:
                 line |= {
                     "nats": measure.nats,

@@ -4,7 +4,7 @@ from typing import Any
 
 import matplotlib
 
-from duo_scale.report.drawing import DASHES
+from duo_scale.report.drawing import DASHES, REFERENCE_COLOUR
 
 _COLOURS = {
     "ar": "#222222",
@@ -25,7 +25,7 @@ def style(kind: str, number: int) -> dict[str, Any]:
     """`number` counts the variants of one method."""
     marker = _MARKERS[(number + number // len(DASHES) * 2) % len(_MARKERS)]
     return {
-        "color": _COLOURS[kind],
+        "color": _COLOURS.get(kind, REFERENCE_COLOUR),
         "linestyle": DASHES[number % len(DASHES)],
         "marker": marker,
         "markersize": 3,
@@ -34,5 +34,5 @@ def style(kind: str, number: int) -> dict[str, Any]:
 
 def round_style(kind: str, number: int, round_number: int, rounds: int) -> dict[str, Any]:
     """Darker with each round, as in the paper."""
-    shade = matplotlib.colormaps[_SHADES[kind]](0.35 + 0.65 * round_number / max(rounds, 1))
+    shade = matplotlib.colormaps[_SHADES.get(kind, "Greys")](0.35 + 0.65 * round_number / max(rounds, 1))
     return {**style(kind, number), "color": shade}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from duo_scale.errors import DamagedError, UserError
+from duo_scale.errors import DamagedError, UnknownFormatError
 from duo_scale.storage.store import Store
 
 
@@ -60,9 +60,9 @@ class Record(Part):
             raise DamagedError(f"{url} is damaged: it does not match its checksum")
         found, version = document.pop("format", None), document.pop("version", None)
         if found != cls.FORMAT:
-            raise UserError(f"{url} is a {found} record, where a {cls.FORMAT} was expected")
+            raise UnknownFormatError(f"{url} is a {found} record, where a {cls.FORMAT} was expected")
         if version != cls.VERSION:
-            raise UserError(
+            raise UnknownFormatError(
                 f"{url} has version {version} of its format, and this release reads version {cls.VERSION}; "
                 "upgrade duo-scale"
             )
@@ -70,7 +70,9 @@ class Record(Part):
             return cls.model_validate(document)
         except ValidationError as error:
             field = ".".join(str(part) for part in error.errors()[0]["loc"])
-            raise UserError(f"this release does not understand {field} in {url}; upgrade duo-scale") from None
+            raise UnknownFormatError(
+                f"this release does not understand {field} in {url}; upgrade duo-scale"
+            ) from None
 
     @classmethod
     def read(cls, store: Store, name: str) -> Self:

@@ -18,6 +18,7 @@ class Context:
     world: World
     report: ProgressSink
     should_stop: Callable[[], bool]
+    launch: str | None = None
     # Kept from one task to the next: a large judge takes longer to load than to use.
     judges: dict[str, Judge] = field(default_factory=dict)
 

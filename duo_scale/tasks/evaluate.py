@@ -11,7 +11,7 @@ from duo_scale.runtime.progress import Progress
 from duo_scale.storage.store import Store
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.networks import load_network, method_in
-from duo_scale.tasks.specs import EvaluateTask
+from duo_scale.tasks.reading_specs import EvaluateTask
 from duo_scale.version import code_version
 
 

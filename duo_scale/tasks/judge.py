@@ -14,7 +14,7 @@ from duo_scale.runtime.hardware import Numerics
 from duo_scale.runtime.progress import Progress
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.networks import load_network
-from duo_scale.tasks.specs import JudgeTask, OutsideTask
+from duo_scale.tasks.reading_specs import JudgeTask, OutsideTask
 from duo_scale.version import code_version
 
 
@@ -65,7 +65,7 @@ def score_outside(task: OutsideTask, context: Context) -> None:
         raise NonFiniteError(f"the loss of {model.name} is not finite")
     result = OutsideResult(
         model=model.name,
-        weights_sha256=model.sha256,
+        files_sha256=model.sha256,
         code_version=code_version(),
         settings=task.settings,
         data=DataPin.of(task.data, data),

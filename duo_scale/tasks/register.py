@@ -1,8 +1,5 @@
 """Entering a run in the registry, or making sure that the run of that name is this one."""
 
-import torch
-
-from duo_scale.config.objectives import AnyMethod
 from duo_scale.data.shards import Dataset, require_same_tokenizer
 from duo_scale.errors import DamagedError, UserError
 from duo_scale.methods import method_of
@@ -24,9 +21,7 @@ def register(task: TrainTask, registry: Registry) -> Run:
     parent = _pin_parent(task, registry, train, is_new=existing is None)
     tokenizer = train.manifest.tokenizer
     if existing is None:
-        # Named by its content, so a racing creator with another tokenizer cannot overwrite it.
-        name = f"tokenizer-{tokenizer.file.sha256[:12]}.json"
-        tokenizer = train.tokenizer().save(registry.store_of(task.run), name)
+        tokenizer = registry.save_tokenizer(task.run, train.tokenizer())
     wanted = RunRecord(
         name=task.run,
         created=now(),
@@ -69,7 +64,10 @@ def _require_continuable(task: TrainTask, entry: Entry) -> None:
             f"start_from needs the same network, but {entry.ref} has {theirs} and the recipe {ours}"
         )
     methods = task.recipe.objective, record.recipe.objective
-    if _tensor_shapes(methods[0], record) != _tensor_shapes(methods[1], record):
+    our_shapes, their_shapes = (
+        method_of(each, record.tokenizer).shapes(record.recipe.model) for each in methods
+    )
+    if our_shapes != their_shapes:
         raise UserError(
             f"start_from needs the same network, which {methods[0]!r} and {methods[1]!r} do not share"
         )
@@ -77,12 +75,6 @@ def _require_continuable(task: TrainTask, entry: Entry) -> None:
         raise UserError(
             f"train.steps counts from the very start, so it must be above the step of {entry.ref}"
         )
-
-
-def _tensor_shapes(method: AnyMethod, record: RunRecord) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        network = method_of(method, record.tokenizer).network(record.recipe.model)
-    return {name: tensor.shape for name, tensor in network.named_parameters()}
 
 
 def _reopen_if_damaged(entry: Entry) -> None:

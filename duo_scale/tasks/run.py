@@ -45,7 +45,9 @@ def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> 
     # Fails on a node whose root is some other folder of the same name.
     Launch.open(root, job.launch)
     _require_one_version(world)
-    context = Context(Registry(root), world, report if world.is_leader else ignore_progress, should_stop)
+    context = Context(
+        Registry(root), world, report if world.is_leader else ignore_progress, should_stop, job.launch
+    )
     diverged: dict[str, NonFiniteError] = {}
     for task in job.tasks:
         context.stop_if_asked()

@@ -19,7 +19,7 @@ from duo_scale.sampling.base import Canvas
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.given import given_tokens
 from duo_scale.tasks.networks import load_network, method_in
-from duo_scale.tasks.specs import SampleTask
+from duo_scale.tasks.reading_specs import SampleTask
 from duo_scale.version import code_version
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import uuid
 
 import torch
 
@@ -108,7 +107,7 @@ class Training:
     def _launch(self) -> Launched:
         device = self._world.device
         return Launched(
-            id=uuid.uuid4().hex,
+            launch=self._context.launch,
             code_version=code_version(),
             workers=self._world.size,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

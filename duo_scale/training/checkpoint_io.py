@@ -29,13 +29,11 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from duo_scale.registry.records import CheckpointIndex, Piece, StoredTensor
-from duo_scale.registry.weights import box, piece_key, read_pieces
+from duo_scale.registry.weights import FILE_BYTES, box, piece_key, read_pieces
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
 
 T = TypeVar("T")
-
-_FILE_BYTES = 2**28
 
 
 def _done(value: T) -> Future[T]:
@@ -115,7 +113,7 @@ def _files(items: list[WriteItem]) -> Iterator[tuple[str, list[WriteItem]]]:
     for group, members in itertools.groupby(ordered, lambda item: item.index.fqn.partition(".")[0]):
         file: list[WriteItem] = []
         for item in members:
-            if file and sum(map(_piece_bytes, [*file, item])) > _FILE_BYTES:
+            if file and sum(map(_piece_bytes, [*file, item])) > FILE_BYTES:
                 yield group, file
                 file = []
             file.append(item)

@@ -304,10 +304,10 @@ def test_the_papers_recipes_on_stand_ins_with_the_real_layouts(bench, web, token
         data__hold_out=30,
     )
     for name, (url, rows, _) in stand_ins.items():
-        owt += ["--set", f"evaluate.zero_shot.{name}={{url: '{url}', expected_rows: {rows}}}"]
+        owt += ["--set", f"evaluate.zero_shot.{name}={{url: '{url}', expected_records: {rows}}}"]
     lm1b = settings(
-        data__train=f"{{url: '{stand_ins['lm1b'][0]}', expected_rows: 200}}",
-        data__validation=f"{{url: '{stand_ins['lm1b'][0]}', expected_rows: 3}}",
+        data__train=f"{{url: '{stand_ins['lm1b'][0]}', expected_records: 200}}",
+        data__validation=f"{{url: '{stand_ins['lm1b'][0]}', expected_records: 3}}",
     )
     expected = {
         "owt": {"train": TEXTS[:170], "validation": TEXTS[170:]}

@@ -86,8 +86,25 @@ def test_a_baseline_has_one_name_however_it_is_asked_for(bench):
     )
 
 
+def test_variations_share_the_rows_and_the_judge_and_seeds_share_a_row(bench):
+    varied = "variations={again: {seed: 1, distill: null}, masked: {objective: {kind: mdlm}}}"
+    small = settings(train__steps=2, distill__rounds=1, evaluate="{sample_steps: [2], judge: 'builtin:ar'}")
+    command = "reproduce", bench.recipe, "--on", "local", *small, "--set"
+    assert bench.json(*command, varied)["refs"][3:] == [
+        "tiny-again@2",
+        "tiny-masked@2",
+        "tiny-masked-sdtt1@4",
+    ]
+    assert {each.judge for run in bench.registry.runs() for each in run.results(QualityResult)} == {
+        "tiny-ar@2"
+    }
+    assert "(2 seeds)" in Path(bench.root, "report.md").read_text()
+    assert "may change only seed" in bench.run(*command, "variations={a: {data: {length: 9}}}").err
+    assert "both be called tiny-ar" in bench.run(*command, "variations={ar: {seed: 1}}").err
+
+
 def test_a_given_model_replaces_only_the_recipes_own(bench):
-    small = settings(train__steps=6, distill__rounds=1, evaluate="{sample_steps: [2], judge: ar}")
+    small = settings(train__steps=6, distill__rounds=1, evaluate="{sample_steps: [2], judge: 'builtin:ar'}")
     bench.train(*small, *settings(objective__kind="mdlm"), "--name", "theirs")
     command = "reproduce", bench.recipe, "--on", "local", *small, "--baselines", "udlm", "--model"
     assert "may be pruned" in bench.run(*command, "theirs@4").err
@@ -110,7 +127,7 @@ def test_every_baseline_trains_and_is_evaluated_alike_on_one_worker_and_two(benc
         model="{dropout: 0, blocks: 1}",
         train__steps=4,
         distill__rounds=1,
-        evaluate="{judge: ar, sample_steps: [3]}",
+        evaluate="{judge: 'builtin:ar', sample_steps: [3]}",
         cadence="{sample_texts: 1, validate_every: 3}",
     )
     command = "reproduce", bench.recipe, "--on", "local", "--baselines", "all", *small

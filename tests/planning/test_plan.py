@@ -156,7 +156,7 @@ def test_a_speed_logged_on_gpus_replaces_the_assumption(copied):
     recipe = finished.record.recipe.model_copy(update={"train": train})
     run = registry.create(finished.record.model_copy(update={"name": "long", "recipe": recipe}))
     for step, device, rate in ((100, "NVIDIA H100", 10), (200, "NVIDIA H100", 84), (300, "cpu", 1)):
-        launch = Launched(id=str(step), code_version="", workers=1, device=device, precision="bfloat16")
+        launch = Launched(launch=str(step), code_version="", workers=1, device=device, precision="bfloat16")
         history = [{"step": step, "tokens_per_second": rate}]
         index = finished.checkpoints[0].index
         run.journal.append(launch)

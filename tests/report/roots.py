@@ -36,7 +36,7 @@ class Root:
         """Of the recipe's "train" or "held-out" rows, or of one of its zero-shot sets."""
         data, zero_shot = recipe.data, recipe.evaluate.zero_shot
         sources = zero_shot.get(label) or (label == r.HELD_OUT and data.validation) or data.train
-        documents = documents or sources[0].limit or sources[0].expected_rows or 100_000
+        documents = documents or sources[0].limit or sources[0].expected_records or 100_000
         urls = [source.url for source in sources]
         key = digest([urls, label, documents, data.tokenizer, data.length])
         manifest = Manifest(
@@ -81,7 +81,7 @@ class Root:
         run, step = self.registry.create(record), until or last
         history = [] if imported else _history(name, first, step, level)
         run.journal.append(
-            r.Launched(id="1", code_version="test", workers=1, device="cpu", precision="float32")
+            r.Launched(launch="1", code_version="test", workers=1, device="cpu", precision="float32")
         )
         run.journal.append(r.Checkpoint(step=step, folder="c", index=BLOB, milestone=False, history=history))
         if step == last:
@@ -117,12 +117,14 @@ class Root:
             context=1024,
             tokenizer=run.record.tokenizer,
             weights=[],
-            weights_sha256="2" * 64,
+            files_sha256="2" * 64,
             parameters=1,
         )
         store.write(RECORD, record.encode())
         score = {"nll": math.log(ppl), "stderr": 0.01, "tokens": 9000, "settings": Scoring(), "data": data}
-        OutsideModel(store, record).add_result(data.fingerprint, r.OutsideResult(model=name, **MADE, **score))
+        OutsideModel(store, record).add_result(
+            data.fingerprint, r.OutsideResult(model=name, files_sha256="2" * 64, code_version="test", **score)
+        )
 
     def sections(self):
         texts = Texts(self.store)

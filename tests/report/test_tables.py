@@ -99,7 +99,9 @@ def test_seeds_share_a_row_and_other_settings_do_not(root):
     assert set(cells) == {"Duo (tau 0.001)", "Duo (tau 0)", "Duo (no curriculum)"}
     nats, pooled = [math.log(ppl) for ppl in (25, 26, 28)], cells["Duo (tau 0.001)"]
     assert pooled["seeds"] == "3" and float(pooled["nats"]) == pytest.approx(statistics.mean(nats))
-    assert float(pooled["nats_stderr"]) == pytest.approx(statistics.stdev(nats) / math.sqrt(3))
+    assert float(pooled["nats_stderr"]) == pytest.approx(
+        math.hypot(statistics.stdev(nats) / math.sqrt(3), 0.01)
+    )
 
 
 def test_models_meet_only_on_the_same_rows(root):

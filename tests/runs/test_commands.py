@@ -167,6 +167,11 @@ def test_status_list_and_references(bench):
     bench.train("--until", 9)
     (status,) = bench.json("status")["runs"]
     assert (status["state"], status["step"], status["checkpoints"]) == ("unfinished", 9, [4, 8, 9])
+    (Path(bench.root) / "runs/broken").mkdir()
+    (broken := Path(bench.root) / "runs/broken/run.json").write_text("{")
+    for command in ("status", "report"):
+        assert (outcome := bench.run(command)).code == 0 and "without that run" in outcome.err
+    broken.unlink()
     assert "4 8 9" in bench.run("registry", "list").out and "9/12" in bench.run("status").out
     bounds = {
         step: bench.json("registry", "show", f"tiny@{step}")["metrics"]["validation_nll"] for step in (8, 9)

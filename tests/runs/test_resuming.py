@@ -37,7 +37,7 @@ def test_pauses_before_at_and_after_the_switch_and_within_rounds(reproduced, ben
 
 def test_a_group_of_tensors_may_span_several_files(reproduced, bench, monkeypatch):
     """As the paper's network does."""
-    monkeypatch.setattr(checkpoint_io, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(checkpoint_io, "FILE_BYTES", 20_000)
     bench.train("--until", 9)
     files = [file.name for file in bench.registry.resolve("tiny").read_index().files]
     assert sum("/ema-" in name for name in files) > 2

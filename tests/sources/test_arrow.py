@@ -29,7 +29,7 @@ def test_parquet_columns(tmp_path):
         raw=[b"caf\xc3\xa9", b"b", b"\xff"],
         number=[1, 2, 3],
     )
-    assert texts(path, expected_rows=3) == ["a\r\n", "007"]
+    assert texts(path, expected_records=3) == ["a\r\n", "007"]
     assert texts(path, column=["parts", "coded"]) == ["x\ny p", "q", "z p"]
     assert "row 3: the value is binary data" in refusal(path, column="raw")
     assert "row 1: the value is 1 (int)" in refusal(path, column="number")
@@ -95,8 +95,11 @@ def test_hub_layout_through_datasets(tmp_path):
         write_parquet(folder / f"cut/train-{number}.parquet", text=[text] * 2)
     write(folder / "cut/train-3.parquet", "not parquet")
     cases = [
-        ({"subset": "raw", "split": "train", "limit": 3, "expected_rows": 100}, [" a \n", "b"]),
-        ({"subset": "raw", "split": "train", "limit": 5, "expected_rows": 100}, "has 4 rows, not the 100"),
+        ({"subset": "raw", "split": "train", "limit": 3, "expected_records": 100}, [" a \n", "b"]),
+        (
+            {"subset": "raw", "split": "train", "limit": 5, "expected_records": 100},
+            "has 4 records, not the 100",
+        ),
         ({"subset": "raw", "split": "train[-1:]", "limit": 1}, ["c"]),
         ({"subset": "other", "column": ["Title", "body"], "limit": 5}, ["e f\ng"]),
         ({"subset": "raw", "limit": 1}, "has the splits 'train', 'test'"),
@@ -104,7 +107,7 @@ def test_hub_layout_through_datasets(tmp_path):
         ({"subset": "cut", "limit": 1}, ["h"]),
         ({"subset": "cut", "limit": 7}, "cannot be streamed"),
         ({"subset": "cut"}, "cannot be loaded"),
-        ({"subset": "raw", "split": "train", "expected_rows": 4}, [" a \n", "b", "c"]),
+        ({"subset": "raw", "split": "train", "expected_records": 4}, [" a \n", "b", "c"]),
         ({"subset": "raw", "split": "train[-1:]"}, ["c"]),
         ({"subset": "other", "column": ["Title", "body"]}, ["e f\ng"]),
         ({"subset": "raw"}, "has the splits 'train', 'test'"),

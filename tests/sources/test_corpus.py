@@ -50,11 +50,11 @@ def test_a_limit_counts_each_sources_records_and_reads_no_further(tmp_path):
     assert corpus(path, limit=2).signature() != corpus(path, limit=3).signature()
 
 
-def test_expected_rows_are_held_against_a_source_that_ends_before_its_limit(tmp_path):
+def test_expected_records_are_held_against_a_source_that_ends_before_its_limit(tmp_path):
     path = write(tmp_path / "a.txt", "a\nb\nc\n")
-    assert texts(path, limit=2, expected_rows=100) == ["a", "b"]
-    assert texts(path, limit=4, expected_rows=3) == ["a", "b", "c"]
-    assert "has 3 rows, not the 100 expected" in refusal(path, limit=4, expected_rows=100)
+    assert texts(path, limit=2, expected_records=100) == ["a", "b"]
+    assert texts(path, limit=4, expected_records=3) == ["a", "b", "c"]
+    assert "has 3 records, not the 100 expected" in refusal(path, limit=4, expected_records=100)
 
 
 def test_python_docs():

@@ -27,7 +27,7 @@ def test_shapes(tmp_path, name, content, expected):
 
 def test_columns_join_and_nulls_are_blank(tmp_path):
     path = write(tmp_path / "a.jsonl", '{"a": "x", "b": "y"}\n\n{"a": null, "b": ""}\n{"a": "z", "b": null}')
-    source = corpus(path, column=["b", "a"], expected_rows=3)
+    source = corpus(path, column=["b", "a"], expected_records=3)
     assert [document.text for document in source] == ["y x", "z"]
     assert source.blank == 1
 

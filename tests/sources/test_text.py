@@ -38,10 +38,10 @@ def test_lines_paragraphs_and_files(tmp_path):
 
 
 def test_blank_records_are_counted_afresh(tmp_path):
-    source = corpus(write(tmp_path / "a.txt", "a\n\n \nb"), expected_rows=4)
+    source = corpus(write(tmp_path / "a.txt", "a\n\n \nb"), expected_records=4)
     assert list(source) == list(source) == [("a", None), ("b", None)]
     assert source.blank == 2
-    assert "has 4 rows, not the 2 expected" in refusal(tmp_path / "a.txt", expected_rows=2)
+    assert "has 4 records, not the 2 expected" in refusal(tmp_path / "a.txt", expected_records=2)
 
 
 def test_legacy_encoding_must_be_named(tmp_path):

@@ -267,7 +267,7 @@ def test_racing_writers_never_interleave(anywhere):
     def write(name):
         journal = Journal(open_store(anywhere.root), "run")
         with contextlib.suppress(SupersededError):
-            journal.append(Launched(id=name, code_version="", workers=1, device="cpu", precision=""))
+            journal.append(Launched(launch=name, code_version="", workers=1, device="cpu", precision=""))
             for _ in range(8):
                 journal.append(Dropped(folder=name, reason="pruned"))
 

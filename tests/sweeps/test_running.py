@@ -13,6 +13,7 @@ import pytest
 import torch
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
+from duo_scale.config.load import load_recipe
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.training.state import TrainState
 from tests.clusters.cluster import Cluster
@@ -41,6 +42,12 @@ def test_the_winner_is_a_recipe_and_watching_a_trial_did_not_change_it(swept):
     trained = swept.json("train", swept.outcome["winner_recipe"], "--on", "local")
     assert trained["ref"] == "search-winner@12"
     assert trained["weights_sha256"] == weights_sha256(swept.weights("search.lr_good.seed0"))
+
+
+def test_the_winner_keeps_its_method(bench):
+    sweep = settings(objective__kind="mdlm", train__steps=1, sweep="{space: {train.lr: [0.01]}, seeds: [0]}")
+    outcome = bench.json("sweep", bench.recipe, "--on", "local", *sweep, "--out", bench.folder / "best.yaml")
+    assert load_recipe(outcome["winner_recipe"]).objective.kind == "mdlm"
 
 
 def test_the_event_files_hold_all_that_a_trial_logs(swept):

@@ -2,8 +2,8 @@
 version: 1
 
 data:
-  train: {url: "hub:dvruette/lm1b", split: train, detokenizer: lm1b, expected_rows: 30301028}
-  validation: {url: "hub:dvruette/lm1b", split: test, detokenizer: lm1b, expected_rows: 306688}
+  train: {url: "hub:dvruette/lm1b", split: train, detokenizer: lm1b, expected_records: 30301028}
+  validation: {url: "hub:dvruette/lm1b", split: test, detokenizer: lm1b, expected_records: 306688}
   tokenizer: google-bert/bert-base-uncased
   length: 128
 

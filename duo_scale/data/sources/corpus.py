@@ -74,10 +74,10 @@ class Corpus:
                 self.blank += 1
             else:
                 yield Document(text.strip() if strip else text, detokenizer)
-        if source.expected_rows not in (None, rows) and rows != source.limit:
+        if source.expected_records not in (None, rows) and rows != source.limit:
             raise UserError(
-                f"{source.url} has {rows:,} rows, not the {source.expected_rows:,} expected. "
-                f"Check that it is the right data, or change {option('expected_rows')}."
+                f"{source.url} has {rows:,} records, not the {source.expected_records:,} expected. "
+                f"Check that it is the right data, or change {option('expected_records')}."
             )
 
 
