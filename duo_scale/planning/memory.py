@@ -61,8 +61,10 @@ def _block_activations(work: Workload, rows: int) -> int:
     """What one block keeps for its backward pass."""
     shape, number = work.shape, _number(work)
     mask = 0 if not shape.dropout else 1 if work.device == "cuda" else number
-    # Each norm's input and output are float32. Then attention keeps 8 widths and the MLP 10.
-    token = shape.width * (4 * _FLOAT + 18 * number + 2 * mask) + _FLOAT * (shape.heads + 4)
+    # Each norm's input and output are float32. Then the MLP keeps 10 widths and attention 8, or on a CPU,
+    # where the values are copied out of their projection, 6.
+    widths = 18 if work.device == "cuda" else 16
+    token = shape.width * (4 * _FLOAT + widths * number + 2 * mask) + _FLOAT * (shape.heads + 4)
     return rows * (work.length * token + shape.width * (6 * number + 4 * _FLOAT))
 
 

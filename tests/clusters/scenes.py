@@ -34,13 +34,14 @@ def scaled_owt(bench):
 
 def assert_whole_graph(cluster, workers):
     status = cluster.json("status")
-    names = ["owt-web-tiny", *(f"owt-web-tiny-dcd{number}" for number in range(1, 6))]
+    names = ["owt-web-tiny", "owt-web-tiny-ar", *(f"owt-web-tiny-dcd{number}" for number in range(1, 6))]
     assert [(run["run"], run["state"]) for run in status["runs"]] == [(name, "finished") for name in names]
     assert not status["launches"]
     lineage = cluster.json("registry", "show", names[-1])["lineage"]
     assert [[launch["workers"] for launch in each["launches"]] for each in lineage] == [[workers]] * 6
     log = cluster.run("logs", names[-1]).out
     assert f"sample {names[-1]}@10 (8 steps): done" in log and log.strip().endswith("finished.")
+    assert f"judge {names[-1]}@10 (8 steps): done" in log
     bucket = cluster.bench.folder / "duo-minio/duo" / AWKWARD
     assert (bucket / "report.html").exists()
     assert not list(cluster.bench.folder.rglob("hacked"))

@@ -343,7 +343,7 @@ def test_reproduce_scores_the_zero_shot_sets_it_can_get(bench):
     assert outcome.code == 0 and "Leaving out the zero-shot set gone" in outcome.err
     score = bench.json("evaluate", "tiny", "--data", other, "--no-eos")
     page = bench.registry.root.read("report.html").decode()
-    assert f"<td>{other}</td><td>paper</td><td>{score['nll']:.3f}" in page
+    assert f"<td>{other.name}</td><td>paper</td><td>{score['nll']:.3f}" in page
 
 
 def test_the_papers_recipes_download_nothing_without_a_gpu(bench):

@@ -114,8 +114,8 @@ def test_two_nodes_under_torchrun_replicate_and_resume_on_one_worker(one_worker,
         "import os, socket\n"
         "socket.gethostname = lambda: f\"node{int(os.environ['RANK']) // 2}\"\n"
         "from duo_scale.training import state\n"
-        "build = state.build_mesh\n"
-        "state.build_mesh = lambda *given: print('mesh', (mesh := build(*given)).shape) or mesh\n"
+        "build = state.mesh_of\n"
+        "state.mesh_of = lambda *given: print('mesh', (mesh := build(*given)).shape) or mesh\n"
         "from duo_scale.cli.main import main\n"
         "main()\n"
     )

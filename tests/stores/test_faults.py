@@ -281,7 +281,7 @@ def test_racing_writers_never_interleave(anywhere):
         None,
     )
     for event in events:
-        owner = event.id if isinstance(event, Launched) else owner
+        owner = event.launch if isinstance(event, Launched) else owner
         assert isinstance(event, Launched) or event.folder == owner
     assert sum(isinstance(event, Launched) for event in events) == 5
     assert [type(event) for event in events[-9:]] == [Launched] + [Dropped] * 8
