@@ -108,7 +108,8 @@ run_command() {
   fi
   trap 'kill -"$stop" "$child" 2>/dev/null || true' TERM
   trap 'kill -HUP "$child" 2>/dev/null || true' HUP
-  trap : INT
+  # Ignored, not trapped: a trap that fires just as the command ends can make bash lose it, and wait for ever.
+  trap '' INT
   # Bash runs no trap while a foreground command runs. A background one needs its input and Ctrl-C given back.
   (trap - INT QUIT && exec "$@") <&0 &
   child=$!
