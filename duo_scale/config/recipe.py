@@ -107,6 +107,8 @@ class Evaluation(Settings):
     samples: PositiveInt = 800
     # Scores the samples: a Hugging Face name or folder, an autoregressive run, or OWN_JUDGE.
     judge: Annotated[Url, Field(min_length=1)] | None = DEFAULT_JUDGE
+    # Trains OWN_JUDGE for this long, as a run of its own and not as the baseline.
+    judge_steps: PositiveInt | None = None
     # Other text to score, by name. It is packed with no EOS between documents, as the paper's Table 2 is.
     zero_shot: dict[str, Sources | None] = Field(default_factory=dict)
 

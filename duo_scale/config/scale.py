@@ -83,7 +83,7 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
             "warmup": min(distill.warmup, interval),
         }
     if scale == "tiny" and recipe.evaluate.judge:
-        changes["evaluate"]["judge"] = OWN_JUDGE
+        changes["evaluate"] |= {"judge": OWN_JUDGE, "judge_steps": None}
     if recipe.sweep:
         changes["sweep"] = _scaled_sweep(recipe.sweep, share)
     return [changes, size.settings]

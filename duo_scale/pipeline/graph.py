@@ -45,14 +45,25 @@ def rounds(recipe: Recipe, is_baseline: bool = False) -> dict[str, PlannedRun]:
 def _own_judge(recipe: Recipe, given: Given | None) -> Recipe | None:
     if recipe.evaluate.judge != OWN_JUDGE or not recipe.evaluate.sample_steps:
         return None
-    return recipe if recipe.objective.is_causal and not given else baseline_of(recipe, "ar")
+    baseline = baseline_of(recipe, "ar")
+    if steps := recipe.evaluate.judge_steps:
+        name, train = (
+            baseline.name.removesuffix("ar") + "judge",
+            baseline.train.model_copy(update={"steps": steps}),
+        )
+        return baseline.model_copy(update={"name": name, "train": train})
+    return recipe if recipe.objective.is_causal and not given else baseline
 
 
 def _groups(recipe: Recipe, given: Given | None) -> list[list[Recipe]]:
     """The main model with its own judge, then each baseline and variation. Each group ends in turn."""
     main, judge = given.recipe if given else recipe, _own_judge(recipe, given)
     first = [main, judge] if judge and judge is not main else [main]
-    taken = [each.objective.kind for each in _to_train(first, given)]
+    taken = [
+        each.objective.kind
+        for each in _to_train(first, given)
+        if each is main or not each.evaluate.judge_steps
+    ]
     others = [baseline_of(recipe, kind) for kind in dict.fromkeys(recipe.baselines) if kind not in taken]
     others += variations_of(recipe)
     return [first, *([each] for each in others)]

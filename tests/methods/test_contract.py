@@ -86,6 +86,12 @@ def test_a_baseline_has_one_name_however_it_is_asked_for(bench):
     )
 
 
+def test_a_judge_with_steps_of_its_own_does_not_stand_in_for_the_baseline(bench):
+    tasks = bench.json("plan", "demo", "--baselines", "ar")["tasks"]
+    steps = {task["name"]: task["steps"] for task in tasks if task["kind"] == "train"}
+    assert steps == {"demo": 900, "demo-judge": 200, "demo-ar": 900}
+
+
 def test_variations_share_the_rows_and_the_judge_and_seeds_share_a_row(bench):
     varied = "variations={again: {seed: 1, distill: null}, masked: {objective: {kind: mdlm}}}"
     small = settings(train__steps=2, distill__rounds=1, evaluate="{sample_steps: [2], judge: 'builtin:ar'}")

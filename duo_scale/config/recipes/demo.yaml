@@ -22,7 +22,7 @@ train: {steps: 900, batch: 64, lr: 3.5e-3, warmup: 40, betas: [0.9, 0.99], ema: 
 distill: {rounds: 5, steps: 20, batch: 64, lr: 3.0e-4, warmup: 10, ema: 0.9, delta: 0.015625}
 
 # The judge of the samples is an autoregressive model of the same text, so nothing is downloaded.
-evaluate: {draws: 4, sample_steps: [2, 4, 8, 16], samples: 64, judge: "builtin:ar"}
+evaluate: {draws: 4, sample_steps: [2, 4, 8, 16], samples: 64, judge: "builtin:ar", judge_steps: 200}
 
 cadence: {log_every: 10, checkpoint_every: 150, validate_every: 150, validation_rows: 2048}
 
