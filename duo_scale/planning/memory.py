@@ -62,8 +62,8 @@ def _block_activations(work: Workload, rows: int) -> int:
     shape, number = work.shape, _number(work)
     mask = 0 if not shape.dropout else 1 if work.device == "cuda" else number
     # Each norm's input and output are float32. Then the MLP keeps 10 widths and attention 8, or on a CPU,
-    # where the values are copied out of their projection, 6.
-    widths = 18 if work.device == "cuda" else 16
+    # where the values are copied out of their projection and the result is copied back, 7.
+    widths = 18 if work.device == "cuda" else 17
     token = shape.width * (4 * _FLOAT + widths * number + 2 * mask) + _FLOAT * (shape.heads + 4)
     return rows * (work.length * token + shape.width * (6 * number + 4 * _FLOAT))
 
