@@ -22,6 +22,8 @@ class Judge:
     context: int
     # From tokens [n] to the loss of each after the first. One text at a time, so nothing is padded.
     losses: Callable[[Tensor], Tensor]
+    # It has never seen a text that begins otherwise, and would misjudge the whole of one.
+    needs_bos: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def _as_the_judge_reads(text: str, judge: Judge) -> list[int]:
     """With the frame that its tokenizer adds, unless the sample spells that frame out itself."""
     (ids,) = judge.tokenizer.encode([text])
     if ids[:1] != [judge.tokenizer.bos]:
-        (ids,) = judge.tokenizer.encode([text], add_special_tokens=True)
+        framed = judge.tokenizer.encode([text], add_special_tokens=True)[0]
+        ids = [judge.tokenizer.bos, *ids] if judge.needs_bos else framed
     return ids[: judge.context]
 
 

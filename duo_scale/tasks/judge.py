@@ -26,7 +26,12 @@ def _load(task: JudgeTask, context: Context) -> Judge:
     # It has only ever seen an EOS in a row's last place, and would punish any text that runs on.
     longest = entry.run.record.recipe.data.length - 1
     return Judge(
-        entry.ref, sha256, entry.run.tokenizer(), longest, functools.partial(network_losses, network)
+        entry.ref,
+        sha256,
+        entry.run.tokenizer(),
+        longest,
+        functools.partial(network_losses, network),
+        needs_bos=True,
     )
 
 

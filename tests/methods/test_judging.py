@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from duo_scale.evaluation.outside import load_judge
 from duo_scale.registry.outside import OutsideModel
 from duo_scale.registry.records import QualityResult
 from duo_scale.runtime.world import World
+from duo_scale.tasks import judge as judge_task
+from duo_scale.tasks.context import Context
 from tests.workbench import Workbench, settings
 
 JUDGE, END = "distilbert/distilgpt2", "<|endoftext|>"
@@ -89,6 +92,13 @@ def test_an_autoregressive_run_judges_with_its_own_likelihood(trained):
         )
     assert found["nll"] == pytest.approx(torch.cat(losses).mean().item())
     assert [result.judge for result in run.results(QualityResult)] == ["ar@12"]
+
+
+def test_a_run_judges_a_sample_that_lacks_its_bos_as_if_it_had_one(trained):
+    context = Context(trained.registry, World("cpu"), None, None)
+    judge = judge_task._load(SimpleNamespace(judge="ar@12", judge_is_run=True), context)
+    bare, framed = (judge_texts(judge, [start + "the noise leads"], context.world) for start in ("", END))
+    assert bare == framed
 
 
 def test_a_causal_model_is_scored_on_the_same_rows_and_needs_no_network_later(trained, tmp_path):
