@@ -50,9 +50,11 @@ def counted(tokens: Tensor, eos: int) -> Tensor:
 def _as_the_judge_reads(text: str, judge: Judge) -> list[int]:
     """With the frame that its tokenizer adds, unless the sample spells that frame out itself."""
     (ids,) = judge.tokenizer.encode([text])
-    if ids[:1] != [judge.tokenizer.bos]:
-        framed = judge.tokenizer.encode([text], add_special_tokens=True)[0]
-        ids = [judge.tokenizer.bos, *ids] if judge.needs_bos else framed
+    if ids[:1] == [judge.tokenizer.bos]:
+        return ids[: judge.context]
+    if judge.needs_bos:
+        return [judge.tokenizer.bos, *ids][: judge.context]
+    (ids,) = judge.tokenizer.encode([text], add_special_tokens=True)
     return ids[: judge.context]
 
 

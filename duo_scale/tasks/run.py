@@ -18,17 +18,9 @@ from duo_scale.storage.store import open_store
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.evaluate import evaluate
 from duo_scale.tasks.judge import judge, score_outside
+from duo_scale.tasks.reading_specs import EvaluateTask, JudgeTask, OutsideTask, SampleTask
 from duo_scale.tasks.sample import sample
-from duo_scale.tasks.specs import (
-    EvaluateTask,
-    Job,
-    JudgeTask,
-    OutsideTask,
-    SampleTask,
-    Task,
-    TrainTask,
-    TrialTask,
-)
+from duo_scale.tasks.specs import Job, Task, TrainTask, TrialTask
 from duo_scale.tasks.trial import run_trial
 from duo_scale.version import source_version
 
@@ -48,7 +40,8 @@ def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> 
     context = Context(
         Registry(root), world, report if world.is_leader else ignore_progress, should_stop, job.launch
     )
-    diverged: dict[str, NonFiniteError] = {}
+    # Messages only: an error's traceback would keep the failed run's networks on the device.
+    diverged: dict[str, str] = {}
     for task in job.tasks:
         context.stop_if_asked()
         baseline = None if isinstance(task, TrialTask) else task.baseline
@@ -59,7 +52,7 @@ def run_job(job: Job, report: ProgressSink, should_stop: Callable[[], bool]) -> 
             if baseline is None:
                 raise
             log.warning("The baseline %s failed, and the others go on: %s.", baseline, error)
-            diverged[baseline] = error
+            diverged[baseline] = str(error)
         except torch.OutOfMemoryError:
             raise DuoScaleError(
                 "the GPU ran out of memory; run again with a lower --set resources.micro_batch=ROWS, or with "
