@@ -17,7 +17,7 @@ from duo_scale.errors import UserError
 
 PACKAGED = Path(__file__).parent / "recipes"
 # What a variation may change: its runs must be scored on the same rows.
-_VARIABLE = ("seed", "objective", "model", "train", "distill")
+_VARIABLE = ("seed", "objective", "model", "train", "distill", "evaluate.sample_steps")
 
 Tree = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -37,7 +37,9 @@ def baseline_of(recipe: Recipe, kind: Baseline) -> Recipe:
 def variations_of(recipe: Recipe) -> list[Recipe]:
     tree, varied = recipe.model_dump(exclude={"baselines", "variations"}), []
     for key, changes in recipe.variations.items():
-        if others := changes.keys() - _VARIABLE:
+        measures = changes.get("evaluate")
+        within = {f"evaluate.{each}" for each in measures} if isinstance(measures, dict) else set()
+        if others := (within | changes.keys() - ({"evaluate"} if within else set())).difference(_VARIABLE):
             raise UserError(
                 f"variations.{key} changes {min(others)}; it may change only {', '.join(_VARIABLE)}"
             )

@@ -97,7 +97,7 @@ class Distillation(Optimization):
     delta: PositiveFloat = 1 / 512
     # DCD alone has a window.
     window: Window = Window(alpha=(0.0062, 0.9987))
-    teacher: Literal["frozen", "ema"] = "frozen"
+    teacher_mode: Literal["frozen", "ema"] = "frozen"
     kl: Literal["student-teacher", "teacher-student"] = "student-teacher"
 
     def delta_in(self, round_number: int) -> float:

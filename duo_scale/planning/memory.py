@@ -81,7 +81,7 @@ def training(work: Workload, rows: int, micro_batches: int, distilling: bool = F
 
     # Validation leaves the average gathered until the next step ends. A frozen teacher is a third copy.
     networks = 2 * _whole_network(work, shards)
-    teaches_itself = work.recipe.distill is not None and work.recipe.distill.teacher == "ema"
+    teaches_itself = work.recipe.distill is not None and work.recipe.distill.teacher_mode == "ema"
     if distilling and not teaches_itself:
         networks += _whole_network(work)
     # Gradients are reduced once a step, so between micro-batches they lie whole, in float32.

@@ -50,7 +50,7 @@ def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool
     elif task.round > 1 and is_new:
         _reopen_if_damaged(entry)
     # The first teacher is the model as it is evaluated. A frozen one is then replaced by the student itself.
-    replaced = distill is not None and distill.teacher == "frozen" and (task.round or 0) > 1
+    replaced = distill is not None and distill.teacher_mode == "frozen" and (task.round or 0) > 1
     which: WeightSet = "model" if replaced else "ema"
     sha256 = entry_sha256(entry, which)
     return Parent(run=entry.run.name, step=entry.checkpoint.step, weights=which, weights_sha256=sha256)

@@ -139,7 +139,7 @@ class Training:
         if self._distillation is None or record.round is None or record.parent is None:
             return self._method.objective()
         teacher: Denoiser = state.ema
-        if self._distillation.teacher == "frozen":
+        if self._distillation.teacher_mode == "frozen":
             entry = self._parent_entry()
             teacher, sha256 = load_network(entry, self._world.device, self._numerics, record.parent.weights)
             if sha256 != record.parent.weights_sha256:

@@ -75,7 +75,7 @@ def training(work, world, share, distilling):
     state = TrainState(network, recipe.train, world, numerics(work).dtype, seed=0)
     objective = work.method.objective()
     if distilling:
-        teacher = frozen_network(work) if recipe.distill.teacher == "frozen" else state.ema
+        teacher = frozen_network(work) if recipe.distill.teacher_mode == "frozen" else state.ema
         objective = work.method.distillation(recipe.distill, 1, teacher)
     rows = np.random.default_rng(0).integers(work.vocabulary, size=(len(share.lanes), work.length))
     batches = share.split(rows, 0, 0, CPU)

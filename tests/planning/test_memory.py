@@ -38,7 +38,7 @@ def workload(sizes, workers, changes, monkeypatch):
         ("train", ACTIVATIONS, 4, 16, 1, [CHECKPOINTED]),
         ("train", WEIGHTS, 8, 1, 2, [BFLOAT16]),
         ("train", LATENTS, 4, 2, 1, [WARM]),
-        ("distill", LOGITS, 4, 4, 1, [BFLOAT16, "distill={teacher: ema, kl: teacher-student}"]),
+        ("distill", LOGITS, 4, 4, 1, [BFLOAT16, "distill={teacher_mode: ema, kl: teacher-student}"]),
         ("distill", WEIGHTS, 4, 1, 2, []),
         ("evaluate", LOGITS, 1, 4, 1, [BFLOAT16]),
         ("sample", LOGITS, 1, 4, 1, []),

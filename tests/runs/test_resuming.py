@@ -46,7 +46,7 @@ def test_a_group_of_tensors_may_span_several_files(reproduced, bench, monkeypatc
 
 def test_an_ema_teacher_resumes_within_a_round(reproduced, bench):
     shutil.copytree(reproduced.root, bench.root)
-    ema = "--teacher", "tiny", *settings(distill__teacher="ema")
+    ema = "--teacher", "tiny", *settings(distill__teacher_mode="ema")
     undisturbed = bench.distill(*ema, "--name", "whole")
     assert bench.distill(*ema, "--name", "paused", "--until", 6)["ref"] == "paused-dcd2@6"
     assert bench.distill(*ema, "--name", "paused")["weights_sha256"] == undisturbed["weights_sha256"]

@@ -190,7 +190,7 @@ def test_gpus_follow_the_cpu_through_pauses_and_both_teachers(one_worker, bench,
     exact, fast = settings(resources__precision="float32"), settings(resources__compile="auto")
     # The dense softmax draws its noise from the device's own generator, so τ stays where it is sparse.
     cold = settings(objective__curriculum__tau=0.01)
-    ema = settings(distill__teacher="ema")
+    ema = settings(distill__teacher_mode="ema")
     name = "--name", f"cold{workers}"
     one_worker.train(*name, *NO_DROPOUT, *cold)
     expected = one_worker.weights(one_worker.distill("--teacher", name[1], *ema)["ref"])
