@@ -1,15 +1,34 @@
 import pytest
 
-from duo_scale.config.load import PACKAGED, baseline_of, load_recipe
+from duo_scale.config.load import PACKAGED, baseline_of, load_recipe, variations_of
 from duo_scale.config.objectives import BASELINES
+from duo_scale.config.scale import scaling
 from duo_scale.errors import UserError
 
 
 @pytest.mark.parametrize("name", [path.stem for path in PACKAGED.glob("*.yaml")])
 def test_packaged_recipes_load(name):
-    recipe = load_recipe(name)
+    recipe = load_recipe(name, ["data.train=mine.txt"] if name == "small" else [])
     assert recipe.name == name
     assert type(recipe).model_validate_json(recipe.model_dump_json()) == recipe
+
+
+def test_the_study_has_three_seeds_of_each_arm_and_asks_for_text():
+    with pytest.raises(UserError, match=r"data.train is missing .*--data"):
+        load_recipe("small")
+    study, seeds = load_recipe("small", ["data.train=mine.txt"]), {}
+    for each in [study, *(baseline_of(study, kind) for kind in study.baselines), *variations_of(study)]:
+        seeds.setdefault(each.objective, []).append(each.seed)
+        assert (each.model, each.train) == (study.model, study.train)
+    assert sorted(seeds.values()) == [[0]] + 6 * [[0, 1, 2]]
+
+
+def test_a_rehearsal_shortens_the_variations_too():
+    varied = "variations={more-steps: {seed: 70, train: {steps: 2000000}, evaluate: {sample_steps: [64]}}}"
+    (long,) = variations_of(load_recipe("owt", [varied, *scaling(load_recipe("owt", [varied]), "tiny")]))
+    assert (long.train.steps, long.seed, long.evaluate.sample_steps) == (200, 70, (64,))
+    with pytest.raises(UserError, match=r"changes evaluate.judge;"):
+        variations_of(load_recipe("owt", ["variations={a: {evaluate: {judge: null}}}"]))
 
 
 def test_a_recipe_extends_another_but_has_its_own_name(tmp_path):

@@ -37,9 +37,10 @@ def baseline_of(recipe: Recipe, kind: Baseline) -> Recipe:
 def variations_of(recipe: Recipe) -> list[Recipe]:
     tree, varied = recipe.model_dump(exclude={"baselines", "variations"}), []
     for key, changes in recipe.variations.items():
-        measures = changes.get("evaluate")
-        within = {f"evaluate.{each}" for each in measures} if isinstance(measures, dict) else set()
-        if others := (within | changes.keys() - ({"evaluate"} if within else set())).difference(_VARIABLE):
+        named = set(changes)
+        if isinstance(evaluate := changes.get("evaluate"), dict):
+            named = named - {"evaluate"} | {f"evaluate.{each}" for each in evaluate}
+        if others := named.difference(_VARIABLE):
             raise UserError(
                 f"variations.{key} changes {min(others)}; it may change only {', '.join(_VARIABLE)}"
             )
@@ -172,7 +173,8 @@ def _explain(schema: type[BaseModel], cause: Any) -> str:
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
         return f"unknown key {location} ({hint})"
     if cause["type"] == "missing":
-        return f"{location} is missing"
+        hint = " (name your text with --data, or with DATA= for make)" * (location == "data.train")
+        return f"{location} is missing{hint}"
     message = cause["msg"].removeprefix("Value error, ")
     return f"{location}: {message}" if location else message
 

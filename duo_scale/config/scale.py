@@ -84,19 +84,25 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
         }
     if scale == "tiny" and recipe.evaluate.judge:
         changes["evaluate"] |= {"judge": OWN_JUDGE, "judge_steps": None}
+    changes["variations"] = {key: _shrink(each, share) for key, each in recipe.variations.items()}
     if recipe.sweep:
         changes["sweep"] = _scaled_sweep(recipe.sweep, share)
     return [changes, size.settings]
 
 
-def _scaled_sweep(sweep: Sweep, share: float) -> Tree:
-    def shrink(value: Any, is_steps: bool) -> Any:
-        if isinstance(value, dict):
-            return {key: shrink(each, is_steps or key.endswith(_STEP_KEYS)) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [shrink(each, is_steps) for each in value]
-        return math.ceil(value * share) if is_steps and isinstance(value, int | float) else value
+def _shrink(value: Any, share: float, is_steps: bool = False) -> Any:
+    """With every count of training steps in it cut to `share`."""
+    if isinstance(value, dict):
+        return {
+            key: _shrink(each, share, is_steps or (str(key).endswith(_STEP_KEYS) and key != "sample_steps"))
+            for key, each in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_shrink(each, share, is_steps) for each in value]
+    return math.ceil(value * share) if is_steps and isinstance(value, int | float) else value
 
+
+def _scaled_sweep(sweep: Sweep, share: float) -> Tree:
     space = {key: axis.model_dump(exclude_defaults=True) for key, axis in sweep.space.items()}
-    changes = {"space": shrink(space, is_steps=False)}
-    return changes | ({"asha": {"rungs": shrink(sweep.asha.rungs, is_steps=True)}} if sweep.asha else {})
+    changes = {"space": _shrink(space, share)}
+    return changes | ({"asha": {"rungs": _shrink(sweep.asha.rungs, share, True)}} if sweep.asha else {})

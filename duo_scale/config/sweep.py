@@ -56,7 +56,7 @@ class Sweep(Settings):
     space: dict[str, Axis]
     search: Literal["grid", "random"] = "grid"
     # How many settings a random search draws.
-    samples: PositiveInt | None = None
+    points: PositiveInt | None = None
     seeds: tuple[NonNegativeInt, ...] = Field(default=(0, 1, 2), min_length=1)
     asha: Asha | None = None
     concurrency: PositiveInt | None = None
@@ -78,8 +78,8 @@ class Sweep(Settings):
             )
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("a seed is given twice")
-        if (self.search == "random") != (self.samples is not None):
-            raise ValueError("search: random and samples go together")
+        if (self.search == "random") != (self.points is not None):
+            raise ValueError("search: random and points go together")
         if self.search == "grid" and (ranged := [key for key, axis in self.space.items() if axis.span]):
             raise ValueError(
                 f"{ranged[0]} is a range, which a grid cannot list; use search: random, or a list"

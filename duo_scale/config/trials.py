@@ -93,10 +93,10 @@ def _settings(base: Tree, sweep: Sweep) -> Iterator[Trial]:
 def _points(sweep: Sweep, seed: int) -> Iterator[tuple[Choice, ...]]:
     if sweep.search == "grid":
         return itertools.product(*map(_listed, sweep.space.values()))
-    # Each draw has its own generator, so asking for more samples keeps the earlier ones.
+    # Each draw has its own generator, so asking for more points keeps the earlier ones.
     return (
         tuple(_drawn(axis, random.Random(f"{seed} {number} {key}")) for key, axis in sweep.space.items())
-        for number in range(sweep.samples or 0)
+        for number in range(sweep.points or 0)
     )
 
 

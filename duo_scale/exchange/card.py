@@ -1,12 +1,11 @@
 """The model card of an export. It is meant to be published, so it names no one's folders."""
 
-import html
 import math
-import re
 from collections.abc import Iterable, Sequence
 
 from duo_scale.config.source import portable
 from duo_scale.exchange.layout import Own
+from duo_scale.markdown import escape, grid
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.records import BoundResult, DataPin
 
@@ -28,7 +27,7 @@ def model_card(lineage: Sequence[Entry], own: Own, parameters: int) -> str:
     is_scaled = any(each.run.record.recipe.scale for each in lineage)
     parts = [
         f"---\nlibrary_name: duo-scale\npipeline_tag: text-generation\ntags:\n- {method.kind}\n---",
-        f"# {_text(entry.ref)}",
+        f"# {escape(entry.ref)}",
         'A language model exported by duo-scale, a reproduction of "The Diffusion Duality".'
         + " It is a scaled-down rehearsal, and cannot be compared with the paper." * is_scaled,
         _table(("", ""), facts.items()),
@@ -85,11 +84,4 @@ def _bounds(entry: Entry) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _text(text: str) -> str:
-    """File names are the user's, and must not become links, images, HTML or further cells."""
-    line = "".join(character if character.isprintable() else " " for character in text)
-    return html.escape(re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", line), quote=False)
+    return grid(header, ([*map(escape, row)] for row in rows))

@@ -48,7 +48,8 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
         "safetensors": run.store.url_of(finished.weights.name) if finished else None,
         "parameters": finished.parameters if finished else None,
         "metrics": entry.checkpoint.metrics,
-        "parent": record.parent.model_dump() if record.parent else None,
+        "parent": str(record.parent) if record.parent else None,
+        "parent_weights": record.parent and record.parent.model_dump(include={"weights", "weights_sha256"}),
         "code_version": record.code_version,
         "launches": [launch.model_dump(exclude={"kind", "nonce"}) for launch in run.launches],
         "tokenizer": {

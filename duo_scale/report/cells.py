@@ -22,6 +22,11 @@ class Measure:
     reasons: list[str]
 
 
+def seeds_of(family: Family, member: Member) -> tuple[int, int]:
+    """That of the training, and that of the distillation."""
+    return family["members"][0]["seed"], member["seed"]
+
+
 def furthest(found: Sequence[tuple[Family, Member, dict[str, Any]]]) -> list[tuple[Family, Member, Any]]:
     """The results that may be averaged: one a seed, of those that were trained and scored the most."""
 
@@ -30,7 +35,7 @@ def furthest(found: Sequence[tuple[Family, Member, dict[str, Any]]]) -> list[tup
 
     most = max((reach(result) for _, _, result in found), default=None)
     by_seed = {
-        (family["members"][0]["seed"], member["seed"]): (family, member, result)
+        seeds_of(family, member): (family, member, result)
         for family, member, result in reversed(found)
         if reach(result) == most
     }

@@ -25,11 +25,6 @@ class Picture:
     is_wide: bool
 
 
-def new_axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure(figsize=(_WIDTH, _HEIGHT), layout="constrained").add_subplot()
-    return _dress(axes, x_label, y_label)
-
-
 def _dress(axes: Axes, x_label: str, y_label: str) -> Axes:
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
@@ -37,16 +32,6 @@ def _dress(axes: Axes, x_label: str, y_label: str) -> Axes:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return axes
-
-
-def data_url(axes: Axes, legend_below: bool = False) -> str:
-    figure, labels = axes.get_figure(root=True), axes.get_legend_handles_labels()[1]
-    assert isinstance(figure, Figure)
-    if legend_below:
-        columns = 2 if max(map(len, labels)) < 40 else 1
-        figure.set_figheight(figure.get_figheight() + 0.17 * len(labels) / columns)
-        figure.legend(frameon=False, fontsize=8, ncols=columns, loc="outside lower center")
-    return _encode(figure)
 
 
 def _encode(figure: Figure) -> str:
@@ -63,8 +48,8 @@ def new_panels(*labels: tuple[str, str]) -> list[Axes]:
     return [_dress(figure.add_subplot(1, len(labels), n), *each) for n, each in enumerate(labels, 1)]
 
 
-def picture(panels: list[Axes], caption: str) -> Picture:
-    """With one legend below. The margins are fixed, as a layout engine would draw everything twice."""
+def picture(panels: list[Axes], caption: str, fit: bool = False) -> Picture:
+    """With one legend below. The margins are fixed unless told to `fit`, which draws everything twice."""
     figure = panels[0].get_figure(root=True)
     assert isinstance(figure, Figure)
     entries = {
@@ -79,6 +64,8 @@ def picture(panels: list[Axes], caption: str) -> Picture:
     figure.set_figheight(height)
     edges = {"left": 0.8 / width, "right": 1 - 0.2 / width, "top": 1 - 0.12 / height}
     figure.subplots_adjust(**edges, bottom=(0.52 + legend) / height, wspace=0.24)
+    if fit:
+        figure.tight_layout(pad=0.4)
     if entries:
         labels = list(map(plain, entries))
         figure.legend(entries.values(), labels, frameon=False, fontsize=8, ncols=columns, loc="lower center")

@@ -1,22 +1,15 @@
 """The report's tables as Markdown."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from duo_scale.markdown import escape, grid
 from duo_scale.report.cells import Cell, Row, Table
 from duo_scale.report.content import Family
+from duo_scale.report.contrast import INTERVALS, Answer, Finding
 from duo_scale.report.sections import LEGEND, Section
 
 TITLE = "# duo-scale report"
-_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "|": "&#124;"}
-
-
-def escape(text: Any) -> str:
-    """Text that stays text, on one line. A bare address would become a link too."""
-    line = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", str(text))
-    line = re.sub(r"[\\`*_\[\]~$#]|:(?=//)|(?<=www)\.|@(?=\D)", lambda match: "\\" + match[0], line)
-    return re.sub("[&<>|]", lambda match: _ENTITIES[match[0]], line)
 
 
 def write_markdown(
@@ -29,6 +22,9 @@ def write_markdown(
             escape(section.comparison.description),
         ]
         blocks += [block for table in section.tables for block in _table(table)]
+        if section.findings:
+            blocks += ["### The paper's claims", INTERVALS]
+            blocks += [block for finding in section.findings for block in _finding(finding)]
     for sweep in sweeps:
         blocks += [
             f"## Sweep {escape(sweep['name'])}",
@@ -43,9 +39,13 @@ def write_markdown(
     return "\n\n".join(blocks) + "\n"
 
 
-def _grid(header: list[str], lines: Iterable[list[str]]) -> str:
-    padded = [line + [""] * (len(header) - len(line)) for line in lines]
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *padded])
+def _finding(finding: Finding) -> Iterator[str]:
+    def spelt(answer: Answer) -> str:
+        return f"**{escape(answer.text)}**" if answer.is_clear else escape(answer.text)
+
+    yield f"#### {escape(finding.question)}"
+    yield grid([*map(escape, finding.header)], ([*map(spelt, row)] for row in finding.rows))
+    yield escape(finding.note)
 
 
 def _table(table: Table) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _table(table: Table) -> Iterator[str]:
             line += [_stacked(table, row, cell) for cell in row.cells]
         lines.append(line)
     columns = ["Ours", "Paper", "Gap"] if is_single else list(map(escape, table.columns))
-    yield _grid(["Model", "Status", *["Measure"] * has_metrics, *columns], lines)
+    yield grid(["Model", "Status", *["Measure"] * has_metrics, *columns], lines)
     if table.marks:
         yield "The paper's marks: " + "; ".join(escape(" ".join(each)) for each in table.marks.items()) + "."
 
@@ -108,7 +108,7 @@ def _ranking(sweep: dict[str, Any]) -> str:
         [*map(escape, place["spelt"]), _nats(place["nll"], place["stderr"]), place["state"]]
         for place in sweep["places"]
     )
-    return _grid([*map(escape, sweep["keys"]), "Bound (nats a token)", "State"], lines)
+    return grid([*map(escape, sweep["keys"]), "Bound (nats a token)", "State"], lines)
 
 
 def _runs(families: list[Family]) -> str:
@@ -124,4 +124,4 @@ def _runs(families: list[Family]) -> str:
         for family in families
         for member in family["members"]
     )
-    return _grid(["Run", "Method", "State", "Step", "Parent", "Validation (nats a token)"], lines)
+    return grid(["Run", "Method", "State", "Step", "Parent", "Validation (nats a token)"], lines)

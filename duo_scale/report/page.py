@@ -11,6 +11,7 @@ from duo_scale.errors import UserError
 from duo_scale.registry.catalog import Registry
 from duo_scale.report.cells import number
 from duo_scale.report.content import gather
+from duo_scale.report.contrast import INTERVALS
 from duo_scale.report.markdown import write_markdown
 from duo_scale.report.measurements import Texts, gather_outside
 from duo_scale.report.sections import LEGEND, build_sections, tables_not_run
@@ -60,6 +61,7 @@ def _render(families: list[Any], sweeps: list[Any], outside: list[Any], stamp: s
         families=[{**family, "figures": draw_family(family)} for family in families],
         sweeps=[{**sweep, "figures": draw_sweep(sweep)} for sweep in sweeps],
         legend=LEGEND,
+        intervals=INTERVALS,
         stamp=stamp,
         code_version=code_version(),
     )

@@ -9,9 +9,8 @@ from duo_scale.config.trials import Label, Trial, describe, rungs_of
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.registry.sweeps import SweepFolder, worker_hours
+from duo_scale.report.contrast import paired_margin
 
-# Student's t for a two-sided 5%, by degrees of freedom. More of them take the last value, which errs wide.
-_CRITICAL_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 _STATES = ("diverged", "finished", "stopped early", "failed", "unfinished", "not run")
 
 
@@ -109,9 +108,8 @@ def _stderr(values: list[float]) -> float | None:
 def is_clearly_better(first: Place, second: Place) -> bool:
     """A paired t-test: a seed gives every setting the same first weights, batches and noise."""
     gaps = [second.seeds[seed] - nll for seed, nll in first.seeds.items() if seed in second.seeds]
-    if (stderr := _stderr(gaps)) is None:
-        return False
-    return statistics.fmean(gaps) > _CRITICAL_T[min(len(gaps) - 1, len(_CRITICAL_T)) - 1] * stderr
+    margin = paired_margin(gaps)
+    return margin is not None and statistics.fmean(gaps) > margin
 
 
 def order(sweep: str, places: list[Place], is_comparable: bool = True) -> Ranking:

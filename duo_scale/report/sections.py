@@ -6,8 +6,11 @@ from typing import Any
 from duo_scale.report.cells import Table
 from duo_scale.report.comparisons import Comparison, compare
 from duo_scale.report.content import Family
+from duo_scale.report.contrast import Finding
+from duo_scale.report.distillation_findings import distillation_findings
 from duo_scale.report.likelihood_tables import likelihood_table
 from duo_scale.report.quality_table import Curve, curves_by_judge, quality_table
+from duo_scale.report.training_findings import training_findings
 
 LEGEND = (
     "Lower perplexity is better. It is exact for autoregressive models and an upper bound for diffusion. "
@@ -21,6 +24,7 @@ class Section:
     comparison: Comparison
     tables: list[Table]
     curves: dict[str, list[Curve]]
+    findings: list[Finding]
 
 
 def build_sections(families: list[Family], outside: list[dict[str, Any]]) -> list[Section]:
@@ -31,7 +35,8 @@ def build_sections(families: list[Family], outside: list[dict[str, Any]]) -> lis
             likelihood_table(number, comparison, outside) for number in ((1, 2) if is_owt else (3, None))
         ]
         tables += [quality_table(each, judge, is_owt) for judge, each in curves.items()]
-        sections.append(Section(comparison, [table for table in tables if table.is_filled], curves))
+        findings = [*training_findings(comparison), *distillation_findings(comparison)]
+        sections.append(Section(comparison, [table for table in tables if table.is_filled], curves, findings))
     return sections
 
 

@@ -8,19 +8,45 @@ from matplotlib.axes import Axes
 
 from duo_scale.config.trials import spell
 from duo_scale.registry.run import VALIDATION_METRIC
-from duo_scale.report.drawing import CURRICULUM_COLOUR, DASHES, data_url, log_axis, new_axes, plain, series
+from duo_scale.report.drawing import (
+    CURRICULUM_COLOUR,
+    DASHES,
+    Picture,
+    log_axis,
+    new_panels,
+    picture,
+    plain,
+    series,
+)
 
 Sweep = dict[str, Any]
 
 _MOST_CURVES = 12
 _MOST_CELLS_A_SIDE = 12
 _COLOURS = ("#1f5fa8", "#e08214", "#1b9e77", "#c51b7d", "#7570b3", "#8c510a")
-_CURVES = {
-    "bound": (VALIDATION_METRIC, "validation bound (nats a token)", "linear"),
-    "loss": ("loss", "training loss", "linear"),
-    "loss_variance": ("loss_variance", "variance of the loss", "log"),
-    "grad_variance": ("grad_variance", "variance of the gradient", "log"),
-}
+_CURVES = (
+    (
+        VALIDATION_METRIC,
+        "validation bound (nats a token)",
+        "The bound as training goes, averaged over seeds, as all these curves are. "
+        "Shading marks a curriculum that the settings share.",
+    ),
+    (
+        "loss",
+        "training loss",
+        "The training loss is biased by τ and scaled by the window, so it does not rank the settings.",
+    ),
+    (
+        "loss_variance",
+        "variance of the loss",
+        "Variance of a batch's loss. A narrower window lowers it in part by making the loss smaller.",
+    ),
+    (
+        "grad_variance",
+        "variance of the gradient",
+        "Variance of a batch's gradient at fixed weights, summed over the weights.",
+    ),
+)
 
 
 def _styles(places: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -35,35 +61,34 @@ def _styles(places: list[dict[str, Any]]) -> list[dict[str, Any]]:
             )
         else:
             dash, colour = divmod(number, len(_COLOURS))
-        label = plain(place["title"])
         styles.append(
             {
                 "color": _COLOURS[colour % len(_COLOURS)],
                 "linestyle": DASHES[dash % len(DASHES)],
-                "label": label,
+                "label": place["title"],
             }
         )
     return styles
 
 
-def _curves(sweep: Sweep, metric: str, label: str, scale: str) -> str | None:
+def _curves(sweep: Sweep, metric: str, label: str, caption: str) -> Picture | None:
     best = [place for place in sweep["places"] if place["history"]][:_MOST_CURVES]
     places = sorted(best, key=lambda place: (place["tau"], place["title"]))
     if not any(row.get(metric, 0) > 0 for place in places for row in place["history"]):
         return None
-    axes = new_axes("step", label)
+    (axes,) = new_panels(("step", label))
     for place, style in zip(places, _styles(places), strict=True):
         if any(metric in row for row in place["history"]):
             points = series(place["history"], metric)
             axes.plot(*points, linewidth=1.1, marker="." if points.shape[1] == 1 else "", **style)
     if len(switches := {place["switch"] for place in places} - {0}) == 1:
         axes.axvspan(0, min(*switches, axes.get_xlim()[1]), color=CURRICULUM_COLOUR, zorder=0)
-    if scale == "log":
+    if metric.endswith("variance"):
         log_axis(axes)
-    return data_url(axes, legend_below=True)
+    return picture([axes], caption)
 
 
-def heat_map(sweep: Sweep) -> str | None:
+def _heat_map(sweep: Sweep) -> Picture | None:
     """Of τ and the window where both vary, and otherwise of the first two keys."""
     keys = sorted(sweep["keys"], key=lambda key: (key != "tau", key != "window"))[:2]
     sides = [sweep["keys"][key] for key in keys]
@@ -78,7 +103,7 @@ def heat_map(sweep: Sweep) -> str | None:
     values = np.full([len(side) for side in sides], np.nan)
     for where, place in cells.items():
         values[where] = place["nll"] if place["state"] == "finished" else np.nan
-    axes = new_axes(plain(keys[1]), "τ" if keys[0] == "tau" else plain(keys[0]))
+    (axes,) = new_panels((plain(keys[1]), "τ" if keys[0] == "tau" else plain(keys[0])))
     image = axes.imshow(
         values, cmap=matplotlib.colormaps["Blues_r"].with_extremes(bad="#f0f0f0"), aspect="auto"
     )
@@ -89,7 +114,9 @@ def heat_map(sweep: Sweep) -> str | None:
     axes.set_xticks(range(len(sides[1])), [plain(spell(label)) for label in sides[1]])
     axes.grid(False)
     axes.figure.colorbar(image, label="validation bound (nats a token)")
-    return data_url(axes)
+    # Its tick labels are the user's, and may be of any length.
+    caption = "The final bound; darker is better. Where more keys vary, a cell shows its best setting."
+    return picture([axes], caption, fit=True)
 
 
 def _label_cell(axes: Axes, where: tuple[int, ...], place: dict[str, Any], is_dark: bool) -> None:
@@ -101,5 +128,5 @@ def _label_cell(axes: Axes, where: tuple[int, ...], place: dict[str, Any], is_da
     )
 
 
-def draw_sweep(sweep: Sweep) -> dict[str, str | None]:
-    return {"heat_map": heat_map(sweep), **{name: _curves(sweep, *curve) for name, curve in _CURVES.items()}}
+def draw_sweep(sweep: Sweep) -> list[Picture]:
+    return [each for each in (_heat_map(sweep), *(_curves(sweep, *curve) for curve in _CURVES)) if each]

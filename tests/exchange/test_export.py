@@ -68,7 +68,7 @@ def test_the_card_gives_bounds_and_neither_paths_nor_markup(bench, tmp_path):
     bound = bench.json("evaluate", "theirs", "--data", text, "--on", "local")
     bench.json("export", "theirs", "--out", tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text("utf-8")
-    assert f"{bound['nll']:.4f} ± " in card and r"&lt;img src=x&gt; \| !\[a\](b).txt" in card
+    assert f"{bound['nll']:.4f} ± " in card and r"&lt;img src=x&gt; &#124; !\[a\](b).txt" in card
     assert str(tmp_path) not in card and str(DUO) not in card
 
 

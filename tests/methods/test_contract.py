@@ -92,6 +92,32 @@ def test_a_judge_with_steps_of_its_own_does_not_stand_in_for_the_baseline(bench)
     assert steps == {"demo": 900, "demo-judge": 200, "demo-ar": 900}
 
 
+@pytest.mark.slow
+def test_the_study_runs_whole_and_answers_its_questions(bench):
+    brief = settings(
+        model__width=8,
+        model__heads=2,
+        model__blocks=1,
+        train__steps=4,
+        objective__curriculum__steps=2,
+        distill__rounds=2,
+        distill__steps=1,
+        evaluate__judge_steps=2,
+        evaluate__samples=4,
+        evaluate__sample_steps="[2]",
+        cadence__log_every=2,
+        cadence__validate_every=2,
+        cadence__variance_batches=2,
+        resources__compile="none",
+    )
+    bench.json("reproduce", "small", "--data", str(bench.text), "--on", "local", *brief)
+    report = Path(bench.root, "report.md").read_text()
+    questions = [line for line in report.splitlines() if line.startswith("#### ")]
+    assert len(questions) == 7 and "| MDLM | Duo (tau 0.001, window alpha 0.05 to 0.95) |" in report
+    # Four neighbours in the order; only the Transformer has one seed.
+    assert report.count("| 3 |") == 3 and report.count("| 1 |") == 1
+
+
 def test_variations_share_the_rows_and_the_judge_and_seeds_share_a_row(bench):
     varied = "variations={again: {seed: 1, distill: null}, masked: {objective: {kind: mdlm}}}"
     small = settings(train__steps=2, distill__rounds=1, evaluate="{sample_steps: [2], judge: 'builtin:ar'}")

@@ -56,7 +56,9 @@ class Root:
         self.store.create(f"data/{key}/{MANIFEST}", manifest.encode())
         return r.DataPin(ref=DataRef(url=f"data/{key}"), fingerprint=key, sources=urls, rows=1000)
 
-    def train(self, name, recipe="owt", *changes, until=None, teacher=None, imported=False, level=3.0):
+    def train(
+        self, name, recipe="owt", *changes, until=None, teacher=None, imported=False, level=3.0, history=None
+    ):
         recipe = load_recipe(recipe, changes) if isinstance(recipe, str) else recipe
         number = teacher and (teacher.record.round or 0) + 1
         first = (number - 1) * recipe.distill.steps if teacher else 0
@@ -79,7 +81,7 @@ class Root:
             else None,
         )
         run, step = self.registry.create(record), until or last
-        history = [] if imported else _history(name, first, step, level)
+        history = [] if imported else history or _history(name, first, step, level)
         run.journal.append(
             r.Launched(launch="1", code_version="test", workers=1, device="cpu", precision="float32")
         )

@@ -149,7 +149,9 @@ def test_show_follows_a_student_back_to_its_data(reproduced):
     assert [each["ref"] for each in shown["lineage"]] == ["tiny-dcd2@8", "tiny-dcd1@4", "tiny@12"]
     parameters = sum(each.numel() for each in reproduced.weights("tiny").values())
     assert [each["parameters"] for each in shown["lineage"]] == [parameters] * 3
-    assert shown["parent"]["weights_sha256"] == weights_sha256(reproduced.weights("tiny-dcd1", "model"))
+    assert shown["parent_weights"]["weights_sha256"] == weights_sha256(
+        reproduced.weights("tiny-dcd1", "model")
+    )
     assert shown["weights_sha256"] == weights_sha256(load_file(shown["safetensors"]))
     assert shown["recipe"]["train"]["betas"] == [0.9, 0.999] and shown["code_version"].startswith(
         duo_scale.__version__

@@ -52,7 +52,7 @@ def test_a_grid_goes_seed_by_seed_and_a_budget_cuts_its_end(bench):
 def test_a_random_search_is_spread_as_asked_and_keeps_its_draws_when_extended(bench):
     space = {"train.lr": {"log_uniform": [1e-5, 1e-1]}, "model.blocks": {"integers": [1, 3]}}
     space |= {"model.dropout": {"uniform": [0.1, 0.3]}, "train.warmup": [1, 2]}
-    few, many = (trials(bench, space, search="random", samples=count) for count in (5, 200))
+    few, many = (trials(bench, space, search="random", points=count) for count in (5, 200))
     assert few == many[:5]
     shares = [(math.log10(each.recipe.train.lr) + 5) / 4 for each in many]
     assert scipy.stats.kstest(shares, "uniform").pvalue > 0.01
@@ -80,7 +80,7 @@ def test_awkward_and_long_labels_give_distinct_names_that_are_safe(bench):
         ({"objective.curriculum.window.alpha": [[0.9, 0.1]]}, {}, "is empty"),
         ({"objective.curriculum.window.gamma": [[-3, -1], [-900, -800]]}, {}, "is impossible"),
         ({"train.lr": {"uniform": [0.1, 0.2]}}, {}, "a grid cannot list"),
-        ({"train.lr": {"uniform": [0.2, 0.1]}}, {"search": "random", "samples": 2}, "lower end first"),
+        ({"train.lr": {"uniform": [0.2, 0.1]}}, {"search": "random", "points": 2}, "lower end first"),
         ({"train.lr": [0.1]}, {"search": "random"}, "go together"),
         ({"train.lr": [0.1]}, {"seeds": []}, "sweep.seeds"),
         ({"seed": [1, 2]}, {}, "use sweep.seeds"),
