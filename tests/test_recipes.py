@@ -21,6 +21,9 @@ def test_the_study_has_three_seeds_of_each_arm_and_asks_for_text():
         seeds.setdefault(each.objective, []).append(each.seed)
         assert (each.model, each.train) == (study.model, study.train)
     assert sorted(seeds.values()) == [[0]] + 6 * [[0, 1, 2]]
+    fewer = load_recipe("small", ["data.train=mine.txt", "variations.tau-s2=null"])
+    assert study.variations.keys() - fewer.variations.keys() == {"tau-s2"}
+    assert not load_recipe("small", ["data.train=mine.txt", "variations=null"]).variations
 
 
 def test_a_rehearsal_shortens_the_variations_too():

@@ -37,6 +37,7 @@ def prepare(
     recipe: Annotated[
         str | None, Option(help="Instead of all the above: prepare this recipe's data and judge in the root.")
     ] = None,
+    scale: o.Scale = None,
     root: o.Root = None,
     overrides: o.Overrides = None,
     format: Annotated[str | None, _reading("text, json, jsonl, csv, tsv or parquet.")] = None,
@@ -83,13 +84,13 @@ def prepare(
     reading = {name: value for name, value in given.items() if value is not None}
     pool = tokenizing_pool(on.value if on else None, workers)
     if recipe and not (sources or out or tokenizer or length or reading or not eos):
-        _prepare_recipe(o.resolve_recipe(recipe, overrides, None, None, None), root, pool, as_json)
-    elif sources and out and tokenizer and length and not (recipe or overrides):
+        _prepare_recipe(o.resolve_recipe(recipe, overrides, None, None, None, scale), root, pool, as_json)
+    elif sources and out and tokenizer and length and not (recipe or overrides or scale):
         _prepare_sources(
             [{"url": url, **reading} for url in sources], out, tokenizer, length, eos, pool, as_json
         )
     else:
-        raise UserError("give SOURCE... with --out, --tokenizer and --length, or else --recipe and any --set")
+        raise UserError("give SOURCE... with --out, --tokenizer and --length, or else --recipe, with any --set or --scale")
 
 
 def _prepare_sources(

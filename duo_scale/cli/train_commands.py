@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from duo_scale.registry.catalog import Entry, Registry
     from duo_scale.tasks.specs import Task
 
+_MOST_MODELS_NAMED = 7
 _ELSEWHERE = """this machine has no GPU, so nothing was downloaded. To run the plan above:
   on Ray, from anywhere     RAY_ADDRESS=http://HEAD:8265, with --root s3://BUCKET/PREFIX (docs/ray.md)
   on SLURM, at a login node --on slurm, and --site PROFILE.yaml for partition and account (docs/slurm.md)
@@ -70,11 +71,12 @@ def reproduce(
     page, board = registry.root.url_of(PAGE), registry.root.url_of(BOARDS)
     unigram = "" if bound.unigram_nll is None else f" (a unigram model: {perplexity(bound.unigram_nll):.1f})"
     figures = bound.model_dump(include={"nll", "stderr", "unigram_nll"})
+    more = f", and {len(refs) - _MOST_MODELS_NAMED} more" * (len(refs) > _MOST_MODELS_NAMED)
     o.emit(
         as_json,
         {"refs": refs, **figures, "ppl": perplexity(bound.nll), "report": page, "tensorboard": board},
         f"Held-out perplexity bound  {perplexity(bound.nll):.1f}{unigram}\n"
-        f"Models                     {', '.join(refs)}\n"
+        f"Models                     {', '.join(refs[:_MOST_MODELS_NAMED])}{more}\n"
         f"Report                     {page}\n"
         f"TensorBoard logs           {board}",
     )

@@ -54,8 +54,7 @@ def _as_baseline(tree: Tree, kind: Baseline) -> Tree:
     # The baselines of owt-mdlm are those of owt.
     family = str(tree["name"]).removesuffix(f"-{tree.get('objective', {}).get('kind')}")
     own: Tree = {"name": f"{family}-{kind}", "start_from": None, "sweep": None, "baselines": []}
-    # Replaced outright, as merging an empty mapping would keep them.
-    tree = {**tree, "variations": {}}
+    own["variations"] = None
     return _merge(tree, own | read_mapping(PACKAGED / "baselines" / f"{kind}.yaml", "a recipe", "objective"))
 
 

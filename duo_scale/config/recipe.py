@@ -55,6 +55,13 @@ def _baseline_list(value: Any) -> Any:
     return BASELINES if value == "all" else [name.strip() for name in value.split(",")]
 
 
+def _without_nulls(value: Any) -> Any:
+    """null takes out one entry that a recipe has inherited, or all of them."""
+    if isinstance(value, dict):
+        return {key: each for key, each in value.items() if each is not None}
+    return {} if value is None else value
+
+
 def _count_or_share(value: float) -> float:
     if value <= 0 or (value >= 1 and not value.is_integer()):
         raise ValueError("give a share between 0 and 1, or a whole number of documents")
@@ -62,6 +69,7 @@ def _count_or_share(value: float) -> float:
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_list)]
+Variations = dict[Annotated[str, AfterValidator(_run_name)], dict[str, Any]]
 
 
 class Data(Settings):
@@ -178,7 +186,7 @@ class Recipe(Settings):
     # Other methods that `reproduce` trains and evaluates in the same way.
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(_baseline_list)] = ()
     # Further runs, each named after its key, with these changes to this recipe. They share its judge.
-    variations: dict[Annotated[str, AfterValidator(_run_name)], dict[str, Any]] = Field(default_factory=dict)
+    variations: Annotated[Variations, BeforeValidator(_without_nulls)] = Field(default_factory=dict)
 
     def name_with(self, suffix: str, longest_stem: int) -> str:
         """A baseline's kind stays last, so that owt-mdlm and the baselines of owt come to the same name."""

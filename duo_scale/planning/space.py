@@ -15,8 +15,8 @@ from duo_scale.storage.store import Store
 from duo_scale.tasks.reading_specs import SampleTask
 from duo_scale.tasks.specs import Task, TrainTask
 
-# A sampled token is kept in JSON twice: as an id on a line of its own, and as text.
-_SAMPLED_TOKEN_BYTES = 14
+# A sampled token is kept in JSON twice: as an id, and as text.
+_SAMPLED_TOKEN_BYTES = 10
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,8 @@ class BoundResult(Result):
 
 class SampleResult(Result):
     FORMAT: ClassVar[str] = "duo-scale/samples"
+    # Otherwise each token would have a line.
+    INDENT: ClassVar[None] = None
 
     settings: Sampling
     network_calls: int

@@ -44,10 +44,11 @@ InnerName = Annotated[str, AfterValidator(_stays_inside)]
 class Record(Part):
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
+    INDENT: ClassVar[int | None] = 1
 
     def encode(self) -> bytes:
         document = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
-        return json.dumps({**document, "checksum": digest(document)}, indent=1).encode()
+        return json.dumps({**document, "checksum": digest(document)}, indent=self.INDENT).encode()
 
     @classmethod
     def decode(cls, content: bytes, url: str) -> Self:

@@ -104,6 +104,15 @@ def test_a_dry_run_prints_the_chain_for_a_profile_and_writes_nothing(bench):
     assert "module load gcc" in scripts["owt-train"] and not os.path.exists(bench.root)
     for script in scripts.values():
         subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    typed = bench.json("reproduce", "owt", *site, "--set", "site.slurm.gpu_type=a100", "--dry-run")["scripts"]
+    assert directives(typed["owt-train"])["gres"] == "gpu:a100:8"
+
+
+def test_a_rehearsal_can_be_prepared_beforehand(bench):
+    bench.json("prepare", "--recipe", bench.recipe, "--scale", "tiny")
+    dry = "reproduce", bench.recipe, "--on", "slurm", "--dry-run"
+    assert "tiny-tiny-prepare" not in bench.json(*dry, "--scale", "tiny")["scripts"]
+    assert "tiny-prepare" in bench.json(*dry)["scripts"]
 
 
 def test_only_what_is_left_is_submitted(reproduced):
