@@ -17,7 +17,8 @@ train: {steps: 4000, batch: 64, lr: 4.0e-3, warmup: 50, betas: [0.9, 0.99], ema:
 # As in the paper: a fifth of the training's rate, and a gap of 1/512 that doubles every round.
 distill: {rounds: 5, steps: 200, batch: 64, lr: 8.0e-4, warmup: 10, betas: [0.9, 0.99], ema: 0.95}
 
-evaluate: {sample_steps: [4, 8, 16, 32, 128], samples: 512, judge: "builtin:ar", judge_steps: 8000}
+# As in the paper, the most steps are one a token.
+evaluate: {sample_steps: [4, 8, 16, 32], samples: 2048, judge: "builtin:ar", judge_steps: 8000}
 
 baselines: [ar, mdlm, udlm, sedd-uniform]
 
