@@ -90,7 +90,9 @@ def prepare(
             [{"url": url, **reading} for url in sources], out, tokenizer, length, eos, pool, as_json
         )
     else:
-        raise UserError("give SOURCE... with --out, --tokenizer and --length, or else --recipe, with any --set or --scale")
+        raise UserError(
+            "give SOURCE... with --out, --tokenizer and --length, or else --recipe, with any --set or --scale"
+        )
 
 
 def _prepare_sources(
