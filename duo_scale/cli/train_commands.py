@@ -1,5 +1,6 @@
 """reproduce, train and distill."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from duo_scale.config.recipe import Recipe
     from duo_scale.registry.catalog import Entry, Registry
     from duo_scale.tasks.specs import Task
+
+log = logging.getLogger(__name__)
 
 _MOST_MODELS_NAMED = 7
 _ELSEWHERE = """this machine has no GPU, so nothing was downloaded. To run the plan above:
@@ -156,7 +159,15 @@ def _following(teacher: "Entry", recipe: "Recipe", name: str | None) -> "Recipe"
         # Neither students of an earlier checkpoint nor a rehearsal may take the real ones' names.
         name = teacher.run.name if teacher.finished else teacher.ref.replace("@", "-")
         name += f"-{recipe.scale}" if recipe.scale not in (None, teacher.run.record.recipe.scale) else ""
-    copied = teacher.run.record.recipe.model_dump(include={"model", "objective"})
+    trained = teacher.run.record.recipe
+    if recipe.data.length != trained.data.length:
+        log.warning(
+            "%s learnt rows of %d tokens, and is asked to teach rows of %d. To match it, set data.length.",
+            teacher.ref,
+            trained.data.length,
+            recipe.data.length,
+        )
+    copied = trained.model_dump(include={"model", "objective"})
     return validate(Recipe, {**recipe.model_dump(), **copied, "name": name}, "the students' recipe")
 
 

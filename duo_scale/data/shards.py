@@ -116,10 +116,12 @@ class Dataset:
         raise DamagedError(f"{self.store.url_of(name)} is damaged within rows {start}–{stop - 1}; {advice}")
 
 
-def require_same_tokenizer(data: Dataset, expected: TokenizerInfo, owner: str) -> None:
+def require_same_tokenizer(
+    data: Dataset, expected: TokenizerInfo, owner: str, advice: str = "Prepare the text with the same one"
+) -> None:
     found = data.manifest.tokenizer
     if found.fingerprint != expected.fingerprint:
         raise UserError(
             f"the tokenizer does not match the data: {owner} uses {expected}, but {data.store.url} was "
-            f"prepared with {found}. Prepare the text with the same tokenizer"
+            f"prepared with {found}. {advice}"
         )

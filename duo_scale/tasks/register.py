@@ -44,7 +44,9 @@ def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool
     if task.parent is None:
         return None
     entry, distill = registry.resolve(task.parent), task.recipe.distill
-    require_same_tokenizer(data, entry.run.record.tokenizer, entry.ref)
+    tokenizer = entry.run.record.tokenizer
+    advice = f"Set data.tokenizer to {entry.run.store.url_of(tokenizer.file.name)}"
+    require_same_tokenizer(data, tokenizer, entry.ref, advice)
     if task.round is None:
         _require_continuable(task, entry)
     elif task.round > 1 and is_new:
