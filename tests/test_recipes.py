@@ -73,6 +73,7 @@ def test_a_recipe_saved_on_windows_loads(tmp_path, encoding):
         ("xyz=1", "the keys here are version, name"),
         ("train.steps=0", "train.steps: .*greater than 0"),
         ("train.steps=true", "train.steps: .*number"),
+        ("resources.compile=off", "resources.compile: .*one of auto, none, head, all"),
         ("train.lr=.nan", "train.lr: .*finite"),
         ("train.steps", "section.key=value"),
         ("objective.curriculum.window.alpha=[0.9, 0.1]", "is empty"),

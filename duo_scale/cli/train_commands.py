@@ -79,7 +79,7 @@ def reproduce(
         as_json,
         {"refs": refs, **figures, "ppl": perplexity(bound.nll), "report": page, "tensorboard": board},
         f"Held-out perplexity bound  {perplexity(bound.nll):.1f}{unigram}\n"
-        f"Models                     {', '.join(refs[:_MOST_MODELS_NAMED])}{more}\n"
+        f"Models trained             {', '.join(refs[:_MOST_MODELS_NAMED]) or 'none'}{more}\n"
         f"Report                     {page}\n"
         f"TensorBoard logs           {board}",
     )

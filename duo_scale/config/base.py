@@ -1,7 +1,7 @@
 """What all settings share."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -21,11 +21,11 @@ class Settings(BaseModel):
     @classmethod
     def _truth_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         """YAML reads `on`, `off`, `yes` and `no` as truth values, which would pass for 1 and 0."""
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (
-            bool,
-            bool | None,
-        ):
-            raise ValueError("needs a number or a name, and got a yes or a no")
+        wanted = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and wanted not in (bool, bool | None):
+            choices = ", ".join(map(str, get_args(wanted))) if get_origin(wanted) is Literal else None
+            needed = f"one of {choices}" if choices else "a number or a name"
+            raise ValueError(f"needs {needed}, and got a yes or a no")
         return value
 
 

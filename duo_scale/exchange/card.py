@@ -19,7 +19,7 @@ def model_card(lineage: Sequence[Entry], own: Own, parameters: int) -> str:
     facts = {
         "Method": method.title,
         "Parameters": f"{parameters:,}",
-        "Network": f"{shape.blocks} blocks, width {shape.width}, {shape.heads} heads",
+        "Network": f"Depth {shape.blocks}, width {shape.width}, heads {shape.heads}",
         "Length": f"{entry.run.record.recipe.data.length} tokens",
         "Tokenizer": f"{own.tokenizer.name}, {entry.run.record.tokenizer.size:,} tokens",
         "Weights": f"float32, weights_sha256 {own.weights_sha256}",
