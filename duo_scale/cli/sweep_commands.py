@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -57,7 +58,8 @@ def sweep(
             winner = elsewhere.url_of(os.path.basename(out))
     page = registry.root.url_of(PAGE)
     places = [f"Winning recipe  {winner}"] * bool(winner) + [f"Report          {page}"]
-    text = "\n".join([_ranking_text(ranking), "", *places, "Curves          duo-scale tensorboard"])
+    curves = "Curves          duo-scale tensorboard" + (f" --root {shlex.quote(root)}" if root else "")
+    text = "\n".join([_ranking_text(ranking), "", *places, curves])
     o.emit(as_json, {**dataclasses.asdict(ranking), "winner_recipe": winner, "report": page}, text)
     is_any_finished = any(trial.state == "finished" for place in ranking.places for trial in place.trials)
     raise typer.Exit(int(not is_any_finished))
