@@ -40,8 +40,18 @@ def _lines(comparison: Comparison) -> list[Line]:
         if histories := [member["history"] for _, member, _ in furthest(own)]:
             look = {**style(variant.kind, variant.number), "label": variant.label, "linewidth": 1.2}
             mean = mean_by_step([row for history in histories for row in history])
-            lines.append({"kind": variant.kind, "first": histories[0], "mean": mean, "style": look})
+            name = variant.runs[0][1]["run"]
+            lines.append(
+                {"kind": variant.kind, "run": name, "first": histories[0], "mean": mean, "style": look}
+            )
     return lines
+
+
+def _without_spare_judges(lines: list[Line], section: Section) -> list[Line]:
+    """A judge that trained longer than the autoregressive baseline would only stretch the axis."""
+    judges = {judge.partition("@")[0] for judge in section.curves if judge}
+    others = [line for line in lines if line["run"] not in judges]
+    return others if any(line["kind"] == "ar" for line in others) else lines
 
 
 def _having(lines: list[Line], metric: str) -> list[Line]:
@@ -124,7 +134,7 @@ def draw_section(section: Section) -> dict[str, list[Picture]]:
     lines = _lines(section.comparison)
     compared = [line for line in lines if line["kind"] in _VARIANCE_KINDS]
     training = [
-        *_validation(lines),
+        *_validation(_without_spare_judges(lines, section)),
         *_training_loss(compared),
         *_variance(compared),
         *_operator(section.comparison),

@@ -119,8 +119,10 @@ def _variants(families: list[Family]) -> list[Variant]:
     variants.sort(
         key=lambda each: (list(METHODS).index(each.kind), each.is_imported, each.detail, each.round)
     )
+    # A recipe's own model is named before its variations, and so gets the solid line.
+    by_name = sorted(variants, key=lambda each: (each.is_imported, each.runs[0][0]["name"]))
     for variant in variants:
-        details = dict.fromkeys(each.detail for each in variants if each.kind == variant.kind)
+        details = dict.fromkeys(each.detail for each in by_name if each.kind == variant.kind)
         variant.number = list(details).index(variant.detail)
     return variants
 

@@ -82,12 +82,12 @@ def contrast(first: BySeed, second: BySeed) -> Contrast | None:
 
 
 def as_difference(found: Contrast | None) -> Answer:
-    return _answer(found, lambda gap: f"{gap:+z.3f}", "")
+    return _answer(found, lambda gap: f"{gap:+.3f}", "")
 
 
 def as_change(found: Contrast | None) -> Answer:
     """For a difference of logarithms."""
-    return _answer(found, lambda gap: f"{100 * math.expm1(min(gap, 20)):+z,.1f}", "%")
+    return _answer(found, lambda gap: f"{100 * math.expm1(min(gap, 20)):+,.1f}", "%")
 
 
 def _answer(found: Contrast | None, spell: Callable[[float], str], unit: str) -> Answer:

@@ -14,6 +14,7 @@ from duo_scale.report.sections import Section
 from duo_scale.report.styles import round_style, style
 
 _LABELS = ("sampling steps", "generative perplexity"), ("sampling steps", "entropy of a sample (nats)")
+_NUCLEUS_LOOK = {"color": "#b0b0b0"}
 
 
 def draw_quality(section: Section) -> Iterator[Picture]:
@@ -30,7 +31,10 @@ def draw_quality(section: Section) -> Iterator[Picture]:
         ]
         # A lone teacher is drawn with its rounds.
         if plain and (len(plain) > 1 or not starts):
-            looks = [style(curve.variant.kind, curve.variant.number + (curve.top_p < 1)) for curve in plain]
+            looks = [
+                style(each.variant.kind, each.variant.number) | (_NUCLEUS_LOOK if each.top_p < 1 else {})
+                for each in plain
+            ]
             caption = f"As the paper's Figure 7: the undistilled models. {note}"
             yield _ours(plain, looks, text_entropy, caption)
         if rounds:

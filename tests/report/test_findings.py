@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from duo_scale.report.contrast import Reading, contrast
+from duo_scale.report.contrast import Contrast, Reading, as_change, as_difference, contrast
 from duo_scale.report.markdown import write_markdown
 
 SHORT = "train.steps=400"
@@ -33,6 +33,12 @@ def test_one_seed_falls_back_on_the_scoring_error_or_has_no_interval():
     assert found.margin == pytest.approx(statistics.NormalDist().inv_cdf(0.975) * 0.05, rel=1e-3)
     assert found.is_clear and not contrast(seeds(1.0), seeds(2.0)).is_clear
     assert contrast(seeds(1.0), {}) is None
+
+
+def test_an_interval_that_just_leaves_out_zero_keeps_its_sign():
+    found = Contrast(-0.004, 0.0039, 3)
+    assert as_difference(found) == ("−0.004 (−0.008 to −0.000)", True)
+    assert as_change(found) == ("−0.4% (−0.8 to −0.0)", True)
 
 
 def test_the_order_of_the_bounds_has_each_verdict_and_leaves_out_unequal_runs(root):
