@@ -1,6 +1,7 @@
 import fcntl
 import functools
 import os
+import signal
 import uuid
 
 import botocore.session
@@ -24,6 +25,9 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 torch.set_num_threads(1)
+# Under nohup, commands would ignore the tests' hang-ups too. A handler, unlike ignoring, is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 # Each command that runs in this process would parse botocore's description of S3 anew.
 botocore.session.create_loader = functools.cache(botocore.session.create_loader)
 
