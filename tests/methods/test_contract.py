@@ -53,7 +53,7 @@ def test_it_learns_resumes_exactly_and_stays_above_the_entropy(bench, kind):
 
 @pytest.mark.parametrize("teacher", ["frozen", "ema"])
 def test_sdtt_resumes_exactly_in_mid_round(bench, teacher):
-    mdlm = settings(objective__kind="mdlm", distill__teacher=teacher)
+    mdlm = settings(objective__kind="mdlm", distill__teacher_mode=teacher)
     bench.train(*mdlm)
     # The recipe is Duo's, and the teacher decides the method.
     whole = bench.distill("--teacher", "tiny", *mdlm[2:])
@@ -115,7 +115,8 @@ def test_the_study_runs_whole_and_answers_its_questions(bench):
     questions = [line for line in report.splitlines() if line.startswith("#### ")]
     assert len(questions) == 7 and "| MDLM | Duo (tau 0.001, window alpha 0.05 to 0.95) |" in report
     # Four neighbours in the order; only the Transformer has one seed.
-    assert report.count("| 3 |") == 3 and report.count("| 1 |") == 1
+    order = report.split("#### ")[1]
+    assert order.count("| 3 |") == 3 and order.count("| 1 |") == 1
 
 
 def test_variations_share_the_rows_and_the_judge_and_seeds_share_a_row(bench):

@@ -71,7 +71,7 @@ def test_training_matches_a_plain_loop(one_worker):
 @pytest.mark.parametrize("teacher", ["frozen", "ema"])
 @pytest.mark.parametrize("kl", ["student-teacher", "teacher-student"])
 def test_rounds_match_one_plain_loop_that_swaps_its_teacher(one_worker, teacher, kl):
-    name, changes = f"{teacher}-{kl}", {"teacher": teacher, "kl": kl}
+    name, changes = f"{teacher}-{kl}", {"teacher_mode": teacher, "kl": kl}
     one_worker.distill("--teacher", "tiny", "--name", name, *settings(distill=json.dumps(changes)))
     recipe, student, data = ingredients(one_worker)
     student.load_state_dict(one_worker.weights("tiny"))
