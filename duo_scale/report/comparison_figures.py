@@ -10,6 +10,7 @@ from duo_scale.config.method import Window
 from duo_scale.diffusion.duality import discrete_level
 from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.errors import UserError
+from duo_scale.registry.catalog import run_of
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.report.cells import furthest
 from duo_scale.report.comparisons import Comparison
@@ -40,16 +41,21 @@ def _lines(comparison: Comparison) -> list[Line]:
         if histories := [member["history"] for _, member, _ in furthest(own)]:
             look = {**style(variant.kind, variant.number), "label": variant.label, "linewidth": 1.2}
             mean = mean_by_step([row for history in histories for row in history])
-            name = variant.runs[0][1]["run"]
             lines.append(
-                {"kind": variant.kind, "run": name, "first": histories[0], "mean": mean, "style": look}
+                {
+                    "kind": variant.kind,
+                    "run": variant.name,
+                    "first": histories[0],
+                    "mean": mean,
+                    "style": look,
+                }
             )
     return lines
 
 
 def _without_spare_judges(lines: list[Line], section: Section) -> list[Line]:
     """A judge that trained longer than the autoregressive baseline would only stretch the axis."""
-    judges = {judge.partition("@")[0] for judge in section.curves if judge}
+    judges = {run_of(judge) for judge in section.curves if judge}
     others = [line for line in lines if line["run"] not in judges]
     return others if any(line["kind"] == "ar" for line in others) else lines
 

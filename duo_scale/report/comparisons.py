@@ -29,6 +29,12 @@ class Variant:
     number: int = 0
 
     @property
+    def name(self) -> str:
+        """Its first run's, without the round."""
+        name: str = self.runs[0][1]["run"]
+        return re.sub(r"-(dcd|sdtt)[0-9]+$", "", name) if self.round else name
+
+    @property
     def title(self) -> str:
         method = METHODS[self.kind]
         name = f"{method.title} with {str(method.distiller).upper()}" if self.round else method.title
@@ -133,17 +139,12 @@ def _tell_apart(peers: list[Variant], everyone: list[Variant]) -> None:
             spell(key, value) for key, value in variant.settings.items() if _varies(variant, key, everyone)
         ]
         is_short = len(named) <= _MOST_SETTINGS_NAMED
-        named = ["imported"] * variant.is_imported + (named if is_short else [_name_of(variant)])
+        named = ["imported"] * variant.is_imported + (named if is_short else [variant.name])
         variant.detail = ", ".join(named)
     labels = Counter(variant.label for variant in peers)
     for variant in peers:
         if labels[variant.label] > 1:
-            variant.detail = "imported, " * variant.is_imported + _name_of(variant)
-
-
-def _name_of(variant: Variant) -> str:
-    name: str = variant.runs[0][1]["run"]
-    return re.sub(r"-(dcd|sdtt)[0-9]+$", "", name) if variant.round else name
+            variant.detail = "imported, " * variant.is_imported + variant.name
 
 
 def _varies(variant: Variant, key: str, everyone: list[Variant]) -> bool:
