@@ -72,7 +72,8 @@ def test_generative_perplexity_is_what_transformers_computes(trained):
     copy = next(each for each in OutsideModel.all(trained.registry.root) if each.record.name == JUDGE)
     texts = [f"{END}One.{END}Two.{END}", f"A cat [PAD] sat.{END} Then{END}", END, "and so on, " * 300]
     verdict = judge_texts(load_judge(copy, torch.device("cpu")), texts, World("cpu"))
-    assert (verdict.nll, verdict.tokens) == pytest.approx(direct(model, tokenizer, texts, 1024), rel=1e-5)
+    # In nats: this loss is near 0, and on some CPUs that of transformers is 2e-6 from the float64 one.
+    assert (verdict.nll, verdict.tokens) == pytest.approx(direct(model, tokenizer, texts, 1024), abs=1e-5)
 
 
 def test_only_the_first_end_of_text_counts():
