@@ -58,7 +58,8 @@ def compiled(function: Callable[..., Any], device_type: str) -> Callable[..., An
         try:
             return current(*arguments)
         except torch._dynamo.exc.BackendCompilerFailed as error:
-            cause = str(error).strip().splitlines()[0]
+            inner = error.inner_exception
+            cause = f"{type(inner).__name__}: {inner}".splitlines()[0]
             log.warning("Running uncompiled, which is slower: the compiler failed (%s).", cause)
             current = function
             return function(*arguments)

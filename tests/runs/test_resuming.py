@@ -1,5 +1,6 @@
 """However a run is stopped, going on gives the weights of an undisturbed one, bit for bit."""
 
+import functools
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from unittest import mock
 
 import psutil
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from duo_scale.objectives.duo import DuoObjective
@@ -113,3 +115,13 @@ def test_without_a_compiler_it_runs_uncompiled_and_says_so(reproduced, bench, no
     assert outcome.code == 0, outcome.err
     assert outcome.err.count("Running uncompiled, which is slower: no C++ compiler") == 1
     assert json.loads(outcome.out)["weights_sha256"] == sha256(reproduced, "tiny")
+
+
+def test_a_compiler_that_fails_is_replaced_and_its_error_named(monkeypatch, caplog):
+    def broken(graph, inputs):
+        raise OSError("no room for the cache\nand more detail")
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=broken))
+    doubled = compiler.compiled(lambda x: 2 * x, "cpu")
+    assert [doubled(torch.tensor(x)).item() for x in (1, 2)] == [2, 4]
+    assert caplog.text.count("the compiler failed (OSError: no room for the cache).") == 1
