@@ -22,7 +22,7 @@ rank = int(sys.argv[1])
 join_across_nodes(lambda: "10.0.0.1", share, rank, 2, "cpu")
 value = torch.tensor(rank + 1)
 torch.distributed.all_reduce(value)
-print(int(value))
+pathlib.Path(f"sum{rank}").write_text(str(int(value)))
 """
 
 # Each host's own name resolves to nothing that the other could reach, as on Debian.
@@ -42,4 +42,4 @@ def test_workers_meet_across_a_network(tmp_path, monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     command = *confinement(), "sh", "-c", HOSTS, sys.executable, WORKER
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert done.stdout.split()[-2:] == ["3", "3"], done.stderr
+    assert [file.read_text() for file in tmp_path.glob("sum?")] == ["3", "3"], done.stderr

@@ -115,7 +115,7 @@ def test_two_nodes_under_torchrun_replicate_and_resume_on_one_worker(one_worker,
         "socket.gethostname = lambda: f\"node{int(os.environ['RANK']) // 2}\"\n"
         "from duo_scale.training import state\n"
         "build = state.mesh_of\n"
-        "state.mesh_of = lambda *given: print('mesh', (mesh := build(*given)).shape) or mesh\n"
+        "state.mesh_of = lambda *given: print(f'mesh {(mesh := build(*given)).shape}') or mesh\n"
         "from duo_scale.cli.main import main\n"
         "main()\n"
     )
