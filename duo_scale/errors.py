@@ -57,3 +57,8 @@ class StoppedError(DuoScaleError):
     """The work was asked to stop, and saved what it had."""
 
     exit_code = 130
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, to quote in one of ours. Its type, if it has no message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import tokenizers
 
-from duo_scale.errors import UserError
+from duo_scale.errors import UserError, first_line
 from duo_scale.storage.records import Blob, Part, digest
 from duo_scale.storage.store import Store, open_store
 
@@ -149,9 +149,8 @@ def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
         backend, bos, eos = _from_file(name) if is_file else _from_transformers(name, add_padding)
     # The libraries raise bare Exception, among many others.
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
-            f"cannot load the tokenizer {name}: {cause} "
+            f"cannot load the tokenizer {name}: {first_line(error)} "
             "(give a Hugging Face name, a folder, a tokenizer.json or bpe:N)"
         ) from None
     # Some tokenizers are saved with these on, and would cut documents short without a word.

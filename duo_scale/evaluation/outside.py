@@ -13,7 +13,7 @@ from torch import Tensor
 from duo_scale.config.recipe import Protocol
 from duo_scale.data.shards import Dataset
 from duo_scale.data.tokenizer import load_pretrained
-from duo_scale.errors import UserError
+from duo_scale.errors import UserError, first_line
 from duo_scale.evaluation.generative import Judge, next_token_losses
 from duo_scale.objectives.autoregressive import predicted_tokens
 from duo_scale.objectives.base import Batch, Objective
@@ -63,8 +63,7 @@ def _download(name: str) -> Any:
         )
     # The libraries raise many kinds.
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(f"cannot load {name} as a causal language model: {cause}") from None
+        raise UserError(f"cannot load {name} as a causal language model: {first_line(error)}") from None
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"{name} has no weights for {missing[0]}, so it is not a whole causal language model")
     with torch.no_grad():

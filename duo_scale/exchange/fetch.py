@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from duo_scale.errors import UserError
+from duo_scale.errors import UserError, first_line
 from duo_scale.exchange.hub import CONFIG, INDEX, OWN_KEY, WEIGHT_FILES, read_json, shard_names
 from duo_scale.exchange.vocabulary import TOKENIZER_FILES
 from duo_scale.storage.store import Store, open_store, require_no_credentials
@@ -95,9 +95,8 @@ def _from_hub(model: str, revision: str | None, folder: Path) -> None:
             is_outage = isinstance(error, LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
             if isinstance(error, EntryNotFoundError) and not is_outage and name != CONFIG:
                 return False
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise UserError(
-                f"{model} is not a folder here, and the hub did not give its {name}: {cause} "
+                f"{model} is not a folder here, and the hub did not give its {name}: {first_line(error)} "
                 "(check the name and the network, and set HF_TOKEN if the model is private)"
             ) from None
         return True

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duo_scale.config.site import RaySite
-from duo_scale.errors import StoppedError, WorkerLostError
+from duo_scale.errors import StoppedError, WorkerLostError, first_line
 from duo_scale.launch.children import run_children
 from duo_scale.launch.crew import Crew
 from duo_scale.launch.messages import Post
@@ -100,7 +100,7 @@ def _session(crew: Crew, groups: int, address: str | None, scratch: str) -> Iter
             else:
                 yield WorkerEnvironment({"HOME": home}, {}, threads_each(workers))
         except ray.exceptions.RayError as error:
-            raise WorkerLostError(f"Ray failed: {str(error).strip().splitlines()[0]}") from None
+            raise WorkerLostError(f"Ray failed: {first_line(error)}") from None
 
 
 def _drive(

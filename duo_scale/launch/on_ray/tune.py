@@ -13,7 +13,14 @@ import ray
 import ray.tune
 
 from duo_scale.config.site import RaySite
-from duo_scale.errors import DuoScaleError, RayUnavailableError, StoppedError, StoreError, WorkerLostError
+from duo_scale.errors import (
+    DuoScaleError,
+    RayUnavailableError,
+    StoppedError,
+    StoreError,
+    WorkerLostError,
+    first_line,
+)
 from duo_scale.launch.crew import Crew
 from duo_scale.launch.messages import Answer, Failure, Inbox, reporting_to
 from duo_scale.launch.on_ray.mailbox import POLL_SECONDS, Courier, open_mailbox
@@ -135,4 +142,4 @@ def run_trials(
     if should_stop():
         raise StoppedError("stopped")
     if error := outcome.exception() or next(iter(outcome.result().errors), None):
-        raise WorkerLostError(f"Ray Tune lost a trial: {str(error).strip().splitlines()[0]}")
+        raise WorkerLostError(f"Ray Tune lost a trial: {first_line(error)}")
