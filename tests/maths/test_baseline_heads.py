@@ -85,7 +85,8 @@ def test_plaids_errors(vocabulary, dtype, tolerance):
     error = (F.one_hot(clean.flatten(), vocabulary) - logits.softmax(-1)) @ table.double()
     expected = dense.cross_entropy(logits, clean.flatten()) + 3 * error.square().sum(-1)
     rows = surprise + 3 * distance
-    if dtype is torch.float32:
-        # On some CPUs even the dense form's gradients are off by 1.4e-4 in float32.
-        tolerance *= 5
-    assert_matches((rows @ ROW_WEIGHTS, rows.detach()), expected, [*tensors, table, evidence], tolerance)
+    # On some CPUs even the dense form's gradients are off by 1.4e-4 in float32.
+    slack = 5 if dtype is torch.float32 else 1
+    assert_matches(
+        (rows @ ROW_WEIGHTS, rows.detach()), expected, [*tensors, table, evidence], tolerance, slack
+    )

@@ -42,7 +42,7 @@ def tokens(vocabulary):
     return clean, torch.where(torch.arange(LENGTH) % 2 == 0, clean, other)
 
 
-def assert_matches(fast, token_losses, tensors, tolerance):
+def assert_matches(fast, token_losses, tensors, tolerance, gradient_slack=1):
     """Row by row, so that a large loss near α = 1 cannot hide an error near α = 0."""
     total, rows = fast
     expected = token_losses.view(ROWS, LENGTH).mean(-1)
@@ -50,7 +50,7 @@ def assert_matches(fast, token_losses, tensors, tolerance):
     torch.testing.assert_close(total, expected @ ROW_WEIGHTS, rtol=tolerance, atol=0)
     found, wanted = (torch.autograd.grad(3 * each, tensors) for each in (total, expected @ ROW_WEIGHTS))
     for ours, theirs in [*zip(found[0], wanted[0], strict=True), *zip(found[1:], wanted[1:], strict=True)]:
-        assert (ours - theirs).double().norm() <= tolerance * (theirs.double().norm() + 0.01)
+        assert (ours - theirs).double().norm() <= gradient_slack * tolerance * (theirs.double().norm() + 0.01)
 
 
 @pytest.mark.parametrize("case", reference("uniform.jsonl"))
