@@ -33,7 +33,9 @@ def test_one_trial_is_stopped_early_and_one_fails_without_stopping_the_others(sw
     assert_eventful_outcome(swept, swept.outcome)
     good, idle, _ = swept.outcome["places"]
     assert good["stderr"] > 0 and [trial["state"] for trial in idle["trials"]] == ["stopped early", "not run"]
-    assert good["seeds"]["1"] == swept.json("evaluate", "search.lr_good.seed1", "--rows", 9)["nll"]
+    # As many rows at once as in the trial: on some CPUs the rounding depends on it.
+    alone = swept.json("evaluate", "search.lr_good.seed1", "--rows", 9, *settings(resources__micro_batch=4))
+    assert good["seeds"]["1"] == alone["nll"]
     again = swept.run(*swept.command, "--json")
     assert "Nothing to do" in again.err and json.loads(again.out) == swept.outcome
 
