@@ -20,8 +20,8 @@ class Snapshot(Shortcut):
 
     # Tells the run from a deleted one of the same name, whose launch may still be writing.
     run_created: str
-    # By number, as text: the checksum sorts keys. One that could not be read is left out, and so tried again.
-    entries: dict[str, JournalEntry]
+    # By number. One that could not be read is left out, and so tried again.
+    entries: dict[int, JournalEntry]
 
 
 class Snapshots:
@@ -35,8 +35,7 @@ class Snapshots:
         for name in (_RECENT, _OLDER):
             snapshot = Snapshot.try_read(self._store, name)
             if snapshot and snapshot.entries and snapshot.run_created == self._run_created:
-                entries = {int(number): entry for number, entry in snapshot.entries.items()}
-                last = max(entries)
+                entries, last = snapshot.entries, max(snapshot.entries)
                 if entries[last] == (trusted.get(last) or read_entry(last)):
                     trusted = entries | trusted
         return trusted
@@ -49,5 +48,5 @@ class Snapshots:
         self._write(_RECENT, entries, range(border, last + 1))
 
     def _write(self, name: str, entries: dict[int, JournalEntry], numbers: range) -> None:
-        copies = {str(number): entries[number] for number in numbers if number in entries}
+        copies = {number: entries[number] for number in numbers if number in entries}
         Snapshot(run_created=self._run_created, entries=copies).try_write(self._store, name)
