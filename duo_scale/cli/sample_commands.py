@@ -204,7 +204,7 @@ def judge(
     from duo_scale.config.recipe import Evaluation, Frontier
     from duo_scale.config.source import Source
     from duo_scale.config.validation import validate
-    from duo_scale.evaluation.bound import perplexity
+    from duo_scale.evaluation.bound import perplexity, spell_perplexity
     from duo_scale.evaluation.generative import EOS_RULE
     from duo_scale.pipeline.evaluation import JudgeRequest
     from duo_scale.recipes.options import resolve_resources
@@ -257,7 +257,7 @@ def judge(
         o.emit(
             as_json,
             value | samples.model_dump(include={"entropy", "entropy_stderr"}),
-            f"{samples.network_calls} network calls: generative perplexity {ppl:.1f} "
+            f"{samples.network_calls} network calls: generative perplexity {spell_perplexity(ppl)} "
             f"({result.nll:.3f}{error} nats a token by {result.judge}), entropy {samples.entropy:.2f}"
             + "".join(f", {name} {figure:.4g}" for name, figure in figures.items())
             + f" ({words}; {EOS_RULE})",

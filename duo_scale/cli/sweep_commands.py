@@ -75,8 +75,8 @@ def _ranking_text(ranking: "Ranking") -> str:
         (
             number,
             *map(spell, place.labels.values()),
-            "-" if place.score is None else f"{place.score:.4f}",
-            "" if place.stderr is None else f"± {place.stderr:.4f}",
+            "-" if place.score is None else f"{place.score:#.5g}",
+            "" if place.stderr is None else f"± {place.stderr:#.2g}",
             f"{len(place.seeds)} of {len(place.trials)}",
             place.step or "-",
             place.state,

@@ -63,7 +63,8 @@ def reproduce(
         _print_plan(resolved, root)
         raise NoGpuError(_ELSEWHERE) from None
     registry, tasks = pipeline.registry, finished_tasks(outcome, as_json)
-    bound = next(task.result(registry) for task in tasks if isinstance(task, EvaluateTask))
+    scored = next(task for task in tasks if isinstance(task, EvaluateTask))
+    bound, is_exact = scored.result(registry), registry.resolve(scored.ref).run.record.method.is_causal
     assert bound is not None
     refs = [task.final_ref for task in tasks if isinstance(task, TrainTask)]
     page, board = registry.root.url_of(PAGE), registry.root.url_of(TENSORBOARD)
@@ -73,11 +74,12 @@ def reproduce(
     unigram += f", {bits:.3f} bits per character" if bits else ""
     more = f", and {len(refs) - _MOST_MODELS_NAMED} more" * (len(refs) > _MOST_MODELS_NAMED)
     samples, shown = _some_samples(registry, tasks)
+    heading = "Held-out perplexity" if is_exact else "Held-out perplexity bound"
     places = {"report": page, "tensorboard": board}
     o.emit(
         as_json,
         {"refs": refs, **figures, "ppl": perplexity(bound.nll), **places, "samples": samples},
-        f"{shown}Held-out perplexity bound  {spell_perplexity(perplexity(bound.nll))}{unigram}\n"
+        f"{shown}{heading:27}{spell_perplexity(perplexity(bound.nll))}{unigram}\n"
         f"Models trained             {', '.join(refs[:_MOST_MODELS_NAMED]) or 'none'}{more}\n"
         f"Report                     {page}\n"
         f"TensorBoard logs           {board}",

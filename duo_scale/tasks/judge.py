@@ -7,7 +7,7 @@ import numpy as np
 
 from duo_scale.data.shards import Dataset
 from duo_scale.errors import DamagedError, NonFiniteError
-from duo_scale.evaluation.bound import estimate_bound, perplexity
+from duo_scale.evaluation.bound import estimate_bound, perplexity, spell_perplexity
 from duo_scale.evaluation.counts import mean_entropy
 from duo_scale.evaluation.generative import Judge, judge_texts, network_losses
 from duo_scale.evaluation.hf_model import HfLikelihood, load_judge
@@ -78,7 +78,7 @@ def judge_real(task: JudgeRealTask, context: Context) -> None:
         entry.run.add_result(str(key), result)
 
     context.world.on_leader(save)
-    context.report(Progress(name, 1, 1, {"perplexity": f"{perplexity(verdict.nll):.1f}"}))
+    context.report(Progress(name, 1, 1, {"perplexity": spell_perplexity(perplexity(verdict.nll))}))
 
 
 def judge(task: JudgeTask, context: Context) -> None:
@@ -102,7 +102,7 @@ def judge(task: JudgeTask, context: Context) -> None:
         **vars(verdict),
     )
     context.world.on_leader(lambda: entry.run.add_result(key, result))
-    context.report(Progress(name, 1, 1, {"perplexity": f"{perplexity(verdict.nll):.1f}"}))
+    context.report(Progress(name, 1, 1, {"perplexity": spell_perplexity(perplexity(verdict.nll))}))
 
 
 def score_hf_model(task: HfScoreTask, context: Context) -> None:
