@@ -49,8 +49,14 @@ class Run(Results):
         """Reads the journal without its snapshots, at one request an entry."""
         return Journal(self.store.child(JOURNAL), self.name)
 
+    def forget_journal(self) -> None:
+        """Frees the entries, which hold every logged row. They are read again if they are needed."""
+        vars(self).pop("journal", None)
+        self._known_entries = {}
+
     def _events(self, kind: type[E]) -> list[E]:
-        return [entry.event for entry in self.journal.entries.values() if isinstance(entry.event, kind)]
+        # isinstance is slow with pydantic's metaclass.
+        return [entry.event for entry in self.journal.entries.values() if type(entry.event) is kind]
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -159,7 +159,10 @@ def detail_of(variant: Variant, everyone: list[Variant], ignored: Collection[str
         if key not in (*parts, *ignored)
         and _varies(variant, key, alike if key.startswith(("train.", "objective.")) else everyone)
     ]
-    named = [spell(key, variant.settings[key]) for key in [*parts, *varied]]
+    named = [
+        f"from {variant.runs[0].base.record.parent}" if key == "start" else spell(key, variant.settings[key])
+        for key in [*parts, *varied]
+    ]
     if len(varied) > _MOST_SETTINGS_NAMED:
         named[len(parts) :] = [variant.name]
     return ", ".join(filter(None, [variant.origin, FAST * bool(fast), *named]))

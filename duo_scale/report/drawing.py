@@ -70,8 +70,19 @@ def new_panels(*labels: tuple[str, str]) -> list[Axes]:
     for axes, (x_label, y_label) in zip(panels, labels, strict=True):
         axes.set(xlabel=plain(x_label), ylabel=plain(y_label))
         axes.grid(axis="y", color="#e6e6e6")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.tick_params(left=False)
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return panels
+
+
+def wiped(panels: list[Axes]) -> list[Axes]:
+    """Removes what was plotted, and keeps the axes."""
+    for axes in panels:
+        for each in (*axes.lines, *axes.patches, *axes.collections, *axes.figure.legends):
+            each.remove()
+        axes.relim()
     return panels
 
 

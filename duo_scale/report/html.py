@@ -8,7 +8,7 @@ from duo_scale.config.source import portable
 from duo_scale.evaluation.bound import perplexity, spell_perplexity
 from duo_scale.report.drawing import STYLE
 from duo_scale.report.quality_figures import quality_figures
-from duo_scale.report.run_figures import sampling_figure, training_figure
+from duo_scale.report.run_figures import sampling_figure, training_figure_of_each
 from duo_scale.report.run_tables import manner, precision_note, with_sampler
 from duo_scale.report.sections import INTERVALS, Report
 from duo_scale.report.sweep_figures import sweep_figures
@@ -42,12 +42,13 @@ def write_html(report: Report, stamp: str) -> str:
         lone = {
             each.comparison.main: (each, quality_figures(each)) for each in report.sections if each.is_lone
         }
+        curves = training_figure_of_each(report.own_results)
         return environment.get_template("template.html").render(
             report=report,
             sections=[(each, training, rest) for each, training, rest in sections if each.tables or training],
             models=[
-                (each, training_figure(each), sampling_figure(each), lone.get(each.model))
-                for each in report.own_results
+                (each, training, sampling_figure(each), lone.get(each.model))
+                for each, training in zip(report.own_results, curves, strict=True)
             ],
             sweeps=[(each, sweep_figures(each)) for each in report.sweeps],
             intervals=INTERVALS,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from duo_scale.errors import UserError
 from duo_scale.registry.catalog import Registry
-from duo_scale.runtime.collector import collector_paused
+from duo_scale.runtime.collector import collector_paused, only_new_objects_collected
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store
 from duo_scale.version import code_version
@@ -39,27 +39,31 @@ def write_report(
 ) -> str:
     """Returns the page's URL. A report that is up to date is left alone."""
     with collector_paused():
-        # These load pandas, scipy and matplotlib, which other commands should not wait for.
+        # These load pandas and scipy, which other commands should not wait for.
         from duo_scale.report import spreadsheet
-        from duo_scale.report.html import write_html
         from duo_scale.report.latex import write_latex
         from duo_scale.report.markdown import write_markdown
         from duo_scale.report.sections import Report
 
         folder, report, names = folder or registry.root, Report(registry, patterns), files_of(page)
-    if not report.runs and not report.sweeps:
-        raise UserError(f"there are no runs in {registry.root.url} to report on; check --root")
-    files = {
-        "csv": spreadsheet.write_csv(report),
-        "markdown": write_markdown(report),
-        "latex": write_latex(report),
-        "results": spreadsheet.write_results(report),
-        "trials": spreadsheet.write_trials(report),
-    }
-    stamp = digest([files, [(run.record.created, run.updated) for run in report.runs], code_version()])
-    if not (all(map(folder.exists, names.values())) and stamp.encode() in folder.read(page, (0, 400))):
+        if not report.runs and not report.sweeps:
+            raise UserError(f"there are no runs in {registry.root.url} to report on; check --root")
+        files = {
+            "csv": spreadsheet.write_csv(report),
+            "markdown": write_markdown(report),
+            "latex": write_latex(report),
+            "results": spreadsheet.write_results(report),
+            "trials": spreadsheet.write_trials(report),
+        }
+        stamp = digest([files, [(run.record.created, run.updated) for run in report.runs], code_version()])
+        if all(map(folder.exists, names.values())) and stamp.encode() in folder.read(page, (0, 400)):
+            return folder.url_of(page)
+        folder.write(names["curves"], spreadsheet.write_curves(report))
+        from duo_scale.report.html import write_html
+
+    with only_new_objects_collected():
         # The page holds the stamp, so it is written last.
-        files |= {"curves": spreadsheet.write_curves(report), "report": write_html(report, stamp)}
-        for key, content in files.items():
-            folder.write(names[key], content.encode(errors="replace"))
+        files["report"] = write_html(report, stamp)
+    for key, content in files.items():
+        folder.write(names[key], content.encode(errors="replace"))
     return folder.url_of(page)

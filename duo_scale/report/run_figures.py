@@ -1,6 +1,7 @@
 """The figures on one model and its rounds."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import matplotlib
@@ -16,9 +17,14 @@ from duo_scale.report.runs import ReportedRun
 _Panel = Callable[[Axes, ModelResults], str]
 
 
-def training_figure(results: ModelResults) -> list[Picture]:
-    model = results.model
-    return _draw(results, {_validation: model.validation_nll is not None, _loss: not model.history.empty})
+def training_figure_of_each(models: list[ModelResults]) -> Iterator[list[Picture]]:
+    """Draws them all on the same axes, since making axes and their ticks is half of a figure's time."""
+    panels = functools.cache(_new_panels)
+    for results in models:
+        is_validated, is_logged = results.model.validation_nll is not None, not results.model.history.empty
+        yield _draw(
+            results, {_validation: is_validated, _loss: is_logged}, lambda count: drawing.wiped(panels(count))
+        )
 
 
 def sampling_figure(results: ModelResults) -> list[Picture]:
@@ -29,10 +35,21 @@ def sampling_figure(results: ModelResults) -> list[Picture]:
     return [*rounds, *_draw(results, {_entropy: has_entropy})]
 
 
-def _draw(results: ModelResults, has_data: dict[_Panel, bool]) -> list[Picture]:
+def _new_panels(count: int) -> list[Axes]:
+    panels = drawing.new_panels(*[("step", "")] * count)
+    for axes in panels:
+        # Left to itself, matplotlib measures every tick's label again to find these places.
+        axes.xaxis.set_label_coords(0.5, -0.11)
+        axes.yaxis.set_label_coords(-0.13, 0.5)
+    return panels
+
+
+def _draw(
+    results: ModelResults, has_data: dict[_Panel, bool], blank: Callable[[int], list[Axes]] = _new_panels
+) -> list[Picture]:
     if not (shown := [panel for panel in has_data if has_data[panel]]):
         return []
-    panels = drawing.new_panels(*[("step", "")] * len(shown))
+    panels = blank(len(shown))
     captions = [draw(axes, results) for draw, axes in zip(shown, panels, strict=True)]
     return [drawing.picture(panels, "Left: {} Right: {}".format(*captions) if shown[1:] else captions[0])]
 
@@ -96,6 +113,6 @@ def _entropy(axes: Axes, results: ModelResults) -> str:
         axes.errorbar(steps, values, errors, marker="o", ls=dash, elinewidth=0.7, **_round_look(run, sampler))
     if headline := results.headline:
         drawing.reference(axes, headline.record.data_entropy, "held-out text")
-    drawing.steps_axis(axes, results.draws.steps)
+    drawing.steps_axis(axes, [draw.steps for draw in results.draws])
     axes.set(xlabel="sampling steps", ylabel="entropy of a sample (nats)")
     return "Entropy of a sample's token counts, with one standard error. It shows repetition, not quality."

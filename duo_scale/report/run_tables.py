@@ -3,11 +3,9 @@
 import functools
 import itertools
 
-import pandas as pd
-
 from duo_scale.evaluation.bound import perplexity, spell_perplexity
 from duo_scale.registry.records import HELD_OUT
-from duo_scale.report.results import BOUND, JUDGED, SAMPLES, Measurement, select
+from duo_scale.report.results import BOUND, JUDGED, SAMPLES, Measurement
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.table import Row, Span, Table, fixed
 
@@ -18,20 +16,20 @@ _FRAMES = 24
 class ModelResults:
     """The rows of the results that belong to one model and its rounds."""
 
-    def __init__(self, model: ReportedRun, results: pd.DataFrame) -> None:
-        self.model = model
-        own = results[results.run.isin([run.name for run in model.family])]
-        self.is_judged = (own.kind == JUDGED).any()
-        self.bounds = select(own, kind=BOUND)
-        held_out = select(self.bounds, run=model.name, text_name=HELD_OUT)
-        self.headline: Measurement | None = next(held_out.itertuples(), None)
+    def __init__(self, model: ReportedRun, results: list[Measurement]) -> None:
+        self.model, family = model, {run.name: run for run in model.family}
+        own = [row for row in results if row.run in family]
+        self.is_judged = any(row.kind == JUDGED for row in own)
+        self.bounds = [row for row in own if row.kind == BOUND]
+        held_out = (row for row in self.bounds if row.run == model.name and row.text_name == HELD_OUT)
+        self.headline = next(held_out, None)
         # The method's own sampler comes last, so that the headings give its network calls.
-        order = {"by": ["steps", "top_p", "sampler"], "ascending": [True, False, False]}
-        self.draws = select(own, kind=SAMPLES).sort_values(**order)
-        self.samples: dict[tuple[ReportedRun, str], list[Measurement]] = {
-            (run, sampler): list(draws.itertuples())
-            for run in model.family
-            for sampler, draws in select(self.draws, run=run.name).groupby("sampler")
+        draws = (row for row in own if row.kind == SAMPLES)
+        self.draws = sorted(draws, key=lambda row: (-row.steps, row.top_p, row.sampler), reverse=True)
+        self.samples = {
+            (run, sampler): [row for row in self.draws if (row.run, row.sampler) == (name, sampler)]
+            for name, run in family.items()
+            for sampler in sorted({row.sampler for row in self.draws if row.run == name})
         }
 
     def film(self) -> list[tuple[int, list[tuple[str, str]]]]:
@@ -48,18 +46,17 @@ class ModelResults:
     @functools.cached_property
     def likelihood_table(self) -> Table:
         def order(row: Measurement) -> tuple:
-            return row.text_name != HELD_OUT, row.text_name, row.step, not row.is_paper_protocol
+            place = [run.name for run in self.model.family].index(row.run)
+            return place, row.text_name != HELD_OUT, row.text_name, row.step, not row.is_paper_protocol
 
-        rows: list[Row] = []
-        for run in self.model.family:
-            rows += map(_likelihood_row, sorted(select(self.bounds, run=run.name).itertuples(), key=order))
+        rows = [_likelihood_row(row) for row in sorted(self.bounds, key=order)]
         value = "Perplexity" if self.model.method.is_causal else "Perplexity bound"
         header = ["Model", "Text", "Protocol", "Precision", "Nats a token", value]
         return Table([*header, "Unigram perplexity", "Tokens × draws"], rows, "Likelihood")
 
     @functools.cached_property
     def entropy_table(self) -> Table:
-        calls = {manner(draw): draw.record.network_calls for draw in self.draws.itertuples()}
+        calls = {manner(draw): draw.record.network_calls for draw in self.draws}
         rows = []
         for (run, sampler), draws in self.samples.items():
             cells = dict.fromkeys(calls, "not run")
@@ -79,7 +76,7 @@ class ModelResults:
     def lineage_table(self) -> Table:
         rows = []
         for run in self.model.family:
-            finished, launches = run.stored.finished, run.stored.launches[-1:]
+            finished, launches = run.finished, run.launches[-1:]
             step = f"{run.step:,}" + ("" if finished else f" of {run.record.last_step:,}")
             weights = Span(finished.weights_sha256[:12] if finished else "–", "code")
             launch = "".join(f"{each.workers} × {each.device}, {each.precision}" for each in launches)

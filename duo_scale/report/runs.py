@@ -40,7 +40,8 @@ class ReportedRun:
         summary = summarize_run(run)
         self.step, self.state, self.updated = summary["step"], summary["state"], summary["updated"]
         self.validation_nll, self.warnings = summary["validation_nll"], summary["warnings"]
-        self.history = history_of(run)
+        self.history, self.has_checkpoint = history_of(run), bool(summary["checkpoints"])
+        self.finished, self.launches = run.finished, run.launches
         self.settings = training_settings(self.base.stored, parents) | distillation_settings(run, parents)
         # Runs that differ only in their seeds are one variant.
         self.variant = digest([self.settings, self.round])

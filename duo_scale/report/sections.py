@@ -10,7 +10,7 @@ from duo_scale.report.comparisons import Comparison, compare
 from duo_scale.report.compute import compute_findings, compute_lines
 from duo_scale.report.distillation_findings import distillation_findings
 from duo_scale.report.frontiers import frontier_table, frontiers_of
-from duo_scale.report.harness import harness_tables
+from duo_scale.report.harness import harness_results, harness_tables
 from duo_scale.report.likelihood_tables import likelihood_table
 from duo_scale.report.published import PAPER
 from duo_scale.report.quality_tables import judged_curves, metric_curves, metric_table, quality_table
@@ -69,6 +69,8 @@ def _is_filled(table: Table) -> bool:
 class Report:
     def __init__(self, registry: Registry, patterns: Sequence[str] = ()) -> None:
         """With `patterns`, it holds only the runs and sweeps whose names match one."""
+        # The caller's would keep every journal that is read here.
+        registry = Registry(registry.root)
         folders, stored = SweepFolder.all(registry.root), registry.readable_runs()
         names = [*(each.name for each in folders), *(each.name for each in stored)]
         if unmatched := [each for each in patterns if not any(fnmatchcase(name, each) for name in names)]:
@@ -83,17 +85,20 @@ class Report:
         self.warnings = [warning for run in self.runs for warning in run.warnings]
         self.every_result = read_results(registry, self.runs)
         self.results = shown(self.every_result)
-        self.own_results = [ModelResults(model, self.results) for model in self.models]
+        rows = list(self.results.itertuples())
+        self.own_results = [ModelResults(model, rows) for model in self.models]
         self.sections = [Section(each) for each in compare(self.models, self.results, registry.root)]
         self.sweeps = [
             ReportedSweep(each, registry) for each in folders if chosen is None or each.name in chosen
         ]
-        self.harness = harness_tables(self.runs)
+        self.harness, self.harness_results = harness_tables(self.runs), harness_results(self.runs)
         comparisons = [section.comparison for section in self.sections]
         self.summary, self.samples = summary_table(comparisons), sample_texts(comparisons, self.own_results)
         filled = {table.number for section in self.sections for table in section.tables}
         printed = [*map(likelihood_table, PAPER.likelihood), quality_table([])]
         self.not_run = [table for table in printed if table.number not in filled]
+        for run in stored:
+            run.forget_journal()
 
     def tables(self) -> Iterator[tuple[str, Table]]:
         """Every table of our figures, with the name of the comparison or the model that it is about."""

@@ -8,7 +8,6 @@ import pandas as pd
 import pyarrow.csv
 
 from duo_scale.evaluation.bound import perplexity
-from duo_scale.report.harness import harness_results
 from duo_scale.report.results import FRONTIER, GENERATIVE_PERPLEXITY, JUDGED, PERPLEXITY
 from duo_scale.report.sections import Report
 
@@ -63,7 +62,7 @@ def write_results(report: Report) -> str:
             for name in ("samples", "steps", "top_p", "temperature")
         },
     )
-    tasks = pd.DataFrame(harness_results(report.runs))
+    tasks = pd.DataFrame(report.harness_results)
     return _as_csv(
         pd.concat([results, tasks]).reindex(columns=_RESULTS).sort_values(["run", "kind"], kind="stable")
     )
@@ -82,16 +81,17 @@ def write_trials(report: Report) -> str:
     )
 
 
-def write_curves(report: Report) -> str:
+def write_curves(report: Report) -> bytes:
     histories = {name: each for sweep in report.sweeps for name, each in sweep.logged.items()}
     histories |= {run.name: run.history for run in report.runs}
-    curves = pd.concat(histories or {"": pd.DataFrame()}, names=["run", "step"]).dropna(
-        axis="columns", how="all"
-    )
-    curves, content = curves.reset_index().astype({"step": int}), io.BytesIO()
-    # Arrow writes numbers ten times as fast as pandas does. A run's name needs no escaping.
-    pyarrow.csv.write_csv(pyarrow.table(curves), content, pyarrow.csv.WriteOptions(include_header=False))
-    return _as_csv(curves.head(0)) + content.getvalue().decode()
+    logged = (name for each in histories.values() for name in each.columns[each.notna().any()])
+    columns, content = ["run", "step", *dict.fromkeys(logged)], io.BytesIO()
+    content.write(_as_csv(pd.DataFrame(columns=columns)).encode(errors="replace"))
+    for name, history in histories.items():
+        curve = history.reset_index().astype({"step": int}).assign(run=name).reindex(columns=columns)
+        # Arrow writes numbers ten times as fast as pandas does. A run's name needs no escaping.
+        pyarrow.csv.write_csv(pyarrow.table(curve), content, pyarrow.csv.WriteOptions(include_header=False))
+    return content.getvalue()
 
 
 def _as_csv(table: pd.DataFrame) -> str:

@@ -17,7 +17,7 @@ from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.report import drawing
 from duo_scale.report.comparisons import Comparison, Variant
 from duo_scale.report.compute import TIME, Line
-from duo_scale.report.drawing import COLOURS, REFERENCE_COLOUR, Picture, new_panels, picture
+from duo_scale.report.drawing import COLOURS, DASHES, REFERENCE_COLOUR, Picture, new_panels, picture
 from duo_scale.report.published import PAPER
 from duo_scale.report.runs import mean_history
 from duo_scale.report.sections import Section
@@ -94,6 +94,10 @@ def _plot(comparison: Comparison, histories: Histories, *metrics: str) -> list[A
     for axes, metric in zip(panels, metrics, strict=True):
         for variant, history in _having(histories, metric).items():
             look = drawing.look(variant.kind, variant.number, comparison.variants)
+            if len({each.kind for each in histories}) == 1:
+                # With no other method to tell it from, colour is free to tell its variants apart.
+                dash, colour = divmod(variant.number, len(COLOURS))
+                look |= {"color": COLOURS[colour], "linestyle": DASHES[dash % len(DASHES)]}
             if metric == "loss" or (metric in _VARIANCES and history[metric].count() > 20):
                 look["marker"] = ""
             drawing.plot_history(axes, history[metric], variant.label, **look)

@@ -1,6 +1,12 @@
+import base64
+
 import matplotlib
 
-from duo_scale.report.drawing import STYLE
+from duo_scale.report import sections
+from duo_scale.report.drawing import COLOURS, STYLE
+from duo_scale.report.page import write_report
+from duo_scale.report.run_figures import training_figure_of_each
+from duo_scale.report.sections import Report
 from duo_scale.report.training_figures import training_figures
 from tests.report.roots import words_in
 
@@ -26,3 +32,33 @@ def test_a_judge_is_drawn_only_where_no_other_autoregressive_model_is(root):
     root.train("owt-ar", "owt-ar")
     drawn = validation_figure(root)
     assert "steps 1000000" in drawn and "steps 2000000" not in drawn
+
+
+def test_the_variants_of_a_lone_method_differ_in_colour(root):
+    for rate in (1, 2, 3):
+        root.train(f"owt-{rate}", "owt", f"train.lr={rate}e-4")
+    (section,) = root.report().sections
+    drawn = base64.b64decode(training_figures(section)[0].source.partition(",")[2]).decode()
+    assert [colour in drawn for colour in COLOURS[:4]] == [True, True, True, False]
+
+
+def test_a_models_curves_are_the_same_whatever_was_drawn_on_the_axes_before(root):
+    root.score(root.train("high", "owt", level=900.0), 30)
+    root.train("short", "owt-mdlm", "train.steps=120", level=0.1)
+    root.train("exact", "owt-ar")
+    root.train("unvalidated", "owt", history=[{"step": 1e6, "loss": 2.0}])
+    models = root.report().own_results
+    with matplotlib.rc_context(STYLE):
+        alone = [figure for each in models for figure in training_figure_of_each([each])]
+        assert list(training_figure_of_each(models * 2)) == alone * 2
+    assert len({figure[0].source for figure in alone}) == 4
+
+
+def test_writing_a_report_keeps_no_journal_in_memory(root, monkeypatch):
+    root.sample(run := root.train("owt", "owt"), 8, 100)
+    root.score(run, 30)
+    root.train("owt-dcd1", "owt", teacher=run)
+    reports = []
+    monkeypatch.setattr(sections, "Report", lambda *given: reports.append(Report(*given)) or reports[0])
+    write_report(root.registry)
+    assert ["journal" in vars(each.stored) for each in reports[0].runs] == [False, False]
