@@ -16,7 +16,8 @@ from duo_scale.methods.base import Method
 from duo_scale.models.head import VOCABULARY_MULTIPLE
 from duo_scale.models.network import Cost, Network
 from duo_scale.recipes.components import build, method_of
-from duo_scale.sampling.base import Vocabulary
+from duo_scale.sampling.autoregressive import LeftToRight
+from duo_scale.sampling.base import SampleBatch, Sampler, Vocabulary
 from duo_scale.training.optimizers import Optimizer, groups_of
 
 
@@ -138,6 +139,14 @@ class Workload:
 
     def flops_of(self, cost: Cost) -> float:
         return self.network.flops_of(cost, self.length, self.padded_vocabulary)
+
+    def sampling_cost(self, sampler: Sampler, batch: SampleBatch) -> Cost:
+        cost, network = sampler.cost(batch), self.network
+        if not isinstance(sampler, LeftToRight) or network.new_caches(batch.length):
+            return cost
+        # With no cache, each call reads all the text so far.
+        read = sum(map(network.flops, range(batch.length - sampler.calls(batch), batch.length)))
+        return cost._replace(body=read / max(1, network.flops(batch.length)))
 
     @functools.cached_property
     def units(self) -> list[Unit]:

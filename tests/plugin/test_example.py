@@ -14,10 +14,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import duo_scale
+from duo_scale.config.recipe import Sampling
 from duo_scale.recipes.components import method_of
 from duo_scale.recipes.load import load_recipe
 from duo_scale.registry.records import MetricResult, SampleResult
 from duo_scale.sampling.base import Vocabulary
+from duo_scale.sizing.workload import Layout, Workload
+from duo_scale.tasks.drawing import sample_batch
+from duo_scale.tools.plan import compute
 from tests.plugin.copied import HERE, copy_example
 from tests.workbench import Workbench, flip_a_byte, settings
 
@@ -82,6 +86,15 @@ def test_the_plan_prices_its_own_network_and_sampler(done):
     # Five samples take two batches of three, and two steps take three calls.
     assert 6 * 3 * row in prices and len(prices) == 12
     assert len({task["name"] for task in plan["tasks"] if task["kind"] == "sample"}) == 12
+
+
+def test_the_plan_prices_a_causal_network_with_no_cache_for_reading_its_text_again(done):
+    work = Workload(load_recipe(done.recipe, ["objective=ar", "distill=null"]), 256, Layout(1, 1), "cpu")
+    settings, network = Sampling(steps=1, count=1), work.method.network()
+    batch = sample_batch(work.method, settings, torch.arange(1), work.length)
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        list(work.method.own_sampler().sample(network, batch))
+    assert compute.sampling(work, settings).total == pytest.approx(counter.get_total_flops(), rel=0.03)
 
 
 def test_commands_and_python_choose_its_sampler_and_metric(done):

@@ -62,7 +62,7 @@ def sampling(work: Workload, settings: Sampling) -> Flops:
     batch = sample_batch(work.method, settings, torch.arange(1), work.length)
     share = Share.of(settings.count, 0, work.layout.workers, work.rows_at_once)
     rows = work.layout.workers * share.micro_batches * share.micro_rows
-    return Flops(rows * work.flops_of(sampler_of(work.method, settings.sampler).cost(batch)))
+    return Flops(rows * work.flops_of(work.sampling_cost(sampler_of(work.method, settings.sampler), batch)))
 
 
 def judging(work: Workload, rows: int, parameters: int) -> Flops:

@@ -43,9 +43,8 @@ def cost_of(asked: Questions, work: Workload, has_pairs: bool) -> tuple[int, flo
         return math.ceil(len(text.encode(errors="replace")) / bytes_a_token(work.vocabulary))
 
     def sampling(steps: int) -> Cost:
-        return method.own_sampler().cost(
-            sample_batch(method, Sampling(steps=steps, count=1), torch.arange(1), length)
-        )
+        batch = sample_batch(method, Sampling(steps=steps, count=1), torch.arange(1), length)
+        return work.sampling_cost(method.own_sampler(), batch)
 
     def flops(cost: Cost, size: int) -> float:
         return work.network.flops_of(cost, size, work.padded_vocabulary)
