@@ -1,5 +1,6 @@
 import fcntl
 import functools
+import gc
 import inspect
 import os
 import signal
@@ -11,6 +12,8 @@ import pytest
 import torch
 import typer.main
 
+from duo_scale.backends import children
+from tests.forking import Forker
 from tests.minio import Minio, Relay
 from tests.workbench import LONG, Workbench
 
@@ -39,9 +42,17 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 botocore.session.create_loader = functools.cache(botocore.session.create_loader)
 # It would also build the whole command line anew from its annotations.
 typer.main.get_command = functools.cache(typer.main.get_command)
+children.Spawner = Forker
 
 # These start MinIO, Ray or SLURM, or a network namespace.
 SYSTEM_HELPERS = {"Minio", "minio_program", "Cluster", "confinement", "isolation"}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Every training ends with a collection, which would go over all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

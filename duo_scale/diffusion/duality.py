@@ -56,6 +56,7 @@ def discrete_level(mu: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
     return torch.cat(alphas).view(mu.shape), torch.cat(slopes).view(mu.shape)
 
 
+@functools.cache
 def gamma_for(alpha: float, vocabulary: int) -> float:
     """Finds the γ at which T gives `alpha`, by bisection."""
     low, high = _GAMMA_RANGE

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from duo_scale.errors import UserError
 from duo_scale.registry.catalog import Registry
-from duo_scale.runtime.collector import collector_paused, only_new_objects_collected
+from duo_scale.runtime.collector import collector_paused
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store
 from duo_scale.version import code_version
@@ -61,9 +61,8 @@ def write_report(
         folder.write(names["curves"], spreadsheet.write_curves(report))
         from duo_scale.report.html import write_html
 
-    with only_new_objects_collected():
-        # The page holds the stamp, so it is written last.
-        files["report"] = write_html(report, stamp)
+    # The page holds the stamp, so it is written last.
+    files["report"] = write_html(report, stamp)
     for key, content in files.items():
         folder.write(names[key], content.encode(errors="replace"))
     return folder.url_of(page)

@@ -2,24 +2,19 @@
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
+    """Modules stay for good, so if the block imports any, the collector then leaves alone all that exists."""
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
         if was_enabled:
             gc.enable()
-
-
-@contextlib.contextmanager
-def only_new_objects_collected() -> Iterator[None]:
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

@@ -160,16 +160,10 @@ def _require_one_version(world: World) -> None:
 
 @functools.cache
 def _import_training() -> "type[Training]":
-    """FSDP and DCP take seconds to import, which a quick `sample` should not pay.
-
-    Much of that is the garbage collector going over modules that stay for good, as it would again after each
-    task and at exit. So it is paused, and then told to leave them alone.
-    """
+    """FSDP and DCP take seconds to import, which a quick `sample` should not pay."""
     with collector_paused():
         # The optimiser would import it a moment later.
         import torch._dynamo  # noqa: F401
 
         from duo_scale.tasks.train import Training
-
-        gc.freeze()
     return Training
