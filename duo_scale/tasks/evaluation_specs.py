@@ -106,7 +106,7 @@ class SampleTask(Staged):
         manner = f", {settings.sampler}" if settings.sampler else ""
         manner += f", temperature {settings.temperature:g}" * (settings.temperature != 1)
         manner += f", top-p {settings.top_p:g}" * (settings.top_p != 1)
-        return f"{self.ref} ({settings.steps} steps{manner})"
+        return f"{self.ref} ({settings.steps} step{'s' * (settings.steps > 1)}{manner})"
 
     def key(self, entry: Entry) -> str:
         return _key_in_precision(entry, SampleResult, self.resources, _given(self.settings))
