@@ -7,7 +7,7 @@ import pytest
 from tests.clusters.cluster import Cluster
 from tests.plugin.copied import copy_example
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
 def test_it_starts_on_ray_and_goes_on_under_slurm_with_its_file_gone(bench):
