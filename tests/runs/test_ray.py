@@ -85,5 +85,5 @@ def test_the_quickstart_reaches_a_third_of_the_unigram_perplexity_without_a_netw
     result = json.loads(outcome.out)
     assert result["ppl"] < math.exp(result["unigram_nll"]) / 3
     known = {word for paragraph in python_docs() for word in re.findall(r"[a-z]+", paragraph)}
-    written = re.findall(r"[a-z]{3,}", " ".join(result["samples"]))
+    written = re.findall(r"[a-z]{3,}", " ".join(result["samples"]).replace("<|endoftext|>", " "))
     assert sum(word in known for word in written) > 0.75 * len(written) > 30
