@@ -48,7 +48,18 @@ def test_sbatch_takes_the_scaled_experiment_to_its_report_after_the_user_has_log
         assert nodes == ["1", "2", "2", "2"]
 
 
-def test_a_time_limit_a_pre_emption_and_a_killed_worker_requeue_and_a_cancel_does_not(bench):
+def reach_the_time_limit(cluster, job):
+    """Has SLURM warn the job of its limit. That is lowered only now, as a job may be slow to start."""
+    # SLURM looks at the limits every 30 s, and wakes a job before it warns it. Until then it needs no CPU.
+    for rank in ranks_among(cluster.processes("submitit.core")):
+        rank.suspend()
+    # The warning is due an hour ahead, so nothing else can end the job while the test waits.
+    cluster.shell("scontrol", "update", f"job={job}", "TimeLimit=60")
+    wait_until(lambda: "Restarts=1" in cluster.shell("scontrol", "show", "job", job))
+    cluster.shell("scontrol", "update", f"job={job}", "TimeLimit=600")
+
+
+def test_a_real_time_limit_a_pre_emption_and_a_killed_worker_requeue_and_a_cancel_does_not(bench):
     with Cluster(bench, "slurm") as cluster:
         bench.json("prepare", "--recipe", bench.recipe)
         command = (
@@ -56,7 +67,9 @@ def test_a_time_limit_a_pre_emption_and_a_killed_worker_requeue_and_a_cancel_doe
             bench.recipe,
             *TWO_NODES,
             *ENDLESS,
-            *settings(site__slurm="{retries: 1, setup: [set -euo pipefail]}"),
+            *settings(
+                site__slurm="{minutes: 600, save_seconds: 3600, retries: 1, setup: [set -euo pipefail]}"
+            ),
         )
         (job,) = cluster.json(*command, "--detach", SBATCH_EXPORT="NONE", SBATCH_NO_REQUEUE="1")[
             "jobs"
@@ -66,7 +79,7 @@ def test_a_time_limit_a_pre_emption_and_a_killed_worker_requeue_and_a_cancel_doe
         other = cluster.run("train", bench.recipe, "--on", "local", *ENDLESS)
         assert other.code == 2 and "duo-scale cancel tiny" in other.err
 
-        cluster.shell("scancel", "--signal=USR2", job)
+        reach_the_time_limit(cluster, job)
         wait_for_start(bench, 2)
         cluster.shell("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
         wait_for_start(bench, 3)
@@ -81,7 +94,7 @@ def test_a_time_limit_a_pre_emption_and_a_killed_worker_requeue_and_a_cancel_doe
         log.count("stopped and saved at step") == 3
         and f"saved at step {bench.registry.get('tiny').step}." in log
     )
-    assert "reached its time limit" in log and "retry 1 of 1" in log and "stays so" in log
+    assert log.count("reached its time limit") == 1 and "retry 1 of 1" in log and "stays so" in log
     assert_as_if_undisturbed(bench)
 
 
