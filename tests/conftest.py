@@ -2,6 +2,7 @@ import fcntl
 import functools
 import gc
 import inspect
+import itertools
 import os
 import signal
 import tempfile
@@ -126,14 +127,31 @@ def needs_more_than_python(item):
     return on_s3 or not names.isdisjoint(SYSTEM_HELPERS)
 
 
-@pytest.hookimpl(tryfirst=True)
+def start_the_longest_first(items):
+    """Puts each of the longest tests at the head of a process's share, so that none is left to run alone.
+
+    With `--dist worksteal`, xdist cuts the list into equal shares, and a process steals from another's end.
+    """
+    processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    longest = [item for item in items if item.get_closest_marker("longest")]
+    # The first share is the last to get one, as it begins with the cluster tests, which are long too.
+    heads = [share * len(items) // processes for share in reversed(range(processes))]
+    places = sorted(itertools.islice(itertools.cycle(heads), len(longest)))
+    items[:] = [item for item in items if item not in longest]
+    for place, item in zip(places, longest, strict=True):
+        items.insert(place, item)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Marks the tests of `make test` as quick. `make test-clusters` takes all others."""
+    """Marks the tests of `make test` as quick before `-m` selects, and orders the selected ones."""
     for item in items:
         if needs_more_than_python(item):
             item.add_marker("system")
         if not any(map(item.get_closest_marker, ("system", "slow", "exhaustive"))):
             item.add_marker("quick")
+    yield
+    start_the_longest_first(items)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,4 +1,4 @@
-"""The default backend: the real demo, and a run that is watched for every address it uses."""
+"""The default backend: the real quick start and demo, and a run that is watched for every address it uses."""
 
 import ipaddress
 import json
@@ -17,6 +17,8 @@ from duo_scale.registry.weights import weights_sha256
 from tests.workbench import LONG, PROGRAM, has_ended, isolation, settings, wait_until
 
 pytestmark = pytest.mark.slow
+
+MAKEFILE = Path(__file__).parents[2] / "Makefile"
 
 
 def is_loopback(address):
@@ -76,14 +78,20 @@ def test_a_stage_with_a_small_batch_gets_a_smaller_group(bench):
     assert [run.launches[0].workers for run in bench.registry.runs()] == [2, 1]
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(0, marks=pytest.mark.longest), pytest.param(1, marks=pytest.mark.exhaustive)]
+)
 def test_the_quickstart_reaches_a_third_of_the_unigram_perplexity_without_a_network(bench, seed):
-    command = "reproduce", "quickstart", "--json", *settings(seed=seed)
-    outcome = bench.finish(bench.start(*command, prefix=(*isolation(), PROGRAM)), 1500)
+    """The README's first command, but for the installation."""
+    make = "make", "--silent", "--file", MAKEFILE, "--assume-old", "install", f"BIN={Path(PROGRAM).parent}"
+    arguments = "quickstart", f"ARGS=--json --set seed={seed}"
+    # A make that runs the tests would pass its own variables on.
+    process = bench.start(*arguments, prefix=(*isolation(), *make), MAKEFLAGS="")
+    outcome = bench.finish(process, 2000)
     assert outcome.code == 0, outcome.err
     result = json.loads(outcome.out)
     assert result["ppl"] < math.exp(result["unigram_nll"]) / 3
+    assert Path(result["report"]).is_file() and bench.registry.get("quickstart-dcd5").finished
     known = {word for paragraph in python_docs() for word in re.findall(r"[a-z]+", paragraph)}
     written = re.findall(r"[a-z]{3,}", " ".join(result["samples"]).replace("<|endoftext|>", " "))
     assert sum(word in known for word in written) > 0.75 * len(written) > 30
