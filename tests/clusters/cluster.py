@@ -18,6 +18,8 @@ NEEDS = {"minio": "minio", "ray": "ray", "slurm": "slurmctld"}
 SEARCH_PATH = os.pathsep.join(
     [str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", str(CHECKOUT / ".tools/bin")]
 )
+# In the title of each process that Ray Train starts for a worker.
+RAY_WORKER = "RayTrainWorker"
 
 # Holds CPUs on one node until its input closes.
 BLOCKER = """

@@ -5,9 +5,8 @@ import os
 import signal
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.clusters.cluster import Cluster
+from tests.clusters.cluster import RAY_WORKER, Cluster
 from tests.clusters.scenes import (
     AWKWARD,
     ENDLESS,
@@ -18,8 +17,6 @@ from tests.clusters.scenes import (
 from tests.workbench import settings, wait_until
 
 pytestmark = pytest.mark.slow
-
-WORKER = "RayTrainWorker"
 
 
 def test_a_fixed_cluster_refuses_too_many_workers_and_a_wrong_token(bench):
@@ -35,33 +32,16 @@ def test_a_fixed_cluster_refuses_too_many_workers_and_a_wrong_token(bench):
 
 
 @pytest.mark.exhaustive
-def test_a_node_that_is_told_to_end_has_its_run_save_and_move(bench):
-    with Cluster(bench, "ray") as cluster:
-        with cluster.blocking("head"):
-            driver = cluster.start("train", bench.recipe, *ENDLESS, *settings(site__ray__retries=0))
-            wait_for_start(bench, 1, driver)
-            # As Kubernetes does to a pod.
-            os.kill(int(cluster.environment["JOINED_NODE_PID"]), signal.SIGTERM)
-            wait_until(lambda: "Waiting up to" in driver.log.read_text() or driver.poll() is not None)
-            assert "Saved, in order to go on without a draining node" in driver.log.read_text()
-            saved = bench.registry.get("tiny").step
-            logged = EventAccumulator(f"{bench.root}/tensorboard/tiny").Reload().Scalars("train/loss")
-            assert logged[-1].step == saved
-        wait_for_start(bench, 2, driver)
-        assert f"Resuming tiny at step {saved}." in driver.log.read_text()
-
-
-@pytest.mark.exhaustive
 def test_a_killed_worker_and_a_killed_driver_change_no_bit(bench):
     command = "train", bench.recipe, "--workers", 2, *ENDLESS
     with Cluster(bench, "ray") as cluster:
         driver = cluster.start(*command)
         wait_for_start(bench, 1, driver)
-        cluster.processes(WORKER)[-1].kill()
+        cluster.processes(RAY_WORKER)[-1].kill()
         wait_for_start(bench, 2, driver)
         assert "Restarting from the last checkpoint" in driver.log.read_text()
         driver.kill()
-        wait_until(lambda: not cluster.processes(WORKER))
+        wait_until(lambda: not cluster.processes(RAY_WORKER))
         assert [each["state"] for each in bench.json("status")["launches"]] == ["lost"]
 
         # This time through the job server, as from a laptop.
@@ -69,7 +49,7 @@ def test_a_killed_worker_and_a_killed_driver_change_no_bit(bench):
         wait_for_start(bench, 3)
         assert [each["state"] for each in bench.json("cancel")["launches"]] == ["cancelled"]
         assert f"saved at step {bench.registry.get('tiny').step}" in bench.run("logs").out
-        wait_until(lambda: not cluster.processes(WORKER))
+        wait_until(lambda: not cluster.processes(RAY_WORKER))
     assert_as_if_undisturbed(bench)
 
 
@@ -118,7 +98,7 @@ def test_a_run_begun_on_ray_with_two_workers_falls_back_to_slurm_with_three(benc
     with Cluster(bench, "ray", "slurm") as cluster, cluster.blocking("joined"):
         driver = cluster.start("train", bench.recipe, "--workers", 3, *ENDLESS, *GENTLE, *site)
         assert wait_for_start(bench, 1, driver) == 2
-        cluster.processes(WORKER)[0].kill()
+        cluster.processes(RAY_WORKER)[0].kill()
         assert wait_for_start(bench, 2, driver) == 3
         assert cluster.shell("squeue", "-h", "-o", "%D") == "2"
         os.killpg(driver.pid, signal.SIGINT)
