@@ -18,6 +18,10 @@ def _ranks(noise: ext.Noise, length: int) -> Tensor:
     return F.pad(noise.uniform("order", length - 2).argsort(), (1, 1), value=length)
 
 
+def _is_in(ranks: Tensor, turns: range) -> Tensor:
+    return (ranks >= turns.start) & (ranks < turns.stop)
+
+
 @dataclass(frozen=True)
 class AnyOrder(ext.Bound):
     """The loss of filling a row in a random order. Every token that is still masked stands for the next."""
@@ -45,13 +49,17 @@ class Gibbs(ext.Sampler):
     def sample(self, model: ext.Network, batch: ext.SampleBatch) -> Iterator[Tensor]:
         mask, text, calls = batch.vocabulary.mask, batch.length - 2, self.calls(batch)
         tokens, ranks, turns = batch.masked(), _ranks(batch.noise, batch.length), max(calls, text)
+        # With the turns on the host, it knows which tokens need logits and never waits for the device.
+        host_ranks = _ranks(batch.on_host.noise, batch.length)
         for call in range(calls):
             first, end = call * turns // calls, (call + 1) * turns // calls
-            is_due = (ranks >= first % text) & (ranks < first % text + end - first)
+            due = range(first % text, first % text + end - first)
+            is_due = _is_in(ranks, due)
             tokens = batch.impose(tokens.masked_fill(is_due, mask))
             logits = model(tokens, 1 - (tokens == mask).double().mean(1)).without(mask)
             manner = replace(batch, temperature=0) if batch.greedy_tail and call == calls - 1 else batch
-            drawn = ext.draw_tokens(logits, batch.noise.uniform(f"{call}", batch.length), manner, is_due)
+            draws = batch.noise.uniform(f"{call}", batch.length)
+            drawn = ext.draw_tokens(logits, draws, manner, _is_in(host_ranks, due))
             tokens = batch.impose(torch.where(is_due, drawn, tokens))
             yield tokens
 

@@ -5,7 +5,6 @@ z = √ᾱ·e + √(1 − ᾱ)·ε, with ᾱ = 1 − √(t + 1e-4). A rounding l
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -103,8 +102,10 @@ class Ancestral(ext.Sampler):
             tables[:] = [table]
             return z, z
 
-        for step, (now, then) in enumerate(pairwise(batch.levels)):
-            times = 1 - z.new_tensor([now, then])
+        # Copied once, as each such copy waits for the device.
+        levels = z.new_tensor(batch.levels)
+        for step in range(len(levels) - 1):
+            times = 1 - levels[step : step + 2]
             guess, (at_t, at_s) = model(latents, times[0].expand(len(z)))[0], _signal(times)
             # A given token is known, so its latents follow the true posterior.
             guess = torch.where(batch.fixed[..., None] < 0, guess, tables[0][batch.fixed])

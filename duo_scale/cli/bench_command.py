@@ -17,6 +17,7 @@ class Case(StrEnum):
     curriculum_step = "curriculum_step"
     dcd_step = "dcd_step"
     sampling = "sampling"
+    nucleus = "nucleus"
     psi = "psi"
     latents = "latents"
     memory = "memory"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import typing
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -33,6 +34,8 @@ class Batch:
     step: int = 0  # updates finished before this one
     # [rows, length]: true on prompts, which the network is shown clean and is not scored on. None for text.
     given: Tensor | None = None
+    # Makes the same batch on the CPU, for an objective that must know something of it without a wait.
+    on_host: Callable[[], Batch] | None = None
 
 
 class Objective(typing.Protocol):

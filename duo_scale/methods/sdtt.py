@@ -28,13 +28,14 @@ class TwoStepObjective:
         self._divergence = DIVERGENCES[settings.kl]
 
     def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
-        t, mask = self._delta + (1 - self._delta) * batch.time, self._mask
-        alpha, halfway = linear_alpha(t), linear_alpha(t - self._delta / 2)
+        mask = self._mask
+        alpha, halfway = self._levels(batch)
         noisy, hidden = absorbing.corrupt(batch.tokens, alpha, mask, batch.noise)
+        # Worked out on the host, which would otherwise wait to learn which tokens need the teacher's logits.
+        lifted = self._lifted_halfway(batch.on_host() if batch.on_host else batch)
         with torch.no_grad():
             first = self._teacher(noisy, alpha).without(mask)
-            chance = absorbing.unmasking(alpha, halfway)[:, None]
-            cleaner = unmask(first, noisy, mask, chance, batch.noise.branch("teacher"))
+            cleaner = unmask(first, noisy, lifted, batch.noise.branch("teacher"))
             second = self._teacher(cleaner, halfway)
             # Both calls end in the same linear layer, so choosing hidden states chooses logits.
             target = replace(
@@ -42,6 +43,18 @@ class TwoStepObjective:
             )
         prediction = model(noisy, alpha).without(mask)
         return prediction.row_losses(self._divergence, target, hidden.double(), row_weights=batch.weights)
+
+    def _levels(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns each row's α before and after the teacher's first step."""
+        t = self._delta + (1 - self._delta) * batch.time
+        return linear_alpha(t), linear_alpha(t - self._delta / 2)
+
+    def _lifted_halfway(self, batch: Batch) -> Tensor:
+        """Marks the tokens that the teacher's first step unmasks."""
+        alpha, halfway = self._levels(batch)
+        noisy, _ = absorbing.corrupt(batch.tokens, alpha, self._mask, batch.noise)
+        moves = batch.noise.branch("teacher").uniform("move", noisy.shape[1])
+        return (noisy == self._mask) & (moves < absorbing.unmasking(alpha, halfway)[:, None])
 
     def describe(self, step: int) -> dict[str, float]:
         return {"delta": self._delta}

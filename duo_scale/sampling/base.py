@@ -3,7 +3,7 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -52,6 +52,11 @@ class SampleBatch:
     @property
     def noise(self) -> Noise:
         return Noise.for_rows(self.indices, self.seed, "sample")
+
+    @functools.cached_property
+    def on_host(self) -> "SampleBatch":
+        """The same batch on the CPU. Its noise tells which tokens need logits, with no wait for a GPU."""
+        return replace(self, indices=self.indices.cpu())
 
     @functools.cached_property
     def fixed(self) -> Tensor:

@@ -7,14 +7,26 @@ from torch import Tensor
 
 from duo_scale.models.head import Logits
 from duo_scale.sampling.base import SampleBatch
+from duo_scale.sampling.nucleus import cut_to_nucleus
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Copies `values` to `device`. From pinned memory, the copy does not wait for the GPU's earlier work."""
+    if values.is_cpu and device.type == "cuda":
+        values = values.pin_memory()
+    return values.to(device, non_blocking=device.type == "cuda")
 
 
 def in_chunks(logits: Logits, wanted: Tensor | None = None) -> Sequence[Tensor]:
-    """The positions where `wanted` [rows, length] is true, or all of them, a few at a time."""
+    """The positions where `wanted` [rows, length] is true, or all of them, a few at a time.
+
+    Their number decides what is launched next, so the host waits for the device unless `wanted` is its own.
+    """
+    device = logits.hidden.device
     if wanted is None:
-        positions = torch.arange(logits.hidden.shape[:2].numel(), device=logits.hidden.device)
+        positions = torch.arange(logits.hidden.shape[:2].numel(), device=device)
     else:
-        positions = wanted.flatten().nonzero()[:, 0]
+        positions = to_device(wanted.flatten().nonzero()[:, 0], device)
     # Half a chunk, as float64 takes twice the room.
     return positions.split(max(1, logits.tokens_per_chunk // 2))
 
@@ -24,18 +36,11 @@ def probabilities(logits: Tensor, batch: SampleBatch | None = None) -> Tensor:
     temperature, top_p = (batch.temperature, batch.top_p) if batch else (1, 1)
     if temperature == 0:
         return torch.zeros_like(logits, dtype=torch.float64).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
-    if temperature != 1:
-        logits = (logits.double() - logits.amax(-1, keepdim=True)).div_(temperature)
-    return nucleus(logits.softmax(-1, dtype=torch.float64), top_p)
-
-
-def nucleus(p: Tensor, top_p: float) -> Tensor:
-    """`p` cut to the fewest likeliest tokens that hold `top_p` of it."""
-    if top_p == 1:
-        return p
-    ordered, order = p.sort(dim=-1, descending=True, stable=True)
-    ordered = ordered * (ordered.cumsum(-1) - ordered < top_p)
-    return torch.empty_like(p).scatter_(-1, order, ordered / ordered.sum(-1, keepdim=True))
+    if temperature == 1:
+        p = logits.softmax(-1, dtype=torch.float64)
+    else:
+        p = (logits.double() - logits.amax(-1, keepdim=True)).div_(temperature).softmax(-1)
+    return p if top_p == 1 else cut_to_nucleus(p, logits, top_p)
 
 
 def inverse_cdf(p: Tensor, draw: Tensor) -> Tensor:
@@ -47,13 +52,14 @@ def inverse_cdf(p: Tensor, draw: Tensor) -> Tensor:
 def drawn(
     logits: Logits,
     draws: Tensor,
-    batch: SampleBatch,
+    batch: SampleBatch | None,
     where: Tensor | None = None,
     odds: Callable[[Tensor], Tensor] = lambda p: p,
 ) -> Tensor:
     """A token at every position, from one uniform number each, with the batch's temperature and nucleus.
 
     Outside `where` nothing is computed, and the token is 0. `odds` may turn p [n, K] into other odds.
+    With `where` on the CPU, the draw does not wait for a GPU.
     """
     tokens = torch.zeros(draws.numel(), dtype=torch.long, device=draws.device)
     for at in in_chunks(logits, where):

@@ -1,62 +1,71 @@
 """The reverse steps of masked diffusion."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from duo_scale.config.components import register
 from duo_scale.diffusion import absorbing
 from duo_scale.diffusion.noise import Noise
+from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import Logits
 from duo_scale.models.network import Cost
 from duo_scale.sampling.ancestral import Ancestral
-from duo_scale.sampling.base import SampleBatch
-from duo_scale.sampling.draws import in_chunks, inverse_cdf, probabilities
+from duo_scale.sampling.base import FREE, SampleBatch
+from duo_scale.sampling.draws import drawn, in_chunks, to_device
 
 
 def unmask(
-    logits: Logits,
-    tokens: Tensor,
-    mask: int,
-    chance: Tensor | float,
-    noise: Noise,
-    batch: SampleBatch | None = None,
+    logits: Logits, tokens: Tensor, lifted: Tensor, noise: Noise, batch: SampleBatch | None = None
 ) -> Tensor:
-    """Each mask becomes a draw from the logits with this chance. No other token needs logits."""
-    moves, draws = noise.uniform("move", tokens.shape[1]), noise.uniform("draw", tokens.shape[1]).flatten()
-    result = tokens.flatten().clone()
-    for positions in in_chunks(logits, (tokens == mask) & (moves < chance)):
-        result[positions] = inverse_cdf(probabilities(logits.at(positions), batch), draws[positions])
-    return result.view(tokens.shape)
+    """Each token becomes a draw from its logits where `lifted` is true. No other token needs logits."""
+    draws = to_device(noise.uniform("draw", tokens.shape[1]), tokens.device)
+    return torch.where(to_device(lifted, tokens.device), drawn(logits, draws, batch, lifted), tokens)
 
 
 @register("masked-ancestral")
 class MaskedSampler(Ancestral):
     processes = ("absorbing",)
 
-    def start(self, batch: SampleBatch) -> Tensor:
-        return batch.indices.new_full((len(batch.indices), batch.length), batch.vocabulary.mask)
+    def sample(self, model: Denoiser, batch: SampleBatch) -> Iterator[Tensor]:
+        """Where the masks are does not depend on the tokens that are drawn, so the host keeps track of it."""
+        mask = batch.vocabulary.mask
+        tokens = batch.impose(batch.indices.new_full((len(batch.indices), batch.length), mask))
+        is_free = (batch.on_host.fixed == FREE).expand(tokens.shape)
+        masked = is_free
+        for alpha_t, alpha_s, noise in self.walk(batch):
+            logits = model(tokens, batch.alpha(alpha_t))
+            manner = replace(batch, temperature=0) if batch.greedy_tail and alpha_s == 1 else batch
+            tokens, masked = self.step(logits, tokens, masked, alpha_t, alpha_s, noise, manner)
+            tokens = batch.impose(tokens)
+            masked = masked & is_free
+            yield tokens
 
     def _chance(self, logits: Logits, masked: Tensor, alpha_t: float, alpha_s: float) -> Tensor | float:
         """It also makes up for the tokens that are masked again, so that α_s of them end up clean."""
         return absorbing.unmasking(alpha_t, alpha_s) + self.sigma(alpha_t, alpha_s) * alpha_t / (1 - alpha_t)
 
     def step(
-        self, logits: Logits, tokens: Tensor, alpha_t: float, alpha_s: float, noise: Noise, batch: SampleBatch
-    ) -> Tensor:
+        self,
+        logits: Logits,
+        tokens: Tensor,
+        masked: Tensor,
+        alpha_t: float,
+        alpha_s: float,
+        noise: Noise,
+        batch: SampleBatch,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the next `tokens` and `masked`. Like the noise, `masked` is on the host."""
         mask = batch.vocabulary.mask
         logits = logits.without(mask)
-        chance = 1.0 if alpha_s == 1 else self._chance(logits, tokens == mask, alpha_t, alpha_s)
-        result = unmask(logits, tokens, mask, chance, noise, batch)
-        if sigma := self.sigma(alpha_t, alpha_s):
-            result[(tokens != mask) & (noise.uniform("move", tokens.shape[1]) < sigma)] = mask
-        return result
-
-    def greedy(self, logits: Logits, tokens: Tensor, alpha_t: float, batch: SampleBatch) -> Tensor:
-        mask = batch.vocabulary.mask
-        logits, result = logits.without(mask), tokens.flatten().clone()
-        for positions in in_chunks(logits, tokens == mask):
-            result[positions] = logits.at(positions).argmax(-1)
-        return result.view(tokens.shape)
+        chance = 1.0 if alpha_s == 1 else self._chance(logits, masked, alpha_t, alpha_s)
+        moves = noise.uniform("move", tokens.shape[1])
+        lifted = masked & (moves < chance)
+        masked = torch.where(masked, ~lifted, moves < self.sigma(alpha_t, alpha_s))
+        tokens = unmask(logits, tokens, lifted, noise, batch)
+        return tokens.masked_fill(to_device(masked, tokens.device), mask), masked
 
     def cost(self, batch: SampleBatch) -> Cost:
         """A token meets the output layer only when it is unmasked."""
@@ -72,10 +81,11 @@ class MaskedScoreSampler(MaskedSampler):
     reads = "scores"
 
     def _chance(self, logits: Logits, masked: Tensor, alpha_t: float, alpha_s: float) -> Tensor:
-        mass = torch.zeros(masked.numel(), dtype=torch.float64, device=masked.device)
+        """The scores say which tokens need a draw, so here the host must wait for the device."""
+        mass = torch.zeros(masked.numel(), dtype=torch.float64, device=logits.hidden.device)
         for positions in in_chunks(logits, masked):
             mass[positions] = absorbing.log_mass(logits.at(positions).double()).exp()
-        return absorbing.unmasking(alpha_t, alpha_s) * mass.view(masked.shape)
+        return absorbing.unmasking(alpha_t, alpha_s) * mass.view(masked.shape).cpu()
 
     def cost(self, batch: SampleBatch) -> Cost:
         """On average half of the tokens are still masked, and need their scores."""

@@ -1,5 +1,7 @@
 """The reverse steps of uniform-state diffusion."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -7,15 +9,27 @@ from duo_scale.config.components import register
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.categorical import pick
 from duo_scale.diffusion.noise import Noise
+from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import Logits
 from duo_scale.models.network import Cost
 from duo_scale.sampling.ancestral import Ancestral
 from duo_scale.sampling.base import SampleBatch
-from duo_scale.sampling.draws import in_chunks, inverse_cdf, likeliest, probabilities
+from duo_scale.sampling.draws import in_chunks, inverse_cdf, likeliest, probabilities, to_device
 
 
 @register("ancestral")
 class UniformSampler(Ancestral):
+    def sample(self, model: Denoiser, batch: SampleBatch) -> Iterator[Tensor]:
+        tokens = batch.impose(self.start(batch))
+        for alpha_t, alpha_s, noise in self.walk(batch):
+            logits = model(tokens, batch.alpha(alpha_t))
+            if batch.greedy_tail and alpha_s == 1:
+                tokens = self.greedy(logits, tokens, alpha_t, batch)
+            else:
+                tokens = self.step(logits, tokens, alpha_t, alpha_s, noise, batch)
+            tokens = batch.impose(tokens)
+            yield tokens
+
     def start(self, batch: SampleBatch) -> Tensor:
         return batch.noise.integers("start", batch.vocabulary.size, batch.length)
 
@@ -29,10 +43,13 @@ class UniformSampler(Ancestral):
         """
         vocabulary, length = logits.vocabulary, tokens.shape[1]
         moves = noise.uniform("move", length).flatten() - self.sigma(alpha_t, alpha_s)
-        draws, kappa = noise.uniform("draw", length).flatten(), self._kappa(alpha_t, alpha_s)
+        needs_logits = (moves >= 0) & (moves < self._undecided(alpha_t, alpha_s))
+        moves = to_device(moves, tokens.device)
+        draws = to_device(noise.uniform("draw", length).flatten(), tokens.device)
+        kappa = self._kappa(alpha_t, alpha_s)
         anything = (draws * vocabulary).long()
         result = torch.where(moves < 0, anything, tokens.flatten())
-        for positions in in_chunks(logits, (moves >= 0) & (moves < self._undecided(alpha_t, alpha_s))):
+        for positions in in_chunks(logits, needs_logits):
             p = probabilities(logits.at(positions), batch)
             current, move = result[positions], moves[positions]
             from_p, from_uniform = uniform.posterior_moves(
@@ -50,6 +67,7 @@ class UniformSampler(Ancestral):
         return kappa * uniform.most_movement(alpha_t, alpha_s) + (1 - kappa) * alpha_s
 
     def greedy(self, logits: Logits, tokens: Tensor, alpha_t: float, batch: SampleBatch) -> Tensor:
+        """The last step, with the likeliest tokens in place of a draw."""
         return likeliest(logits)
 
     def cost(self, batch: SampleBatch) -> Cost:
@@ -86,7 +104,8 @@ class UniformScoreSampler(UniformSampler):
     def step(
         self, logits: Logits, tokens: Tensor, alpha_t: float, alpha_s: float, noise: Noise, batch: SampleBatch
     ) -> Tensor:
-        current, draws = tokens.flatten(), noise.uniform("draw", tokens.shape[1]).flatten()
+        current = tokens.flatten()
+        draws = to_device(noise.uniform("draw", tokens.shape[1]).flatten(), tokens.device)
         parts = [
             inverse_cdf(self._weights(logits.at(at), current[at], alpha_t, alpha_s, batch), draws[at])
             for at in in_chunks(logits)

@@ -1,5 +1,6 @@
 """How a global batch is divided among workers and micro-batches."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -43,6 +44,9 @@ class Share:
         padded = self.micro_batches * self.micro_rows
         tokens = torch.zeros(padded, rows.shape[1], dtype=torch.long, pin_memory=device.type == "cuda")
         tokens[: len(rows)] = torch.as_tensor(rows)
+        on_host = functools.cache(
+            functools.partial(self.split, tokens[: len(rows)], seed, step, torch.device("cpu"))
+        )
         tokens = tokens.to(device, non_blocking=True)
         tokens, given = unmark(tokens) if self.has_prompts else (tokens, None)
         places = torch.arange(padded, device=device)
@@ -63,6 +67,7 @@ class Share:
                 weights[at],
                 step,
                 given if given is None else given[at],
+                functools.partial(lambda number: on_host()[number], number),
             )
-            for at in spans
+            for number, at in enumerate(spans)
         ]

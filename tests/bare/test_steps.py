@@ -138,7 +138,7 @@ class HostReads(TorchFunctionMode):
 def test_a_step_never_waits_for_the_device(name, world):
     state, objective, batch = prepared(name, world, Numerics())
     state.update(objective, [batch, batch])
-    strict = world.device.type == "cuda" and name != "sdtt"
+    strict = world.device.type == "cuda"
     try:
         if strict:
             torch.cuda.set_sync_debug_mode("error")
@@ -147,7 +147,7 @@ def test_a_step_never_waits_for_the_device(name, world):
     finally:
         if strict:
             torch.cuda.set_sync_debug_mode("default")
-    # SDTT's teacher must find the few tokens that it unmasks.
+    # SDTT's are on the host's own copy of the batch, as test_sampling.py shows without a GPU.
     assert reads.calls == (["nonzero"] * 2 if name == "sdtt" else [])
 
 

@@ -178,7 +178,8 @@ def test_sedds_scores_decide_how_soon_a_token_is_unmasked():
     sampler, tokens = method("sedd-absorb").sampler(), torch.full((100, 200), K)
     logits = oracle("sedd-absorb", PI / 2)(tokens, doubles(0.2).expand(100))
     batch = sample_batch(method("sedd-absorb"), Sampling(steps=1, count=100), torch.arange(100), 200)
-    assert_rate(sampler.step(logits, tokens, 0.2, 0.6, batch.noise, batch) != K, 0.5 / 2)
+    tokens, _ = sampler.step(logits, tokens, tokens == K, 0.2, 0.6, batch.noise, batch)
+    assert_rate(tokens != K, 0.5 / 2)
 
 
 def test_the_cache_gives_the_logits_of_a_whole_pass_which_never_looks_ahead():

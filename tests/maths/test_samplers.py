@@ -75,7 +75,12 @@ def test_a_step_draws_from_its_dense_form(schedule, alpha_t, alpha_s):
     def step(sampler, current):
         tokens = torch.full((40, 1000), current)
         logits = oracle_for(sampler)(tokens, None)
-        return sampler.step(logits, tokens, alpha_t, alpha_s, noise_for(40), batch_for(sampler, []))
+        rest = alpha_t, alpha_s, noise_for(40), batch_for(sampler, [])
+        if isinstance(sampler, Psi):
+            return sampler.step(logits, tokens, *rest)
+        tokens, masked = sampler.step(logits, tokens, tokens == MASK, *rest)
+        assert torch.equal(masked, tokens == MASK)
+        return tokens
 
     sigma = authors_sigma(schedule, alpha_t, alpha_s)
     kappa = 1 if alpha_s == 1 else max(0, 1 - sigma / (1 - alpha_s))

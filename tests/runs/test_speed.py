@@ -13,7 +13,8 @@ import torch
 
 from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.gpus import gpu_by_name
-from duo_scale.tools.bench import host_case, model_cases, psi_case, setup, timing
+from duo_scale.sampling import draws
+from duo_scale.tools.bench import dense, host_case, model_cases, nucleus_case, psi_case, setup, timing
 from duo_scale.training import throughput
 from tests.bare.test_steps import SMALL
 from tests.workbench import settings
@@ -61,6 +62,27 @@ def test_the_psi_case_sets_each_schedule_against_the_ancestral_step():
     assert [name for name, value in figures.items() if value > 0] == [
         "network_seconds", "cap_to_ancestral", "rescale_to_ancestral", "loop_to_ancestral",
     ]  # fmt: skip
+
+
+def test_the_nucleus_case_times_the_search_and_the_sort_on_the_same_tokens(monkeypatch):
+    rows = {"searched": 0, "sorted": 0}
+
+    def counting(name, cut):
+        def counted(p, *rest):
+            rows[name] += len(p)
+            return cut(p, *rest)
+
+        return counted
+
+    monkeypatch.setattr(draws, "cut_to_nucleus", counting("searched", draws.cut_to_nucleus))
+    monkeypatch.setattr(dense, "nucleus", counting("sorted", dense.nucleus))
+    figures = nucleus_case.run_costs(SMALL)
+    assert rows["searched"] == rows["sorted"] > 0
+    assert [name for name, value in figures.items() if value > 0] == [
+        f"{figure}_{steps}_steps"
+        for steps in (8, 32)
+        for figure in ("plain_seconds", "nucleus_to_plain", "sorted_to_plain")
+    ]
 
 
 def test_a_step_on_64_ranks_takes_three_collectives_for_each_of_four_groups_and_one_to_clip(monkeypatch):

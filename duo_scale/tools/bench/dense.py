@@ -34,6 +34,13 @@ def posterior(p: Tensor, noisy: Tensor, alpha_t: Tensor | float, alpha_s: Tensor
     )
 
 
+def nucleus(p: Tensor, top_p: float) -> Tensor:
+    """`p` cut to the fewest likeliest tokens that hold `top_p` of it."""
+    ordered, order = p.sort(dim=-1, descending=True, stable=True)
+    ordered = ordered * (ordered.cumsum(-1) - ordered < top_p)
+    return torch.empty_like(p).scatter_(-1, order, ordered / ordered.sum(-1, keepdim=True))
+
+
 def kl(first: Tensor, second: Tensor) -> Tensor:
     return F.kl_div(second.log_softmax(-1), first.log_softmax(-1), log_target=True, reduction="none").sum(-1)
 

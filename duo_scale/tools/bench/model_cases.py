@@ -8,6 +8,7 @@ from duo_scale.sampling.uniform import UniformSampler
 from duo_scale.tools.bench import dense_forms, fast_forms
 from duo_scale.tools.bench.host_case import host_time
 from duo_scale.tools.bench.measure import Figures, isolated
+from duo_scale.tools.bench.nucleus_case import run_costs
 from duo_scale.tools.bench.psi_case import step_costs
 from duo_scale.tools.bench.setup import LEVELS, Setup
 from duo_scale.tools.bench.timing import time_form
@@ -55,6 +56,10 @@ def sampling(setup: Setup) -> Figures:
     )
 
 
+def nucleus(setup: Setup) -> Figures:
+    return isolated(run_costs, setup)
+
+
 def psi(setup: Setup) -> Figures:
     return isolated(step_costs, setup)
 
@@ -80,5 +85,5 @@ def memory(setup: Setup) -> Figures:
 
 
 CASES: dict[str, Callable[[Setup], Figures]] = {
-    case.__name__: case for case in (curriculum_step, dcd_step, sampling, psi, latents, memory, host)
+    case.__name__: case for case in (curriculum_step, dcd_step, sampling, nucleus, psi, latents, memory, host)
 }

@@ -23,14 +23,13 @@ def step_costs(setup: Setup) -> Figures:
     """All call the same network, so that is timed once. Their draws are timed at evenly spaced steps."""
     network, plain = setup.frozen_network(setup.numerics), setup.sample_batch(linear_levels(_STEPS))
     tokens, device = UniformSampler().start(plain), setup.device
+    noise = plain.on_host.noise
     call = functools.partial(network, tokens, plain.alpha(0.5))
 
     def step_seconds(sampler: UniformSampler, top_p: float) -> float:
         batch = replace(plain, top_p=top_p)
         steps = [
-            functools.partial(
-                sampler.step, logits, tokens, *move, batch.noise.branch(f"{move}{number}"), batch
-            )
+            functools.partial(sampler.step, logits, tokens, *move, noise.branch(f"{move}{number}"), batch)
             for number, move in enumerate(sampler.moves(batch)[_STRIDE // 2 :: _STRIDE])
         ]
         return body + statistics.mean(seconds(step, device) for step in steps)

@@ -1,0 +1,79 @@
+"""Cutting distributions to their nucleus without sorting them.
+
+The nucleus is the fewest likeliest tokens that hold `top_p` of p, and of equally likely tokens the lowest ids
+come first. Its edge is found by a radix select: a histogram of p over the leading bits of the logits shows
+which bits the edge has, and the next histogram does the same for the next bits. With GPT-2's vocabulary that
+is one histogram for bfloat16 and two for float32. No shape or loop depends on the values, so flat and peaked
+distributions cost the same, and nothing is read from the device.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Probabilities cut at once: few enough for a CPU's cache, and enough to outlast a GPU's launches.
+PIECE_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LEAST_DIGIT_BITS = 7
+
+
+def cut_to_nucleus(p: Tensor, logits: Tensor, top_p: float) -> Tensor:
+    """Overwrites `p` [n, K] with its nucleus, which adds up to 1. `logits` give the tokens' order."""
+    rows = max(1, PIECE_ELEMENTS[p.device.type] // max(p.shape[1], 2**_LEAST_DIGIT_BITS))
+    for piece, piece_logits in zip(p.split(rows), logits.split(rows), strict=True):
+        piece.mul_(_is_in_nucleus(piece, _sort_keys(piece_logits), top_p))
+        piece.div_(piece.sum(-1, keepdim=True))
+    return p
+
+
+def _sort_keys(logits: Tensor) -> Tensor:
+    """Returns integers of the logits' own width that rise as the logits fall. Both zeros get the key 0."""
+    bits = logits.view(_INTEGERS[logits.element_size()])
+    magnitude = bits & torch.iinfo(bits.dtype).max
+    return magnitude.mul_(bits.sign()).neg_()
+
+
+def _is_in_nucleus(p: Tensor, keys: Tensor, top_p: float) -> Tensor:
+    edge, share = _find_edge(p, keys, top_p)
+    ties_so_far = (keys == edge).cumsum(-1, dtype=torch.int32)
+    # Rounding can put the edge at a key that holds no mass, and then its share is 0/0.
+    ties_kept = (share.nan_to_num(1.0) * ties_so_far[:, -1:]).ceil().int()
+    # After the last tie that is kept, a token must be strictly likelier than the edge.
+    return keys + (ties_so_far > ties_kept) <= edge
+
+
+def _find_edge(p: Tensor, keys: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """Returns the key [n, 1] at which the mass reaches `top_p`, and the share of that key's mass it takes."""
+    key_bits = 8 * keys.element_size()
+    # A histogram with many more bins than there are tokens would cost more than another pass.
+    passes = math.ceil(key_bits / max(p.shape[1].bit_length(), _LEAST_DIGIT_BITS))
+    digit_bits = math.ceil(key_bits / passes)
+    bins = 2**digit_bits
+
+    # The keys are signed, so the first histogram is centred on 0.
+    first_bin = torch.full((len(p), 1), -bins // 2, device=p.device)
+    missing = p.new_full((len(p), 1), top_p)
+    for shift in reversed(range(0, key_bits, digit_bits)):
+        leading = keys >> shift if shift else keys
+        digits = leading - first_bin
+        if shift + digit_bits < key_bits:
+            # Tokens outside the last pass's bin weigh nothing. They stay spread over the bins, as a GPU's
+            # additions to any one bin take turns.
+            p = p * (digits >> digit_bits == 0)
+            digits &= bins - 1
+
+        # mass_before[:, d] is the mass of the digits below d.
+        mass_before = p.new_zeros(len(p), bins + 1)
+        mass_before[:, 1:].scatter_add_(-1, digits, p)
+        mass_before.cumsum_(-1)
+
+        # Rounding may leave the whole histogram just short of what is missing.
+        missing = missing.minimum(mass_before[:, -1:])
+        digit = (torch.searchsorted(mass_before, missing) - 1).clamp_(0, bins - 1)
+        below, through = mass_before.gather(-1, digit), mass_before.gather(-1, digit + 1)
+        missing = missing - below
+        edge = first_bin + digit
+        first_bin = edge << digit_bits
+    return edge.to(keys.dtype), missing / (through - below)
