@@ -24,7 +24,7 @@ def cut_to_nucleus(p: Tensor, logits: Tensor, top_p: float) -> Tensor:
     rows = max(1, PIECE_ELEMENTS[p.device.type] // max(p.shape[1], 2**_LEAST_DIGIT_BITS))
     for piece, piece_logits in zip(p.split(rows), logits.split(rows), strict=True):
         piece.mul_(_is_in_nucleus(piece, _sort_keys(piece_logits), top_p))
-        piece.div_(piece.sum(-1, keepdim=True))
+        piece.mul_(piece.sum(-1, keepdim=True).reciprocal())
     return p
 
 
@@ -36,12 +36,14 @@ def _sort_keys(logits: Tensor) -> Tensor:
 
 
 def _is_in_nucleus(p: Tensor, keys: Tensor, top_p: float) -> Tensor:
+    """Overwrites `keys` with 1 in the nucleus and 0 outside it."""
     edge, share = _find_edge(p, keys, top_p)
-    ties_so_far = (keys == edge).cumsum(-1, dtype=torch.int32)
+    # Comparisons are made in place, as a CPU does not vectorise those that return booleans.
+    ties_so_far = keys.clone().eq_(edge).cumsum(-1, dtype=torch.int32)
     # Rounding can put the edge at a key that holds no mass, and then its share is 0/0.
     ties_kept = (share.nan_to_num(1.0) * ties_so_far[:, -1:]).ceil().int()
     # After the last tie that is kept, a token must be strictly likelier than the edge.
-    return keys + (ties_so_far > ties_kept) <= edge
+    return keys.add_(ties_so_far.gt_(ties_kept).to(keys.dtype)).le_(edge)
 
 
 def _find_edge(p: Tensor, keys: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
@@ -61,7 +63,7 @@ def _find_edge(p: Tensor, keys: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
         if shift + digit_bits < key_bits:
             # Tokens outside the last pass's bin weigh nothing. They stay spread over the bins, as a GPU's
             # additions to any one bin take turns.
-            p = p * (digits >> digit_bits == 0)
+            p = (digits >> digit_bits).eq_(0).double().mul_(p)
             digits &= bins - 1
 
         # mass_before[:, d] is the mass of the digits below d.
