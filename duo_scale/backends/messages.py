@@ -23,7 +23,16 @@ _ECHO_SECONDS = 60
 _HARDWARE = re.compile(
     r"gloo/transport|NCCL|CUDA (\w+ )?error|No CUDA GPUs|CUBLAS_STATUS|CUDNN_STATUS|\[CUDA\]"
 )
-_OUR_FAULT = re.compile(r"device-side assert|out of memory|NOT_SUPPORTED|INVALID_VALUE|ALLOC_FAILED")
+# Errors of CUDA, its libraries and NCCL that another start would only repeat.
+_OUR_FAULT = re.compile(
+    r"device-side assert triggered|out of memory|no kernel image|too many resources requested"
+    r"|invalid (configuration )?argument|invalid device ordinal"
+    r"|NOT_SUPPORTED|INVALID_VALUE|ALLOC_FAILED|ncclInvalidArgument|Duplicate GPU"
+)
+# torch follows this line with hints and the driver's log, which may speak of other errors.
+_CUDA_ERROR_LINE = re.compile(r"CUDA error: .*")
+# NCCL's first line only says where it failed.
+_NCCL_CAUSE = re.compile(r"\nLast error:\n(.+)")
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,11 @@ def explain(error: Exception, who: str) -> DuoScaleError:
     is_hardware = bool(kinds & {"DistError", "AcceleratorError", "RayActorError"}) or (
         isinstance(error, RuntimeError) and _HARDWARE.search(text) is not None
     )
-    if is_outage(error) or (is_hardware and not _OUR_FAULT.search(text)):
+    statements = _CUDA_ERROR_LINE.findall(text) or [text]
+    if is_outage(error) or (is_hardware and not any(map(_OUR_FAULT.search, statements))):
         gist = re.sub(r"^\[.*?\] |\. This is typically.*", "", text.strip().partition("\n")[0])
+        if nccl_cause := _NCCL_CAUSE.search(text):
+            gist = f"{gist}: {nccl_cause[1]}"
         return WorkerLostError(f"{who} lost a peer, its GPU or its disk: {gist}")
     return DuoScaleError(f"{who} crashed:\n{''.join(traceback.format_exception(error))}")
 
