@@ -49,6 +49,10 @@ class StoreOutageError(StoreError):
     """The store stayed away for longer than a request may wait. It may yet come back."""
 
 
+class StoreRefusedError(StoreError):
+    """The store's server cannot be trusted, or has turned a request down for good."""
+
+
 class CredentialsError(UserError):
     """The store's credentials are missing, wrong or expired."""
 

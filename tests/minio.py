@@ -5,6 +5,7 @@ import http.client
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -70,15 +71,25 @@ class Minio:
 
 
 class Relay(ThreadingHTTPServer):
-    """`fault(method, path)` may give an HTTP status, "lose/cut the answer", or what to call in mid-body."""
+    """Stands in front of MinIO, and speaks TLS if it is given a certificate.
+
+    `fault(method, path)` may give an HTTP status, a status with an S3 error code, "lose/cut the answer",
+    "damage the body", or what to call in mid-body.
+    """
 
     daemon_threads = True
 
-    def __init__(self, minio):
+    def __init__(self, minio, certificate=None):
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.target, self.url = minio.port, f"http://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            certificate.configure_cert(context)
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+            self.url = f"https://127.0.0.1:{self.server_port}"
         self.fault = lambda method, path: None
         self.requests = []
+        self.uploads = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def handle_error(self, request, client_address):
@@ -98,6 +109,18 @@ class _Forwarder(BaseHTTPRequestHandler):
     def _forward(self):
         fault = self.server.fault(self.command, self.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command == "PUT":
+            self.server.uploads.append((self.path, self.headers))
+        if "X-Amz-Trailer" in self.headers:
+            # As many S3-compatible servers do. The body is in chunks, and stays unread.
+            self.close_connection = True
+            fault = 501, "NotImplemented"
+        if fault == "damage the body":
+            body = body[::-1]
+        if isinstance(fault, tuple):
+            status, code = fault
+            error = f"<Error><Code>{code}</Code><Message>The server's reason.</Message></Error>"
+            return self._answer(status, [], error.encode())
         if isinstance(fault, int):
             return self._answer(fault, [], b"<Error><Code>InternalError</Code></Error>")
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as link:

@@ -1,6 +1,7 @@
 """A store in S3 or a compatible server, which retries through an outage."""
 
 import os
+import ssl
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -12,7 +13,14 @@ from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
-from duo_scale.errors import CredentialsError, StoreError, StoreOutageError, UserError
+from duo_scale.config.environment import CHECKSUM_VARIABLE, redact
+from duo_scale.errors import (
+    CredentialsError,
+    StoreError,
+    StoreOutageError,
+    StoreRefusedError,
+    UserError,
+)
 from duo_scale.storage.outages import retrying
 from duo_scale.storage.store import Store
 
@@ -24,8 +32,22 @@ _CREDENTIALS_SECONDS = 60
 # s3fs uses one PUT below twice this. A killed PUT leaves nothing, where a multipart upload leaves parts.
 _PART_BYTES = 2**30
 
-_TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
-_TRANSIENT_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
+# How the names of directory buckets, and of their access points, end.
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
+
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
+# An upload may be damaged on its way, or meet another. A server that says so every time is refusing it.
+_DAMAGED_UPLOAD_CODES = {"IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
+_CONFLICT = 409
+_DOUBTFUL_ATTEMPTS = 5
+# OpenSSL's reasons, when the server speaks plain HTTP or a version of TLS that the client does not.
+_NO_COMMON_PROTOCOL = {
+    "WRONG_VERSION_NUMBER",
+    "RECORD_LAYER_FAILURE",
+    "UNSUPPORTED_PROTOCOL",
+    "TLSV1_ALERT_PROTOCOL_VERSION",
+}
 _BROKEN_CONNECTION = (
     boto.ConnectionError,
     boto.HTTPClientError,
@@ -62,10 +84,21 @@ class S3Store(Store):
         parts = [part for part in path.split("/") if part]
         if not parts:
             raise UserError("an S3 URL needs a bucket, as in s3://BUCKET/PREFIX")
+        if parts[0].endswith(_DIRECTORY_BUCKETS):
+            raise UserError(
+                f"{parts[0]} is a directory bucket (S3 Express One Zone), which lists its keys in no order, "
+                "so a run's journal could not be followed; use a general purpose bucket"
+            )
+        config = {
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 32,
+            # Over HTTPS, botocore would end each upload with a checksum trailer, which many servers refuse.
+            # Without one it signs the body's SHA-256, so the server still notices damage.
+            "request_checksum_calculation": os.environ.get(CHECKSUM_VARIABLE) or "when_required",
+            "response_checksum_validation": "when_required",
+        }
         filesystem = s3fs.S3FileSystem(
-            use_listings_cache=False,
-            skip_instance_cache=True,
-            config_kwargs={"retries": {"total_max_attempts": 1}, "max_pool_connections": 32},
+            use_listings_cache=False, skip_instance_cache=True, config_kwargs=config
         )
         # Retrying is done here, against one deadline.
         filesystem.retries = 1
@@ -155,6 +188,8 @@ class S3Store(Store):
 
         try:
             self._call("reach", "", list_one, _FIRST_CONTACT_SECONDS)
+        except StoreRefusedError as error:
+            raise UserError(str(error)) from None
         except StoreError as error:
             raise UserError(f"{error}; check the network and AWS_ENDPOINT_URL") from None
         if writable:
@@ -196,7 +231,9 @@ class S3Store(Store):
         )
 
     def _call(self, verb: str, name: str, action: Callable[[], T], patience: float | None = None) -> T:
-        url, expired_since = f"s3://{self._key(name)}", None
+        url = f"s3://{self._key(name)}"
+        expired_since = None
+        doubtful_answers = 0
 
         def request() -> T:
             # A client looks for its keys only once, when it is made.
@@ -205,11 +242,17 @@ class S3Store(Store):
             return action()
 
         def is_retryable(error: Exception) -> bool:
-            nonlocal expired_since
-            if not _may_find_new_keys(error):
-                return _is_transient(error)
-            expired_since = expired_since or time.monotonic()
-            return time.monotonic() - expired_since < _CREDENTIALS_SECONDS
+            nonlocal expired_since, doubtful_answers
+            if _may_find_new_keys(error):
+                expired_since = expired_since or time.monotonic()
+                return time.monotonic() - expired_since < _CREDENTIALS_SECONDS
+            if _is_transient(error):
+                return True
+            status, code = _response(error)
+            if status == _CONFLICT or code in _DAMAGED_UPLOAD_CODES:
+                doubtful_answers += 1
+                return doubtful_answers < _DOUBTFUL_ATTEMPTS
+            return False
 
         try:
             return retrying(request, is_retryable, f"{verb} {url}", patience)
@@ -221,7 +264,9 @@ class S3Store(Store):
             raise self._explain(verb, url, error) from None
 
     def _explain(self, verb: str, url: str, error: BaseException) -> Exception:
-        _, code = _response(error)
+        status, code = _response(error)
+        if refusal := _refused_connection(error):
+            return StoreRefusedError(f"cannot {verb} {url}: {refusal}")
         if code == "NoSuchBucket":
             return UserError(f"the bucket {self._path.partition('/')[0]} does not exist; create it first")
         if isinstance(error, FileNotFoundError):
@@ -234,14 +279,19 @@ class S3Store(Store):
                 "and run the same command, which goes on from the last checkpoint. For new keys, "
                 f"{_CREDENTIALS_ADVICE}"
             )
-        if isinstance(error, PermissionError):
+        # s3fs also makes a PermissionError of some answers that have nothing to do with the keys.
+        if isinstance(error, PermissionError) and status in (0, 401, 403):
             # The server's own words can quote the key.
             return CredentialsError(
                 f"not allowed to {verb} {url} ({code or 'denied'}); {_CREDENTIALS_ADVICE}"
             )
         if isinstance(error, boto.ParamValidationError) or code == "InvalidBucketName":
             return UserError(f"{url} does not start with a valid bucket name")
-        return StoreError(f"cannot {verb} {url}: {getattr(error, 'strerror', None) or error}")
+        cause = redact(str(getattr(error, "strerror", None) or error))
+        if status:
+            answer = f"HTTP {status}" if code in ("", str(status)) else f"HTTP {status}, {code}"
+            return StoreRefusedError(f"cannot {verb} {url}: the server refused ({answer}): {cause}")
+        return StoreError(f"cannot {verb} {url}: {cause}")
 
 
 def _response(error: BaseException) -> tuple[int, str]:
@@ -261,4 +311,35 @@ def _is_transient(error: BaseException) -> bool:
     status, code = _response(error)
     if status:
         return status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
+    if _refused_connection(error):
+        return False
     return isinstance(error, _BROKEN_CONNECTION) or isinstance(error.__cause__, _BROKEN_CONNECTION)
+
+
+def _refused_connection(error: BaseException) -> str | None:
+    """Explains a failure to connect that no waiting can cure. Returns None for any other error."""
+    if not isinstance(error, boto.ConnectionError | boto.HTTPClientError):
+        return None
+    # botocore's error holds the one that it replaces, and aiohttp's in turn holds OpenSSL's.
+    replaced = error.kwargs.get("error")
+    for cause in (replaced, getattr(replaced, "__cause__", None)):
+        reason = getattr(cause, "reason", None)
+        # The only file that connecting reads is the bundle.
+        if (
+            isinstance(cause, FileNotFoundError | IsADirectoryError)
+            or reason == "NO_CERTIFICATE_OR_CRL_FOUND"
+        ):
+            return f"the file of trusted certificates cannot be read ({cause}); check AWS_CA_BUNDLE"
+        if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_message"):
+            return (
+                f"the server's certificate is not trusted ({cause.verify_message.rstrip('.')}); check the "
+                "host in AWS_ENDPOINT_URL and, for a private authority, set AWS_CA_BUNDLE on every node"
+            )
+        if isinstance(cause, ssl.SSLError) and reason in _NO_COMMON_PROTOCOL:
+            return (
+                f"the server does not speak this client's TLS ({reason}); check the scheme and the "
+                "port in AWS_ENDPOINT_URL"
+            )
+        if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status not in _TRANSIENT_STATUSES:
+            return f"the proxy refused (HTTP {cause.status}); check https_proxy and no_proxy"
+    return None

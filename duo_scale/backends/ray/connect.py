@@ -10,14 +10,21 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from duo_scale.config.environment import PATIENCE_VARIABLE, STALL_VARIABLE
+from duo_scale.config.environment import CHECKSUM_VARIABLE, PATIENCE_VARIABLE, STALL_VARIABLE
 from duo_scale.config.site import Site
 from duo_scale.errors import RayRefusedError, UserError
 from duo_scale.version import PACKAGE
 
 TOKEN_ADVICE = "set RAY_AUTH_MODE=token, and put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token"
 # No keys: Ray shows a job's environment in its dashboard and logs. Nodes bring their own.
-_PASSED_ON = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", PATIENCE_VARIABLE, STALL_VARIABLE)
+_PASSED_ON = (
+    "AWS_ENDPOINT_URL",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    CHECKSUM_VARIABLE,
+    PATIENCE_VARIABLE,
+    STALL_VARIABLE,
+)
 _KNOCK_SECONDS = 10
 
 

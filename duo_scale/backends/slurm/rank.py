@@ -26,7 +26,14 @@ from duo_scale.backends.slurm.this_job import (
 )
 from duo_scale.backends.stop import Stop
 from duo_scale.config.environment import redact
-from duo_scale.errors import CredentialsError, DuoScaleError, StoppedError, StoreError, WorkerLostError
+from duo_scale.errors import (
+    CredentialsError,
+    DuoScaleError,
+    StoppedError,
+    StoreError,
+    StoreRefusedError,
+    WorkerLostError,
+)
 from duo_scale.registry.launches import Launch, Stage
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.storage.records import Part
@@ -167,7 +174,7 @@ def _open_launch(stage: Stage) -> Launch:
         return stage.open()
     except DuoScaleError as error:
         log.error("duo-scale: %s", error)
-        if isinstance(error, CredentialsError):
+        if isinstance(error, CredentialsError | StoreRefusedError):
             end_launch(None, _folder(), error)
         _exit(error.exit_code)
 
@@ -176,7 +183,8 @@ def _exit_status(error: DuoScaleError, launch: Launch, stop: Stop) -> int:
     """A failure that a restart would only repeat also ends the launch."""
     if not isinstance(error, StoppedError):
         log.error("Job %s failed: %s", job_id(), redact(str(error)))
-        if not isinstance(error, WorkerLostError | StoreError | commands.SlurmError | GaveUpError):
+        goes_on = isinstance(error, WorkerLostError | StoreError | commands.SlurmError | GaveUpError)
+        if not goes_on or isinstance(error, StoreRefusedError):
             end_launch(launch, _folder(), error)
         return error.exit_code
     log.info("Job %s %s.", job_id(), error)
