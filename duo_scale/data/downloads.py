@@ -3,8 +3,10 @@
 import errno
 import logging
 import os
+import re
 import shutil
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,10 @@ _BROKEN_CONNECTION = {
 }  # fmt: skip
 # By wording, since Arrow, Xet and `datasets` drop the error number.
 _FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "Not enough disk space")
+_UNWRITABLE = (*_FULL_DISK, os.strerror(errno.EACCES), os.strerror(errno.EROFS))
+_XET_REFUSED = "Xet, the hub's storage, refuses the download"
+# As in "HTTP status client error (403 Forbidden)". A time-out and a rate limit are no refusals.
+_XET_REFUSAL = re.compile(r"client error \(4(?!08|29)[0-9]{2}")
 
 
 def download(what: str, fetch: Callable[[], T]) -> T:
@@ -43,10 +49,13 @@ def download(what: str, fetch: Callable[[], T]) -> T:
             failure = next(filter(None, map(_transient_failure, _causes(error))), None)
             if failure is None:
                 raise
-            if retries >= (_UNREACHABLE_RETRIES if failure.startswith(_UNREACHABLE) else len(PAUSES)):
+            is_likely_to_last = failure.startswith((_UNREACHABLE, _XET_REFUSED))
+            if retries >= (_UNREACHABLE_RETRIES if is_likely_to_last else len(PAUSES)):
+                advice = "Run the command again once that has passed"
+                if any(map(_is_from_xet, _causes(error))):
+                    advice += ", or set HF_HUB_DISABLE_XET=1 to download without Xet"
                 raise DownloadError(
-                    f"{what} cannot be fetched: {failure}. It was tried {retries + 1} times. "
-                    "Run the command again once that has passed."
+                    f"{what} cannot be fetched: {failure}. It was tried {retries + 1} times. {advice}."
                 ) from error
         log.warning("Fetching %s: %s. Trying again in %d s.", what, failure, PAUSES[retries])
         time.sleep(PAUSES[retries])
@@ -99,6 +108,8 @@ def _transient_failure(error: BaseException) -> str | None:
         return "the server is limiting the rate of requests (HTTP 429)"
     if status in (408, 500, 502, 503, 504):
         return f"the server is failing (HTTP {status})"
+    if _is_from_xet(error):
+        return _xet_failure(error)
     kinds = {kind.__name__ for kind in type(error).__mro__}
     # `datasets` keeps nothing of the cause but its name.
     is_hub_down = str(error).startswith("Couldn't reach") and "offline" not in str(error).lower()
@@ -107,6 +118,23 @@ def _transient_failure(error: BaseException) -> str | None:
     if kinds & _BROKEN_CONNECTION:
         return f"the connection broke ({first_line(error)})"
     return None
+
+
+def _is_from_xet(error: BaseException) -> bool:
+    """Xet's errors have no type of their own, and their wording changes from one version to the next."""
+    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, RuntimeError | ConnectionError) and "xet_get" in functions
+
+
+def _xet_failure(error: BaseException) -> str | None:
+    """The hub has just offered the file, so even a refusal may be only a token that has expired."""
+    if any(words in str(error) for words in _UNWRITABLE):
+        return None
+    # The query of a URL holds its signature.
+    cause = re.sub(r"\?[^\s)]+", "", first_line(error))
+    if _XET_REFUSAL.search(cause):
+        return f"{_XET_REFUSED} ({cause})"
+    return f"Xet, the hub's storage, is failing ({cause})"
 
 
 def _free_bytes(folder: Path) -> int:

@@ -19,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.fetched, self.faults = set(), {}
+        # Files with this ending are offered through Xet, whose requests get nothing but their faults.
+        self.in_xet = None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
@@ -32,6 +34,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.fault = next(next(faults, iter([])), None)
         if isinstance(self.fault, int):
             return self.send(self.fault)
+        if path == "/xet-token":
+            access = {"X-Xet-Cas-Url": self.server.url, "X-Xet-Access-Token": "token"}
+            return self.send(200, **access, **{"X-Xet-Token-Expiration": 2**32})
         match = _API.fullmatch(path) or _FILE.fullmatch(path)
         if not match or not (repository := self.server.folder / match[1]).is_dir():
             return self.send(404, **{"X-Error-Code": "RepoNotFound"})
@@ -57,6 +62,9 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, file):
         content = file.read_bytes()
         headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        if self.server.in_xet and file.name.endswith(self.server.in_xet):
+            headers["X-Xet-Hash"] = hashlib.sha256(content).hexdigest()
+            headers["X-Xet-Refresh-Route"] = f"{self.server.url}/xet-token"
         if self.command == "GET":
             self.server.fetched.add(file.name)
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):

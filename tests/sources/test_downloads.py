@@ -234,6 +234,35 @@ def test_models_wait_out_a_rate_limit(hub, monkeypatch, fetch, asked):
         assert fetch(hub)
 
 
+def fetch_a_data_set(hub):
+    return texts(SET, split="test") == ["e", "f"]
+
+
+@pytest.mark.parametrize("fetch", [fetch_a_data_set, fetch_an_import])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(503, "Xet.* is failing.*503.* tried 4 times"), (403, "Xet.* refuses.*403.* tried 3 times")],
+)
+def test_a_failure_in_xet_is_tried_again(hub, monkeypatch, fetch, fault, words):
+    hf_xet = pytest.importorskip("hf_xet")
+    shutil.copytree(DUO, hub.folder / "org/duo")
+    # Xet's client takes minutes over its own retries, and reads its settings once for each session.
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms")
+    monkeypatch.setattr("huggingface_hub.utils._xet.get_xet_session", hf_xet.XetSession)
+    monkeypatch.setenv("HF_XET_CACHE", str(hub.folder / "cache/xet"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", False, raising=False)
+    monkeypatch.setattr("duo_scale.data.downloads.PAUSES", [1, 1, 1])
+    hub.in_xet = (".parquet", ".safetensors")
+    hub.faults["/reconstructions/"] = itertools.repeat(fault)
+    with pytest.raises(UserError, match=f"{words}.* HF_HUB_DISABLE_XET"):
+        fetch(hub)
+    # This server has no chunks for Xet, so the next attempt is given the plain file.
+    with mock.patch("duo_scale.data.downloads.log.warning", lambda *_: setattr(hub, "in_xet", None)):
+        assert fetch(hub)
+    assert hub.in_xet is None
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.parquet"])
 def test_a_web_file_goes_on_where_it_broke(hub, name):
     rows = [f"row {number}" for number in range(20_000)]
