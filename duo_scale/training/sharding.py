@@ -1,15 +1,16 @@
 """FSDP2 inside a node, and replication between nodes."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import cast
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -30,13 +31,20 @@ def mesh_shape(hosts: Sequence[str]) -> tuple[int, ...]:
 def mesh_of(world: World) -> DeviceMesh:
     """One for all of a launch's runs, as each new mesh keeps communicators of its own on the GPU."""
     if world not in _MESHES:
-        shape = mesh_shape(world.hosts)
-        names = ("replicate", "shard")[-len(shape) :]
-        _MESHES[world] = init_device_mesh(world.device.type, shape, mesh_dim_names=names)
-        # A mesh's groups do not inherit the default group's time-out.
-        for group in _MESHES[world].get_all_groups():
-            _set_pg_timeout(collective_timeout(), group)
+        _MESHES[world] = _new_mesh(world.device.type, mesh_shape(world.hosts))
     return _MESHES[world]
+
+
+def _new_mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
+    """The groups are made here, as those of `init_device_mesh` would give up after NCCL's ten minutes."""
+    if len(shape) == 1:
+        everyone = cast(dist.ProcessGroup, dist.group.WORLD)
+        return DeviceMesh.from_group(everyone, device_type, mesh_dim_names=("shard",))
+    ranks = torch.arange(math.prod(shape), device="cpu").view(shape)
+    across_nodes, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout=collective_timeout())
+    inside_node, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=collective_timeout())
+    groups = [across_nodes, inside_node]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def shard(network: Network, mesh: DeviceMesh, dtype: torch.dtype) -> FSDPModule:
@@ -68,7 +76,7 @@ def gathered(tensors: Sequence[DTensor]) -> list[Tensor]:
     shards = [local(each).flatten() for each in tensors]
     own = torch.cat([F.pad(each, (0, size - len(each))) for each, size in zip(shards, sizes, strict=True)])
     everyone = own.new_empty(group.size(), len(own))
-    torch.distributed.all_gather(list(everyone), own, group)
+    dist.all_gather(list(everyone), own, group)
     pieces = everyone.split(sizes, 1)
     return [
         piece.flatten()[: each.numel()].view(each.shape) for piece, each in zip(pieces, tensors, strict=True)
