@@ -148,7 +148,10 @@ def _stage_rows(plan: "Plan") -> Iterator[tuple[str, ...]]:
 
 def _scaling_rows(plan: "Plan") -> Iterator[tuple[object, ...]]:
     for each in plan.scaling:
-        advice = "recommended" * (each.workers == plan.recommended_workers)
+        if not each.fits:
+            yield each.workers, "-", "-", "-", "does not fit"
+            continue
+        advice = "recommended" if each.workers == plan.recommended_workers else ""
         yield each.workers, _duration(each.hours), _rounded(each.gpu_hours), f"{each.efficiency:.0%}", advice
 
 
@@ -164,7 +167,11 @@ def _memory(plan: "Plan") -> str:
     )
     flags = " ".join(f"--set {override}" for override in memory.overrides)
     if not memory.fits:
-        return f"{text} " + (f"Add {flags}" if flags else "Not even one row does: choose a larger GPU.")
+        if flags:
+            return f"{text} Add {flags}"
+        if fitting := [each.workers for each in plan.scaling if each.fits]:
+            return f"{text} Not even one row does: use {min(fitting)} GPUs, or choose a larger GPU."
+        return f"{text} Not even one row does: choose a larger GPU."
     return f"{text} For the largest, add {flags}" if memory.largest_micro_batch > memory.micro_batch else text
 
 

@@ -68,6 +68,22 @@ def test_the_advice_for_a_small_card_makes_the_run_fit(offline):
     assert "choose a larger GPU" in " ".join(offline.run("plan", "owt", "--gpu", "3:100").out.split())
 
 
+def test_only_a_number_of_gpus_that_fits_is_recommended(offline):
+    nowhere = "plan", "owt", "--gpu", "3:100"
+    plan = offline.json(*nowhere)
+    assert plan["recommended_workers"] is None and not any(each["fits"] for each in plan["scaling"])
+    text = offline.run(*nowhere).out
+    assert "recommended" not in text and text.count("does not fit") == len(plan["scaling"])
+
+    # The optimiser's state of 4.7B parameters is too much for one card, but not for a node.
+    large = "plan", "owt", *settings(model="{width: 3072, blocks: 38, heads: 24}")
+    plan = offline.json(*large, "--workers", 1)
+    table = {each["workers"]: each for each in plan["scaling"]}
+    assert not table[1]["fits"] and table[8]["fits"] and table[8]["efficiency"] == 1
+    assert offline.json(*large, "--workers", plan["recommended_workers"])["memory"]["fits"]
+    assert "use 8 GPUs" in " ".join(offline.run(*large, "--workers", 1).out.split())
+
+
 def test_more_gpus_cost_more_hours_and_a_stage_takes_no_more_than_its_batch(offline):
     plans = {workers: offline.json("plan", "owt", "--workers", workers) for workers in (8, 64, 128, 512)}
     table = {each["workers"]: each for each in plans[8]["scaling"]}

@@ -97,6 +97,11 @@ def _overrides(work: Workload, gpu: Gpu) -> list[str]:
     return []
 
 
+def fits_on(work: Workload, gpu: Gpu) -> bool:
+    """Says whether every stage fits with the recipe as it stands."""
+    return all(stage.at(stage.limit)[2].total <= gpu.usable_bytes for stage in _stages(work))
+
+
 def fit(work: Workload, gpu: Gpu) -> MemoryPlan:
     stages, fits = _stages(work), []
     for stage in stages:

@@ -28,7 +28,7 @@ from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 from duo_scale.tasks.trial_scores import scoring_tasks
 from duo_scale.tools.plan import cluster
 from duo_scale.tools.plan.cautions import cautions, frequent_checkpoints
-from duo_scale.tools.plan.fit import MemoryPlan, fit
+from duo_scale.tools.plan.fit import MemoryPlan, fit, fits_on
 from duo_scale.tools.plan.inventory import Inventory
 from duo_scale.tools.plan.judges import PlannedJudge, planned_judge
 from duo_scale.tools.plan.ledger import Ledger, PlannedTask
@@ -97,7 +97,7 @@ class Plan:
     memory: MemoryPlan
     cost: Expense
     scaling: list[Scaling]
-    recommended_workers: int
+    recommended_workers: int | None
     saving: Saving
     warnings: list[str]
 
@@ -168,10 +168,11 @@ def make_plan(
         for task in tasks
     ]
     tasks += [ledger.questions(each, inventory.train) for each in questions]
-    caches = [fit(each, card) for each in _distinct(work, [trial.trial.recipe for trial in trials])]
+    workloads = _distinct(work, [trial.trial.recipe for trial in trials])
+    caches = [fit(each, card) for each in workloads]
     reported = all(task.state == "done" for task in tasks) and root.exists(PAGE)
     tasks.append(PlannedTask("report", PAGE, "done" if reported else "to do"))
-    counts = _scaling(ledger)
+    counts = _scaling(ledger, workloads)
     return Plan(
         name=recipe.name,
         root=root.url,
@@ -258,13 +259,14 @@ def _distinct(work: Workload, trials: list[Recipe]) -> list[Workload]:
     ]
 
 
-def _scaling(ledger: Ledger) -> list[Scaling]:
+def _scaling(ledger: Ledger, workloads: list[Workload]) -> list[Scaling]:
     """For one GPU, a node, twice that and so on up to one row a GPU, and for the planned number."""
     work, train = ledger.work.for_stage(False), ledger.work.recipe.train
     doubled = (work.layout.gpus_per_node * 2**power for power in range(train.batch.bit_length()))
     counts = {1, work.layout.workers, *(count for count in doubled if count <= train.batch)}
     steps = range(max(1, train.steps))
-    return scaling({count: ledger.step_hours(work.on(count), steps, "train") for count in counts})
+    fitting = {count for count in counts if all(fits_on(each.on(count), ledger.gpu) for each in workloads)}
+    return scaling({count: ledger.step_hours(work.on(count), steps, "train") for count in counts}, fitting)
 
 
 def _sweep_cautions(recipe: Recipe) -> Iterator[str]:

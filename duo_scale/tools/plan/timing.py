@@ -58,20 +58,20 @@ class Scaling:
     workers: int
     hours: float
     gpu_hours: float
-    # The fewest GPU hours of any count, as a share of these.
+    # The fewest GPU hours of any count that fits, as a share of these.
     efficiency: float
+    fits: bool
 
 
-def scaling(gpu_hours: dict[int, float]) -> list[Scaling]:
-    least = min(gpu_hours.values())
+def scaling(gpu_hours: dict[int, float], fitting: set[int]) -> list[Scaling]:
+    least = min(gpu_hours[workers] for workers in fitting or gpu_hours)
     return [
-        Scaling(workers, hours / workers, hours, least / hours)
+        Scaling(workers, hours / workers, hours, least / hours, workers in fitting)
         for workers, hours in sorted(gpu_hours.items())
     ]
 
 
-def recommended(counts: list[Scaling]) -> int:
-    """The quickest count that wastes at most a fifth of its GPU hours."""
-    return min(
-        (each for each in counts if each.efficiency >= _EFFICIENT), key=lambda each: each.hours
-    ).workers
+def recommended(counts: list[Scaling]) -> int | None:
+    """Returns the quickest count that fits and wastes at most a fifth of its GPU hours, if there is one."""
+    good = [each for each in counts if each.fits and each.efficiency >= _EFFICIENT]
+    return min(good, key=lambda each: each.hours).workers if good else None
