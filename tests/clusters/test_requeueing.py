@@ -112,3 +112,38 @@ def test_keys_that_lapse_end_the_chain_with_their_cause_and_new_ones_go_on(bench
         (launch,) = cluster.json("status")["launches"]
         assert launch["state"] == "failed" and "have expired" in launch["detail"]
         assert cluster.json(*command)["finished"]
+
+
+@pytest.mark.parametrize("is_submitted_anew", [False, True])
+def test_no_job_of_a_sweep_starts_after_its_data_could_not_be_prepared(bench, is_submitted_anew):
+    setup = ['echo "$SLURM_JOB_NAME" >> started']
+    if is_submitted_anew:
+        out_of_time = "scontrol update job=$SLURM_JOB_ID Requeue=0; srun() { return 75; }"
+        setup.append(f"if mkdir once; then {out_of_time}; else rm corpus.txt; fi")
+    else:
+        setup.append("rm corpus.txt")
+    sweep = settings(sweep="{space: {train.steps: [7, 12]}, seeds: [0]}", site__slurm={"setup": setup})
+    with Cluster(bench, "slurm") as cluster:
+        outcome = cluster.run("sweep", bench.recipe, "--on", "slurm", *sweep)
+        wait_until(lambda: not cluster.shell("squeue", "-h"))
+    assert "tiny-shared" in latest_launch(bench).submission().jobs
+    assert outcome.code and "corpus.txt" in outcome.err.splitlines()[-1], outcome.err
+    assert (bench.folder / "started").read_text().split() == ["tiny-prepare"] * (1 + is_submitted_anew)
+
+
+def test_a_sweep_keeps_its_order_after_its_first_job_was_submitted_anew(bench):
+    # The jobs only note that they ran. Those of the shared steps fail, and are slow about it.
+    script = """
+        if mkdir once; then scontrol update job=$SLURM_JOB_ID Requeue=0; srun() { return 75; }; return; fi
+        [ $SLURM_JOB_NAME = tiny-shared ] && sleep 3
+        echo $SLURM_JOB_NAME >> ended
+        [ $SLURM_JOB_NAME != tiny-shared ]
+        exit
+    """
+    (bench.folder / "job.sh").write_text(script)
+    sweep = settings(sweep="{space: {train.steps: [7, 12]}, seeds: [0]}", site__slurm__setup="[. ./job.sh]")
+    with Cluster(bench, "slurm") as cluster:
+        cluster.json("sweep", bench.recipe, "--on", "slurm", *sweep, "--detach")
+        wait_until(lambda: not cluster.shell("squeue", "-h"))
+    stages = ["prepare", "shared", "trials", "trials", "report"]
+    assert (bench.folder / "ended").read_text().split() == [f"tiny-{stage}" for stage in stages]

@@ -55,16 +55,17 @@ class SlurmBackend(Backend):
         """Submits all of the jobs, or none."""
         import submitit
 
-        cluster, jobs, previous = commands.configuration()["ClusterName"], dict[str, str](), None
+        cluster = commands.configuration()["ClusterName"]
+        jobs: dict[str, str] = {}
         try:
             self._copy_code()
             with commands.own_environment():
                 for stage in work.stages:
                     executor = submitit.SlurmExecutor(self._folder, python=_python())
-                    executor.update_parameters(**self._parameters(work, stage, previous))
+                    executor.update_parameters(**self._parameters(work, stage, jobs))
                     entry_point = run_worker if stage in work.worker_stages else run_command
                     first, *_ = executor.map_array(entry_point, self._job_specs(work, stage))
-                    previous = jobs[self._name(stage)] = first.job_id.partition("_")[0]
+                    jobs[self._name(stage)] = first.job_id.partition("_")[0]
             submission = Submission(
                 cluster=cluster,
                 jobs=jobs,
@@ -97,14 +98,14 @@ class SlurmBackend(Backend):
 
         self.check(work.resources, is_dry_run=True)
         command = f"{_python()} -u -m submitit.core._submit {shlex.quote(str(self._folder))}"
-        scripts, previous = {}, None
+        ids = {self._name(stage): f"ID_OF_{stage.upper()}" for stage in work.stages}
+        scripts = {}
         for stage in work.stages:
             count = len(work.trials_in(stage)) if work.trials_in(stage)[1:] else None
-            parameters = self._parameters(work, stage, previous)
+            parameters = self._parameters(work, stage, ids)
             scripts[self._name(stage)] = _make_sbatch_string(
                 command, self._folder, map_count=count, **parameters
             )
-            previous = f"ID_OF_{stage.upper()}"
         return scripts
 
     def status(self) -> Status:
@@ -138,21 +139,42 @@ class SlurmBackend(Backend):
             for trial in work.trials_in(stage)
         ]
 
-    def _parameters(self, work: Work, stage: str, previous_id: str | None) -> dict[str, Any]:
+    def _dependency(self, work: Work, stage: str, ids: dict[str, str]) -> str | None:
+        """A sweep goes on, and is reported, even if some of its trials fail, but not if an earlier job does.
+
+        To SLURM, an array that was removed because its own dependency failed has ended like any other. So
+        a job that follows an array also depends on the last job before the arrays.
+        """
+        earlier = work.stages[: work.stages.index(stage)]
+        single_jobs = [each for each in earlier if each not in work.arrays]
+        conditions = []
+        if single_jobs:
+            conditions.append(f"afterok:{ids[self._name(single_jobs[-1])]}")
+        if earlier and earlier[-1] in work.arrays:
+            conditions.append(f"afterany:{ids[self._name(earlier[-1])]}")
+        return ",".join(conditions) or None
+
+    def _dependants(self, work: Work, stage: str) -> list[str]:
+        """Returns the names of the jobs whose dependencies name this stage's job, in their order."""
+        names = []
+        for later in work.stages[work.stages.index(stage) + 1 :]:
+            names.append(self._name(later))
+            if stage in work.arrays or later not in work.arrays:
+                break
+        return names
+
+    def _parameters(self, work: Work, stage: str, ids: dict[str, str]) -> dict[str, Any]:
         site, launch, wanted = self._layout.site, self.launch, self._wanted(work, stage)
-        following = work.stages[work.stages.index(stage) + 1 :]
         requeue = ["-m", "duo_scale.backends.slurm.requeue", launch.root.url, launch.id, str(self._folder)]
         requeue += [
-            self._name(following[0]) if following else "",
+            " ".join(self._dependants(work, stage)),
             "trial" if stage in work.arrays else "stage",
         ]
-        # A sweep goes on, and is reported, even if some of its trials fail.
-        condition = "afterany" if work.stages[work.stages.index(stage) - 1] in work.arrays else "afterok"
         return {
             **wanted,
             "job_name": self._name(stage),
             "comment": launch.id,
-            "dependency": previous_id and f"{condition}:{previous_id}",
+            "dependency": self._dependency(work, stage, ids),
             "array_parallelism": work.concurrency,
             "wckey": None,
             "stderr_to_stdout": True,

@@ -155,13 +155,15 @@ def _is_pre_empted(job: dict[str, str]) -> bool:
 
 
 def main(
-    root: str, launch_id: str, folder: str, next_job: str, kind: str, retries: str, status: str, script: str
+    root: str, launch_id: str, folder: str, dependants: str, kind: str, retries: str, status: str, script: str
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Little of the job's time may be left.
     os.environ[PATIENCE_VARIABLE] = "10"
     try:
-        resubmission = Resubmission(script, Path(folder), launch_id, next_job, is_trial=kind == "trial")
+        resubmission = Resubmission(
+            script, Path(folder), launch_id, dependants.split(), is_trial=kind == "trial"
+        )
         Requeue(root, launch_id, Path(folder), resubmission).run(int(status), int(retries))
     except DuoScaleError as error:
         sys.exit(f"duo-scale: {error}")

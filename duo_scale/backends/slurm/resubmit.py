@@ -11,8 +11,13 @@ from duo_scale.backends.slurm.this_job import job_id
 class Resubmission:
     """Its steps may be tried again after a busy controller, and still submit only one job."""
 
-    def __init__(self, script: str, folder: Path, launch_id: str, next_job: str, is_trial: bool) -> None:
-        self._script, self._folder, self._launch_id, self._next_job = script, folder, launch_id, next_job
+    def __init__(
+        self, script: str, folder: Path, launch_id: str, dependants: list[str], is_trial: bool
+    ) -> None:
+        self._script = script
+        self._folder = folder
+        self._launch_id = launch_id
+        self._dependants = dependants
         self._name, self._element = os.environ["SLURM_JOB_NAME"], os.environ.get("SLURM_ARRAY_TASK_ID")
         self._is_trial = is_trial
         self._id: str | None = None
@@ -32,13 +37,30 @@ class Resubmission:
         new = f"{self._id}_{self._element}" if self._element else self._id
         # submitit finds a job's work by its id.
         shutil.copy(self._folder / f"{old}_submitted.pkl", self._folder / f"{new}_submitted.pkl")
+        if self._is_trial:
+            self._have_next_job_await_trials()
+        else:
+            self._have_dependants_await(new)
+        return self._id
+
+    def _have_next_job_await_trials(self) -> None:
         waited_for: list[str] = []
         # Trials may do this side by side, so each looks again until it has left out none.
-        while self._next_job and waited_for != (ids := self._alive(self._name) if self._is_trial else [new]):
-            waited_for, dependency = ids, ":".join(["afterany" if self._is_trial else "afterok", *ids])
-            for follower in self._alive(self._next_job):
-                commands.ask("scontrol", "update", f"JobId={follower}", f"Dependency={dependency}")
-        return self._id
+        while self._dependants and waited_for != (ids := self._alive(self._name)):
+            waited_for = ids
+            self._set_dependency(self._dependants[0], ":".join(["afterany", *ids]))
+
+    def _have_dependants_await(self, new: str) -> None:
+        """Each dependant but the first follows an array, and goes on waiting for that too."""
+        array: list[str] = []
+        for name in self._dependants:
+            conditions = [f"afterok:{new}", *(f"afterany:{id}" for id in array)]
+            self._set_dependency(name, ",".join(conditions))
+            array = self._alive(name)
+
+    def _set_dependency(self, name: str, dependency: str) -> None:
+        for id in self._alive(name):
+            commands.ask("scontrol", "update", f"JobId={id}", f"Dependency={dependency}")
 
     def _alive(self, name: str) -> list[str]:
         """An array counts as one job."""
