@@ -1,9 +1,10 @@
 import pytest
+import yaml
 
 from duo_scale.config.recipe import BASELINES
 from duo_scale.config.site import load_site
 from duo_scale.errors import UserError
-from duo_scale.recipes.load import PACKAGED, baseline_of, load_recipe, variations_of
+from duo_scale.recipes.load import PACKAGED, as_written, baseline_of, load_recipe, variations_of
 from duo_scale.recipes.scale import scaling
 
 
@@ -180,3 +181,28 @@ def test_a_secret_in_a_url_is_refused_and_not_repeated(url):
     with pytest.raises(UserError, match="through the environment") as refusal:
         load_recipe("demo", [{"data": {"train": url}}])
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "minutes"),
+    [
+        *((name, [], 10) for name in ("owt", "lm1b", "owt-fast", "lm1b-fast", "owt-mdlm", "sweep-tau")),
+        ("owt", ["cadence.checkpoint_minutes=3"], 3),
+        ("owt", ["cadence.checkpoint_minutes=null"], None),
+        ("owt", ["cadence.checkpoint_every=1000"], None),
+        ("owt", ["cadence.checkpoint_every=7"], None),
+        ("lm1b", ["train={steps: 3000, batch: 8}", "distill=null"], None),
+        ("lm1b", ["train={steps: 3000, batch: 8}"], 10),
+        ("demo", [], None),
+    ],
+)
+def test_a_large_recipe_saves_by_the_clock_unless_it_says_otherwise(tmp_path, name, changes, minutes):
+    recipe = load_recipe(name, changes)
+    assert recipe.cadence.checkpoint_minutes == minutes
+    assert baseline_of(recipe, "ar").cadence == recipe.cadence
+    # As a sweep writes its winner.
+    written = tmp_path / "written.yaml"
+    written.write_text(yaml.safe_dump(as_written(recipe)))
+    assert load_recipe(str(written)).cadence == recipe.cadence
+    by_steps = load_recipe(str(written), ["cadence.checkpoint_every=5"]).cadence
+    assert by_steps.checkpoint_minutes == (3 if minutes == 3 else None)

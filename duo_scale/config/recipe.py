@@ -213,7 +213,7 @@ class Cadence(Settings):
 
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
-    # Takes the place of checkpoint_every.
+    # Takes the place of checkpoint_every. Loading a large recipe that gives neither sets it.
     checkpoint_minutes: PositiveFloat | None = unless(None)
     validate_every: PositiveInt = 10_000
     validation_rows: PositiveInt = 4096

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 PACKAGED = Path(__file__).parent / "packaged"
 # What a variation may change: its runs must be scored on the same rows.
 _VARIABLE = ("seed", "objective", "model", "train", "distill", "evaluate.sample_steps")
+# A count of steps cannot suit a large recipe, whose pace differs a hundredfold with the number of GPUs.
+_LARGE_RECIPE_TOKENS = 100_000_000
+_CHECKPOINT_MINUTES = 10.0
 
 
 def load_recipe(
@@ -33,12 +36,24 @@ def load_recipe(
     overrides = list(overrides)
     if apply_overrides({}, overrides).get("init_from"):
         tree = under_init_from(tree)
-    recipe = resolve(complete(apply_overrides(tree, overrides)), f"recipe {name_or_path}")
+    tree = complete(apply_overrides(tree, overrides))
+    recipe = resolve(tree, f"recipe {name_or_path}")
+    if not tree.get("cadence", {}).keys() & {"checkpoint_every", "checkpoint_minutes"}:
+        cadence = recipe.cadence.model_copy(update={"checkpoint_minutes": _default_minutes(recipe)})
+        recipe = recipe.model_copy(update={"cadence": cadence})
     for sampler in recipe.evaluate.samplers:
         members = [recipe, *(baseline_of(recipe, kind) for kind in recipe.baselines), *variations_of(recipe)]
         if not recipe.sweep and not any(suits(sampler, member) for member in members):
             log.warning("The sampler %s suits no method of this recipe, and will not be used.", sampler.kind)
     return recipe
+
+
+def _default_minutes(recipe: Recipe) -> float | None:
+    """Returns the time between the checkpoints of a recipe that does not space them. None means by steps."""
+    rows = recipe.train.steps * recipe.train.batch
+    if distill := recipe.distill:
+        rows += distill.rounds * distill.steps * distill.batch
+    return _CHECKPOINT_MINUTES if rows * recipe.data.length >= _LARGE_RECIPE_TOKENS else None
 
 
 def baseline_of(recipe: Recipe, kind: Baseline) -> Recipe:
@@ -119,6 +134,12 @@ def as_written(recipe: Recipe) -> Tree:
         return [unpinned(each) for each in value] if isinstance(value, list) else value
 
     tree: Tree = unpinned(recipe.model_dump(mode="json", exclude_defaults=True))
+    cadence = tree.get("cadence", {})
+    if recipe.cadence.checkpoint_minutes == _default_minutes(recipe) and "checkpoint_every" not in cadence:
+        # Left out, the minutes give way to a checkpoint_every that is set later.
+        cadence.pop("checkpoint_minutes", None)
+    elif recipe.cadence.checkpoint_minutes is None:
+        tree["cadence"] = cadence | {"checkpoint_every": recipe.cadence.checkpoint_every}
     objective = {"kind": recipe.objective.kind, **tree.get("objective", {})}
     if recipe.init_from:
         # What is left out here would be the parent's, and not the default.

@@ -71,7 +71,9 @@ class Loop:
         milestone = step % cadence.keep_every == 0
         # Every validated step is saved, so that the best one can always be loaded.
         saving = validating or milestone or stopping or is_due
-        if saving or step % cadence.log_every == 0:
+        # The clock adds no row to the log, so that runs log the same steps and can be compared at each.
+        is_due_by_step = is_due and not cadence.checkpoint_minutes
+        if validating or milestone or stopping or is_due_by_step or step % cadence.log_every == 0:
             if validating:
                 self.monitor.expect("a validation")
             rate = self.settings.lr * self.state.rate_factor(step - 1)

@@ -37,7 +37,6 @@ spec:
   entrypoint: >-
     duo-scale reproduce owt --on ray --root s3://BUCKET/PREFIX
     --workers 16 --set resources.min_workers=8 --set site.ray.wait_minutes=30
-    --set cadence.checkpoint_minutes=10
   # No submitter pod, whose eviction in the second week would count as a failure of the job.
   submissionMode: HTTPMode
   # Each retry gets a new cluster, and continues from the store.

@@ -124,9 +124,9 @@ def test_a_plan_takes_its_hardware_from_the_site_and_warns_of_frequent_saves(ben
     site = "--site", CHECKOUT / "jobs/sites/slurm.yaml", *settings(site__slurm__gpus_per_node=4)
     hardware = bench.json("plan", "owt", *site, *settings(site__slurm__gpu_type="a100_40gb"))["hardware"]
     assert (hardware["workers"], hardware["nodes"], hardware["gpu"]["gigabytes"]) == (4, 1, 40)
-    wide = bench.json("plan", "owt", *site, "--workers", 64)
+    wide = bench.json("plan", "owt", *site, "--workers", 64, *settings(cadence__checkpoint_every=1000))
     assert wide["hardware"]["mesh"] == [16, 4] and "checkpoint_minutes" in " ".join(wide["warnings"])
-    by_clock = bench.json("plan", "owt", *site, "--workers", 64, *settings(cadence__checkpoint_minutes=10))
+    by_clock = bench.json("plan", "owt", *site, "--workers", 64)
     assert "checkpoint_minutes" not in " ".join(by_clock["warnings"])
 
 

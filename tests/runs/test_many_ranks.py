@@ -118,5 +118,6 @@ def test_checkpoints_by_the_clock_replace_those_by_step_and_change_no_bit(bench,
     with mock.patch.object(loop, "time", clock):
         trained = bench.train(*by_clock)
     assert [checkpoint.step for checkpoint in bench.registry.get("tiny").checkpoints] == [5, 10, 12]
+    assert [row["step"] for row in bench.registry.get("tiny").history] == [2, 4, 6, 8, 10, 12]
     assert trained["weights_sha256"] == reproduced.registry.get("tiny").finished.weights_sha256
     assert b"checkpoint_minutes" not in reproduced.registry.get("tiny").store.read("run.json")
