@@ -147,3 +147,16 @@ def test_a_sweep_keeps_its_order_after_its_first_job_was_submitted_anew(bench):
         wait_until(lambda: not cluster.shell("squeue", "-h"))
     stages = ["prepare", "shared", "trials", "trials", "report"]
     assert (bench.folder / "ended").read_text().split() == [f"tiny-{stage}" for stage in stages]
+
+
+def test_a_store_that_refuses_the_job_ends_the_chain_with_its_cause(bench):
+    bench.root = "s3://duo/root"
+    with Cluster(bench, "minio", "slurm") as cluster:
+        # The job alone asks MinIO for TLS, which it does not speak.
+        endpoint = cluster.environment["AWS_ENDPOINT_URL"].replace("http:", "https:")
+        (bench.folder / "tls").write_text(f"export AWS_ENDPOINT_URL={endpoint}")
+        outcome = cluster.run(
+            "train", bench.recipe, "--on", "slurm", *settings(site__slurm__setup="[. ./tls]")
+        )
+    assert outcome.code == 1 and "does not speak this client's TLS" in outcome.err.splitlines()[-1]
+    assert "requeueing" not in next(bench.folder.glob("duo-slurm/*/1_0_log.out")).read_text()
