@@ -53,7 +53,9 @@ print(Driver(os.environ["RAY_ADDRESS"]).call("scaling.scale_up", Resources(), 1,
 def test_auto_waits_for_gpus_that_have_not_started_and_too_many_are_refused(bench, version):
     with Cluster(bench, "ray", WITH_AUTOSCALER=version, NODE_GPUS="4") as cluster:
         assert cluster.shell(sys.executable, "-c", CHOICE) == "4 GPU workers"
-        crowd = cluster.run("train", bench.recipe, "--workers", 16, *settings(resources__device="cuda"))
+        # A run asks for no more workers than its batch has rows.
+        wide = settings(resources__device="cuda", train__batch=16)
+        crowd = cluster.run("train", bench.recipe, "--workers", 16, *wide)
         assert crowd.code == 2 and "16 GPU workers cannot fit" in crowd.err
         assert "no autoscaler will add enough" in crowd.err
 
