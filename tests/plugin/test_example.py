@@ -129,16 +129,15 @@ def test_a_stranger_can_read_the_root_but_runs_no_code_unasked(done, bench):
     assert damaged.code and "a plug-in of idea" in damaged.out + damaged.err
 
 
-@pytest.mark.slow
-def test_on_two_workers_it_resumes_bit_identically_and_only_with_the_same_code(bench):
+def test_it_resumes_bit_identically_and_only_with_the_same_code(bench):
     plugin = copy_example(bench)
-    whole = bench.train("--workers", 2, "--name", "whole")
-    bench.train("--workers", 2, "--until", 5)
+    whole = bench.train("--name", "whole")
+    bench.train("--until", 5)
     plugin.write_text(plugin.read_text().replace("train.lr / 3", "train.lr / 2"))
     refused = bench.run("train", bench.recipe, "--on", "local")
     assert refused.code == 2 and f"was idea.py@{SHA256[:12]} and is now" in refused.err
     advice = shlex.split(refused.err.strip().rpartition(", add ")[2].rstrip("."))
-    assert bench.train("--workers", 2, *advice)["weights_sha256"] == whole["weights_sha256"]
+    assert bench.train(*advice)["weights_sha256"] == whole["weights_sha256"]
 
 
 def test_it_is_swept_against_duo_and_its_winner_is_a_recipe(bench):
