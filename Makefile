@@ -37,9 +37,10 @@ chaos: install
 bench: install
 	$(BIN)/duo-scale bench $(if $(ROOT),--root "$$ROOT") $(ARGS)
 
-# For a bare GPU machine: it installs nothing, and needs only torch and pytest.
+# It installs nothing, as a GPU machine may have no network. Unless given PYTHON, it prefers `make install`'s.
+CHECK_PYTHON = $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/installed)),$(BIN)/python,$(PYTHON))
 gpu-check:
-	$(PYTHON) -m pytest --confcutdir tests/bare tests/bare && $(PYTHON) -m duo_scale.tools.bench $(ARGS)
+	$(CHECK_PYTHON) -m duo_scale.tools.gpu_check $(if $(DATA),--data "$$DATA") $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m quick $(ARGS)

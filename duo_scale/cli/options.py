@@ -1,13 +1,13 @@
 """Options that several commands share, and how results are printed."""
 
 import json
-from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from duo_scale.runtime.display import printable
+from duo_scale.runtime.display import table as table
 
 if TYPE_CHECKING:
     from duo_scale.registry.catalog import Registry
@@ -79,9 +79,3 @@ def emit(as_json: bool, value: Any, text: str) -> None:
 
 def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -56,6 +56,10 @@ def plan(
             show_default=f"the run's logged speed, or {cluster.DEFAULT_UTILISATION}",
         ),
     ] = None,
+    pace: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Take the GPU and its speed from the file that `make gpu-check` left."),
+    ] = None,
     price: Annotated[float | None, Option(help="What a GPU hour costs, in any currency.")] = None,
     score: Annotated[
         list[str] | None, Option(metavar="URL", help="Also price `score` on this file. Repeatable.")
@@ -75,6 +79,7 @@ def plan(
     from duo_scale.config.recipe import HarnessSettings, ItemScoring
     from duo_scale.config.site import load_site
     from duo_scale.recipes.options import resolve_recipe
+    from duo_scale.tools.plan.pace import Pace
     from duo_scale.tools.plan.plan import make_plan
     from duo_scale.tools.plan.questions import Questions, of_harness
 
@@ -84,7 +89,9 @@ def plan(
     asked += [
         of_harness(task, HarnessSettings(draws=draws, shots=shots, limit=limit)) for task in lm_eval or ()
     ]
-    made = make_plan(resolved, o.open_registry(root), gpu, gpus_per_node, utilisation, price, slurm, asked)
+    measured = None if pace is None else Pace.read(pace)
+    registry = o.open_registry(root)
+    made = make_plan(resolved, registry, gpu, gpus_per_node, utilisation, price, slurm, asked, measured)
     o.emit(as_json, dataclasses.asdict(made), plan_text(made))
 
 
@@ -218,8 +225,8 @@ def _basis(plan: "Plan") -> str:
     if cost.assumed_utilisation is not None:
         return (
             f"{cost.flops:.1e} FLOPs at {100 * cost.assumed_utilisation:g}% of {cost.peak_tflops:g} TFLOP/s, "
-            "and time for communication and the host. Each is an assumption, never measured on a GPU; a "
-            "rehearsal with --scale small gives a measured pace."
+            "and time for communication and the host. Each is an assumption, never measured on a GPU; "
+            "--pace takes a measured one from `make gpu-check`."
         )
     logged = "; ".join(
         f"{pace.run} logged {pace.tokens_per_second:,.0f} tokens/s on {pace.workers} × {pace.device}"

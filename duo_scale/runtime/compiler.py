@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import logging
 import os
 import shutil
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-log = logging.getLogger(__name__)
+from duo_scale.runtime.fallbacks import report_fallback
 
 # One graph for each objective, chunk shape and gradient mode; torch's default of 8 is soon reached.
 GRAPHS_PER_FUNCTION = 64
@@ -23,7 +22,7 @@ GRAPHS_PER_FUNCTION = 64
 def can_compile(device_type: str) -> bool:
     missing = missing_tool(device_type)
     if missing:
-        log.warning("Running uncompiled, which is slower: %s.", missing)
+        report_fallback("uncompiled", missing)
     return not missing
 
 
@@ -62,7 +61,7 @@ def compiled(function: Callable[..., Any], device_type: str) -> Callable[..., An
         except torch._dynamo.exc.BackendCompilerFailed as error:
             inner = error.inner_exception
             cause = f"{type(inner).__name__}: {inner}".splitlines()[0]
-            log.warning("Running uncompiled, which is slower: the compiler failed (%s).", cause)
+            report_fallback("uncompiled", f"the compiler failed ({cause})")
             current = function
             return function(*arguments, **options)
 

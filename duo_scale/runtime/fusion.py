@@ -1,7 +1,6 @@
 """Fused GPU kernels for losses. Each is checked against its plain form before a run relies on it."""
 
 import functools
-import logging
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-log = logging.getLogger(__name__)
+from duo_scale.runtime.fallbacks import report_fallback
+
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 # From K, a chunk's token weights, its padded logits and the loss's other arguments, to the tokens' losses and
@@ -63,7 +63,7 @@ def _passes(what: str, check: Callable[..., None], *arguments: Any) -> bool:
     # Triton, its compiler and the driver each fail in ways of their own.
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        log.warning("Running without %s, which is slower: it failed its check (%s).", what, cause)
+        report_fallback(f"without {what}", f"it failed its check ({cause})")
         return False
     return True
 

@@ -103,6 +103,15 @@ class Workload:
         vars(other).update(vars(self) | vars(other))
         return other
 
+    def with_batch(self, batch: int, precision: str, micro_batch: int | None = None) -> "Workload":
+        """Returns the same work with another training batch, precision and micro-batch."""
+        resources = {"precision": precision, "micro_batch": micro_batch}
+        changes = {
+            "train": self.recipe.train.model_copy(update={"batch": batch}),
+            "resources": self.recipe.resources.model_copy(update=resources),
+        }
+        return replace(self, recipe=self.recipe.model_copy(update=changes))
+
     def batch(self, distilling: bool) -> int:
         return (self.recipe.distill if distilling and self.recipe.distill else self.recipe.train).batch
 

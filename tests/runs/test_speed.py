@@ -91,13 +91,13 @@ def test_a_step_on_64_ranks_takes_three_collectives_for_each_of_four_groups_and_
 
 
 @pytest.mark.slow
-def test_the_gpu_check_needs_no_compiled_package_but_torch():
+def test_the_bare_tests_need_no_compiled_package_but_torch():
     absent = (
         "pydantic numpy yaml safetensors tokenizers fsspec ray datasets transformers tensorboard scipy psutil"
     )
     program = (
         f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
-        "import pytest, duo_scale.tools.bench.__main__\n"
+        "import pytest\n"
         "sys.exit(pytest.main('-q --confcutdir tests/bare tests/bare -k same_loss'.split()))"
     )
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

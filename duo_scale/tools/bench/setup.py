@@ -1,6 +1,6 @@
 """What is measured: the paper's network and settings, on random tokens.
 
-The settings are plain stand-ins for the `owt` recipe's, as the benchmark must run without pydantic. A test
+The settings are plain stand-ins for the `owt` recipe's, as tests/bare must run without pydantic. A test
 holds them to the recipe.
 """
 

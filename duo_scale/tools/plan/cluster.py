@@ -1,9 +1,10 @@
 """The GPUs that a plan is made for. They need not be on this machine."""
 
 import re
+from dataclasses import replace
 
 from duo_scale.errors import UserError
-from duo_scale.runtime.gpus import GPUS, Gpu
+from duo_scale.runtime.gpus import GPUS, Gpu, gpu_by_name
 
 DEFAULT_GPU = "h100"
 DEFAULT_WORKERS = 8
@@ -26,6 +27,15 @@ def find_gpu(name: str) -> Gpu:
             "bfloat16 TFLOP/s, as in --gpu 48:362"
         )
     return Gpu("GPU", float(figures[1]), float(figures[2]), float(figures[2]) / _FLOAT32_SLOWDOWN)
+
+
+def measured_gpu(name: str, gigabytes: float, tflops: float) -> Gpu:
+    """Returns the card that CUDA calls `name`. One that the table lacks gets the measured figures."""
+    known = gpu_by_name(name)
+    if known is None:
+        return Gpu(name, round(gigabytes), tflops, tflops / _FLOAT32_SLOWDOWN)
+    # A card may come in several sizes.
+    return replace(known, gigabytes=min(known.gigabytes, round(gigabytes)))
 
 
 def card_named(label: str | None) -> str | None:

@@ -15,6 +15,7 @@ from duo_scale.tasks.specs import TrainTask
 from duo_scale.tools.plan import compute
 from duo_scale.tools.plan.compute import Flops
 from duo_scale.tools.plan.inventory import Stock
+from duo_scale.tools.plan.pace import Pace
 from duo_scale.tools.plan.questions import Questions, cost_of
 from duo_scale.tools.plan.throughput import Measured
 from duo_scale.tools.plan.timing import gpu_seconds
@@ -50,6 +51,8 @@ class Ledger:
     registry: Registry
     runs: dict[str, Run]  # those that exist and are this recipe's
     throughputs: dict[str, Measured]  # of "train" and "distill"
+    # With this, each training step is scaled by the timed step that is nearest in size.
+    pace: Pace | None = None
 
     def of(self, recipe: Recipe) -> "Ledger":
         """For another method on the same hardware."""
@@ -69,7 +72,10 @@ class Ledger:
         )
 
     def step_hours(self, work: Workload, steps: range, kind: str) -> float:
-        seconds = gpu_seconds(work, steps, kind == "distill", self.gpu, self.utilisation)
+        distilling = kind == "distill"
+        seconds = gpu_seconds(work, steps, distilling, self.gpu, self.utilisation)
+        if self.pace:
+            return self.pace.nearest(work, distilling, self.gpu).slowdown * seconds / 3600
         return self._slowdown(kind) * seconds / 3600
 
     def _entry(self, ref: str) -> Entry | None:

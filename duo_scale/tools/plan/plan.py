@@ -32,6 +32,7 @@ from duo_scale.tools.plan.fit import MemoryPlan, fit, fits_on
 from duo_scale.tools.plan.inventory import Inventory
 from duo_scale.tools.plan.judges import PlannedJudge, planned_judge
 from duo_scale.tools.plan.ledger import Ledger, PlannedTask
+from duo_scale.tools.plan.pace import Pace
 from duo_scale.tools.plan.questions import Questions
 from duo_scale.tools.plan.space import Storage, storage
 from duo_scale.tools.plan.throughput import Measured, measured_throughput, rehearsed_throughput
@@ -111,18 +112,20 @@ def make_plan(
     price: float | None = None,
     site: SlurmSite | None = None,
     questions: Sequence[Questions] = (),
+    pace: Pace | None = None,
 ) -> Plan:
-    """A speed that the run has logged on GPUs replaces the assumption, unless `utilisation` is given."""
+    """The speed is `utilisation` or `pace`, or else one that the run has logged on GPUs, or else assumed."""
+    if pace and (utilisation is not None or gpu):
+        raise UserError("--pace gives the GPU and its speed; leave out --gpu and --utilisation")
     if utilisation is not None and not 0.001 <= utilisation <= 1:
         raise UserError("--utilisation is a share of the GPU's peak rate: give 0.001 to 1, such as 0.3")
     if price is not None and not 0 <= price < math.inf:
         raise UserError("--price is what a GPU hour costs: give a number of 0 or more")
     site, root = site or SlurmSite(), registry.root
     named = gpu or cluster.card_named(site.gpu_type or site.constraint)
-    card = cluster.find_gpu(named or cluster.DEFAULT_GPU)
-    unknown = (
-        [f"The site's {site.gpu_type} is no known card; give --gpu."] if site.gpu_type and not named else []
-    )
+    card = pace.gpu if pace else cluster.find_gpu(named or cluster.DEFAULT_GPU)
+    is_unknown = site.gpu_type and not (named or pace)
+    unknown = [f"The site's {site.gpu_type} is no known card; give --gpu."] if is_unknown else []
     request = SweepRequest.of(registry, recipe) if recipe.sweep else ReproduceRequest(recipe=recipe)
     chosen = Artifacts(registry).chosen(recipe.name) if recipe.sweep else {}
     if isinstance(request, SweepRequest):
@@ -153,7 +156,9 @@ def make_plan(
     }
     if not throughputs and utilisation is None and (rehearsed := rehearsed_throughput(work, registry, card)):
         throughputs["train"] = rehearsed
-    ledger = Ledger(work, card, utilisation or cluster.DEFAULT_UTILISATION, registry, runs, throughputs)
+    if pace:
+        throughputs = {"train": pace.nearest(work.for_stage(False), False, card)}
+    ledger = Ledger(work, card, utilisation or cluster.DEFAULT_UTILISATION, registry, runs, throughputs, pace)
     judge = planned_judge(work, registry)
     specs = request.tasks(Placeholders(judge.key, chosen))
     trials = [spec for spec in specs if isinstance(spec, TrialTask) and not spec.followers]
@@ -192,6 +197,7 @@ def make_plan(
         warnings=[
             *clashes,
             *unknown,
+            *(pace.warnings(work) if pace else []),
             *inventory.warnings,
             *judge.warnings,
             *cautions(work, inventory),

@@ -18,6 +18,7 @@ _RECENT_ROWS = 20
 
 @dataclass(frozen=True)
 class Measured:
+    # The run that logged the speed, or the file of `make gpu-check`.
     run: str
     device: str
     workers: int
@@ -45,11 +46,20 @@ def measured_throughput(run: Run, work: Workload, gpu: Gpu) -> Measured | None:
     launch, rows = logged
     # The median passes over the first row, which includes compiling.
     rate, step = statistics.median(row[_RATE] for row in rows), int(rows[-1]["step"])
-    distilling, then, last = bool(run.record.round), work.on(launch.workers), range(step - 1, step)
-    at_peak = compute.training(then, last, distilling).seconds_at_peak(gpu, work.precision)
-    taken = launch.workers * work.batch(distilling) * work.length / rate
-    modelled = gpu_seconds(then, last, distilling, gpu, DEFAULT_UTILISATION)
-    return Measured(run.name, launch.device, launch.workers, rate, at_peak / taken, taken / modelled)
+    distilling = bool(run.record.round)
+    return compared_with_model(run.name, launch.device, rate, work.on(launch.workers), step, distilling, gpu)
+
+
+def compared_with_model(
+    source: str, device: str, rate: float, work: Workload, step: int, distilling: bool, gpu: Gpu
+) -> Measured:
+    """Sets a rate in tokens a second, which `work` reached at `step`, against the plan's model of it."""
+    workers = work.layout.workers
+    steps = range(step - 1, step)
+    at_peak = compute.training(work, steps, distilling).seconds_at_peak(gpu, work.precision)
+    taken = workers * work.batch(distilling) * work.length / rate
+    modelled = gpu_seconds(work, steps, distilling, gpu, DEFAULT_UTILISATION)
+    return Measured(source, device, workers, rate, at_peak / taken, taken / modelled)
 
 
 def rehearsed_throughput(work: Workload, registry: Registry, gpu: Gpu) -> Measured | None:

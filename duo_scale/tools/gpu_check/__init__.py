@@ -1,0 +1,1 @@
+"""`make gpu-check`: the acceptance test of a machine. It needs no network, Ray, `datasets` or S3."""
