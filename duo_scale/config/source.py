@@ -41,6 +41,8 @@ class Source(Settings):
 
     # Whether its records are prompts to answer, and not text to learn from.
     holds_prompts: ClassVar[bool] = False
+    # The version of the rules by which files become rows. It rises when the same files give other rows.
+    packing_version: ClassVar[int] = 2
 
     url: Url = Field(min_length=1)
     format: Format | None = None

@@ -26,8 +26,6 @@ from duo_scale.storage.store import Store, require_no_credentials
 log = logging.getLogger(__name__)
 
 _DOCUMENTS_PER_REPORT = 500
-# Raise it only if the same text and settings come to give other rows.
-_PACKING_VERSION = 1
 
 # A tokenizer to be trained calls its argument for the text, and says whether the held-out part may be in it.
 LoadTokenizer = Callable[[Callable[[bool], Iterable[str]]], Tokenizer]
@@ -39,6 +37,7 @@ class Text:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.names = [source.url for source in sources]
         self.corpus = Corpus(sources)
+        self.packing_version = sources[0].packing_version
         self._counts: Counter[int] | None = None
         # In characters or token ids, once counted. Pairs cannot be divided, and add nothing.
         self.size = 0
@@ -88,7 +87,7 @@ class Preparation:
     @functools.cached_property
     def key(self) -> str:
         settings = [self.tokenizer_signature, self.length, self.eos_between_documents, self.side]
-        return digest([_PACKING_VERSION, self.text.corpus.signature(), settings])
+        return digest([self.text.packing_version, self.text.corpus.signature(), settings])
 
     @property
     def sources(self) -> list[str]:
@@ -213,6 +212,7 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
         shards=packer.shards,
         pairs=tally.are_pairs,
         too_long=too_long,
+        packing_version=plan.text.packing_version,
     )
     report(replace(progress, done=1))
     return manifest

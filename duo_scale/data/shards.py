@@ -27,7 +27,7 @@ MANIFEST, ALIAS = "manifest.json", "alias.json"
 
 class Manifest(Record):
     FORMAT: ClassVar[str] = "duo-scale/data-set"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     key: str  # of everything that decides the tokens
     fingerprint: str  # of the token ids alone
@@ -44,6 +44,7 @@ class Manifest(Record):
     # Whether each row is one prompt with its response, and how many of those did not fit a row.
     pairs: bool = False
     too_long: int = 0
+    packing_version: int = 1
 
 
 class Alias(Record):

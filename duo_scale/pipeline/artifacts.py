@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Sequence
 
-from duo_scale.config.recipe import Recipe
+from duo_scale.config.recipe import Data, Recipe
 from duo_scale.config.source import Source
 from duo_scale.config.trial import Choices
 from duo_scale.data.encoding import Pool
+from duo_scale.data.packing_v1 import packed_as_v1
 from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
 from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_scored, plan_splits
 from duo_scale.data.tokenizer import OF_RUN, TokenizerInfo
@@ -48,7 +49,7 @@ class Artifacts:
     def splits(self, recipe: Recipe, earlier_run: str) -> Splits:
         try:
             stored = self.registry.tokenizer_named(recipe.data.tokenizer)
-            planned = plan_splits(recipe.data, self.registry.root, stored)
+            planned = plan_splits(self._as_packed_before(recipe, earlier_run), self.registry.root, stored)
         except SourceMissingError:
             # The text is no longer needed once a run, or the one that it starts from, has its shards.
             for name in (earlier_run, run_of(recipe.start_from or "")):
@@ -66,6 +67,16 @@ class Artifacts:
         for data in (train, validation):
             require_same_tokenizer(data, train.manifest.tokenizer, "the training data")
         return Splits(train=planned[0].ref, validation=planned[1].ref)
+
+    def _as_packed_before(self, recipe: Recipe, earlier_run: str) -> Data:
+        """A stored run keeps its rows, and so do the runs that go on from it on the same text."""
+        for name in (earlier_run, run_of(recipe.start_from or "")):
+            run = self.registry.find(name)
+            if run and run.record.train_data:
+                data = Dataset.find(self.registry.root, run.record.train_data.ref)
+                if data and data.manifest.packing_version == 1:
+                    return packed_as_v1(recipe.data)
+        return recipe.data
 
     def has_text(self, splits: Splits) -> bool:
         """Whether some training rows are plain text, and not prompts with responses."""
