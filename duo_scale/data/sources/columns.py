@@ -21,7 +21,10 @@ _ID_COLUMNS, _CHAT_COLUMNS = ("input_ids", "token_ids"), ("messages", "conversat
 
 
 class Columns(NamedTuple):
-    """The columns to read. A pair's response is in the last."""
+    """What a reader needs: it fetches the columns at `positions`, and hands their values to `record`.
+
+    Readers get one from `choose_columns` or `numbered_columns`, and rely on no other field.
+    """
 
     positions: list[int]
     is_pair: bool = False
@@ -29,6 +32,14 @@ class Columns(NamedTuple):
     holds_prompts: bool = False
 
     def record(self, values: Sequence[Any], name: str, unit: str, number: int) -> Record:
+        """A nested object may be a dict, or a tuple of its keys and values in pairs."""
+        record = self._record(values, name, unit, number)
+        text = record.prompt + record.response if isinstance(record, Pair) else record
+        if isinstance(text, str):
+            require_whole_characters(text)
+        return record
+
+    def _record(self, values: Sequence[Any], name: str, unit: str, number: int) -> Record:
         if self.is_pair:
             if all(map(is_chat, values)):
                 return chat_pair([turn for value in values for turn in value])
@@ -72,6 +83,19 @@ def choose_columns(names: Sequence[str], source: Source, by_number: bool = False
             raise RecordError(f"{error} For pairs, set `prompt_column` and `response_column`.") from None
         raise
     return Columns(positions, is_pair, loosely(names[positions[0]]), source.holds_prompts)
+
+
+def numbered_columns(positions: list[int], source: Source) -> Columns:
+    """For a table whose columns have no names."""
+    return Columns(positions, source.response_column is not None, "", source.holds_prompts)
+
+
+def require_whole_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = f"the lone surrogate \\u{ord(text[error.start]):04x}, which is half a character"
+        raise RecordError(f"the text holds {half}. Remove or complete it.") from None
 
 
 def wanted_columns(source: Source) -> tuple[str, ...]:

@@ -12,10 +12,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from duo_scale.config.source import Source
-from duo_scale.data.sources.columns import choose_columns
+from duo_scale.data.sources.columns import choose_columns, require_whole_characters
 from duo_scale.data.sources.decoding import decode
 from duo_scale.data.sources.errors import MAX_CHARACTERS, option, refusal, too_long
-from duo_scale.data.sources.records import Pair, Record, RecordError
+from duo_scale.data.sources.records import Record, RecordError
 
 PIECE_CHARACTERS = 2**18
 
@@ -36,17 +36,12 @@ def read_json(stream: io.BufferedReader, name: str, source: Source) -> Iterator[
                 record = columns.record([values[at] for at in columns.positions], name, "line", line)
             elif isinstance(value, str) or value is None:
                 record = value or ""
+                require_whole_characters(record)
             else:
                 found = "an array" if isinstance(value, list) else json.dumps(value)[:40]
                 raise RecordError(f"a record must be an object or a string, but this is {found}.")
-            text = record.prompt + record.response if isinstance(record, Pair) else record
-            if isinstance(text, str):
-                text.encode()
         except RecordError as error:
             raise refusal(name, line, error) from None
-        except UnicodeEncodeError as error:
-            half = f"the lone surrogate \\u{ord(error.object[error.start]):04x}, which is half a character"
-            raise refusal(name, line, f"the text holds {half}. Remove or complete it.") from None
         yield record
 
 

@@ -9,7 +9,14 @@ from itertools import chain, islice
 
 from duo_scale.config.source import Source
 from duo_scale.data.sources import dialects
-from duo_scale.data.sources.columns import Columns, choose_columns, loosely, possible_columns, wanted_columns
+from duo_scale.data.sources.columns import (
+    Columns,
+    choose_columns,
+    loosely,
+    numbered_columns,
+    possible_columns,
+    wanted_columns,
+)
 from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, refusal, too_long
 from duo_scale.data.sources.records import Record, RecordError
 
@@ -122,7 +129,7 @@ class _Table:
     def _named(self, header: list[str], sample: Sequence[str]) -> Columns:
         wanted = wanted_columns(self._source)
         if self._source.header and len(header) == 1 and not self._source.columns:
-            return Columns([0])
+            return numbered_columns([0], self._source)
         try:
             return choose_columns(header, self._source, by_number=True)
         except RecordError as error:
@@ -145,7 +152,7 @@ class _Table:
                 f"without a header, {option('column')} must be a number from 1 to {len(first)}. "
                 f"If the row has been split wrongly, set {option('delimiter')}."
             )
-        return Columns([int(column) - 1 for column in columns], self._source.response_column is not None)
+        return numbered_columns([int(column) - 1 for column in columns], self._source)
 
     def _ragged(self, width: int) -> str:
         return (
