@@ -1,5 +1,7 @@
 """prepare."""
 
+import logging
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from duo_scale.config.recipe import Recipe
     from duo_scale.data.encoding import Pool
     from duo_scale.data.shards import Dataset
+
+log = logging.getLogger(__name__)
 
 
 class PoolOption(StrEnum):
@@ -112,17 +116,22 @@ def _prepare_sources(
     from duo_scale.config.source import Source
     from duo_scale.config.validation import validate
     from duo_scale.data import prepare as data
+    from duo_scale.data.packing_v1 import sources_as_v1
+    from duo_scale.data.shards import MANIFEST, Manifest
     from duo_scale.data.tokenizer import OF_RUN
     from duo_scale.storage.store import open_store
 
     with display() as report:
-        text = data.Text([validate(Source, source, "prepare") for source in sources])
+        read = [validate(Source, source, "prepare") for source in sources]
         stored = o.open_registry(root).tokenizer_named(tokenizer) if tokenizer.startswith(OF_RUN) else None
-        plan = data.Preparation(
-            text, length, *data.named_tokenizer(tokenizer, stored), eos_between_documents=eos
-        )
         store = open_store(out)
+        signature, load = data.named_tokenizer(tokenizer, stored)
+        plan = data.Preparation(data.Text(read), length, signature, load, eos_between_documents=eos)
         store.check(writable=True)
+        if (found := Manifest.find(store, MANIFEST)) and found.packing_version == 1:
+            # Runs may be training on these rows, so the command that made them still finds them.
+            plan = replace(plan, text=data.Text(sources_as_v1(read)))
+            log.info("An earlier release packed %s. To read the files anew, choose another --out.", store.url)
         prepared = data.prepare(plan, store, pool, report)
     o.emit(as_json, *_describe(prepared))
 
@@ -135,7 +144,7 @@ def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: b
     with display() as report:
         registry = o.open_registry(root)
         artifacts = Artifacts(registry, pool, report)
-        splits = artifacts.splits(recipe, recipe.name)
+        splits = artifacts.splits(recipe, recipe.name, [recipe.name])
         zero_shot = {f"zero_shot.{name}": ref for name, ref in artifacts.zero_shot(recipe, splits).items()}
         if judge := ReproduceRequest(recipe=recipe).judge:
             artifacts.judge_if_any(judge)

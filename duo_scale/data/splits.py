@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from duo_scale.config.choice import unless
 from duo_scale.config.recipe import Data
 from duo_scale.config.source import MIXING_OPTIONS, Source, portable
 from duo_scale.data import tokenizer as tokenizers
@@ -20,6 +21,8 @@ from duo_scale.storage.store import Store, locate, open_store
 class Splits(Part):
     train: DataRef
     validation: DataRef
+    # The rules by which the sources were read and divided.
+    packing_version: int = unless(1)
 
 
 @dataclass(frozen=True)

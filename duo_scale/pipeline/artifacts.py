@@ -1,13 +1,13 @@
 """Getting the data sets and Hugging Face models that tasks need into the root."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from duo_scale.config.recipe import Data, Recipe
-from duo_scale.config.source import Source
+from duo_scale.config.source import Source, portable
 from duo_scale.config.trial import Choices
 from duo_scale.data.encoding import Pool
-from duo_scale.data.packing_v1 import packed_as_v1
+from duo_scale.data.packing_v1 import packed_as_v1, sources_as_v1
 from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
 from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_scored, plan_splits
 from duo_scale.data.tokenizer import OF_RUN, TokenizerInfo
@@ -15,6 +15,7 @@ from duo_scale.errors import SourceMissingError, StoreError, UserError
 from duo_scale.evaluation.hf_model import copy_model
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import HfModel, hf_key, hf_store, is_hf_model
+from duo_scale.registry.records import DataPin, RunRecord
 from duo_scale.registry.sweeps import SweepFolder
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.storage.store import Store
@@ -38,6 +39,15 @@ def judging_run(ref: str, registry: Registry) -> Entry:
     return entry
 
 
+def _pins(record: RunRecord) -> tuple[DataPin, DataPin]:
+    assert record.train_data and record.validation_data
+    return record.train_data, record.validation_data
+
+
+def _file_names(data: Data) -> list[str]:
+    return [portable(source.url) for source in (*data.train, *data.validation)]
+
+
 class Artifacts:
     """Finds what tasks need in the root. Given a pool, it also prepares what is missing."""
 
@@ -46,37 +56,66 @@ class Artifacts:
     ) -> None:
         self.registry, self.pool, self.report = registry, pool, report
 
-    def splits(self, recipe: Recipe, earlier_run: str) -> Splits:
+    def splits(self, recipe: Recipe, earlier_run: str, runs: Iterable[str] = ()) -> Splits:
+        """`earlier_run` is the recipe's own run or its teacher, and `runs` are all that share these rows."""
         try:
-            stored = self.registry.tokenizer_named(recipe.data.tokenizer)
-            planned = plan_splits(self._as_packed_before(recipe, earlier_run), self.registry.root, stored)
+            data = self.data_to_read(recipe, earlier_run, runs)
+            planned = self._plan(data)
         except SourceMissingError:
             # The text is no longer needed once a run, or the one that it starts from, has its shards.
-            for name in (earlier_run, run_of(recipe.start_from or "")):
-                record = (earlier := self.registry.find(name)) and earlier.record
-                if (
-                    record
-                    and record.train_data
-                    and record.validation_data
-                    and recipe.data
-                    in (own := record.recipe.data, own.model_copy(update={"tokenizer": OF_RUN + name}))
-                ):
-                    return Splits(train=record.train_data.ref, validation=record.validation_data.ref)
+            for record in self._records([earlier_run, run_of(recipe.start_from or "")]):
+                own = record.recipe.data
+                if recipe.data in (own, own.model_copy(update={"tokenizer": OF_RUN + record.name})):
+                    train_pin, validation_pin = _pins(record)
+                    return Splits(
+                        train=train_pin.ref,
+                        validation=validation_pin.ref,
+                        packing_version=record.packing_version,
+                    )
             raise
         train, validation = (self._make(each) for each in planned)
-        for data in (train, validation):
-            require_same_tokenizer(data, train.manifest.tokenizer, "the training data")
-        return Splits(train=planned[0].ref, validation=planned[1].ref)
+        for each in (train, validation):
+            require_same_tokenizer(each, train.manifest.tokenizer, "the training data")
+        return Splits(
+            train=planned[0].ref, validation=planned[1].ref, packing_version=data.train[0].packing_version
+        )
 
-    def _as_packed_before(self, recipe: Recipe, earlier_run: str) -> Data:
-        """A stored run keeps its rows, and so do the runs that go on from it on the same text."""
-        for name in (earlier_run, run_of(recipe.start_from or "")):
-            run = self.registry.find(name)
-            if run and run.record.train_data:
-                data = Dataset.find(self.registry.root, run.record.train_data.ref)
-                if data and data.manifest.packing_version == 1:
-                    return packed_as_v1(recipe.data)
-        return recipe.data
+    def data_to_read(self, recipe: Recipe, earlier_run: str, runs: Iterable[str]) -> Data:
+        """Returns the recipe's data with the packing rules that apply to it.
+
+        A stored run keeps its rules, and so do the runs that share its rows. A student or a continuation
+        takes over those of its parent only on the same text, so that what was held out stays unseen.
+        """
+        if stored := next(self._records(runs), None):
+            is_v1 = stored.packing_version == 1
+        else:
+            parents = self._records([earlier_run, run_of(recipe.start_from or "")])
+            is_v1 = any(self._has_v1_rows_of(parent, recipe.data) for parent in parents)
+        return packed_as_v1(recipe.data) if is_v1 else recipe.data
+
+    def _has_v1_rows_of(self, parent: RunRecord, data: Data) -> bool:
+        if parent.packing_version != 1:
+            return False
+        planned = self._plan(packed_as_v1(data))
+        if [each.ref for each in planned] == [pin.ref for pin in _pins(parent)]:
+            return True
+        if _file_names(data) != _file_names(parent.recipe.data):
+            return False
+        # Only their rows can tell files that were moved or touched from files that were edited.
+        try:
+            fingerprints = [self._make(each).fingerprint for each in planned]
+        except UserError:
+            return False
+        return fingerprints == [pin.fingerprint for pin in _pins(parent)]
+
+    def _records(self, names: Iterable[str]) -> Iterator[RunRecord]:
+        """Yields the records of those runs that exist and were trained here."""
+        for name in names:
+            if (run := self.registry.find(name)) and run.record.train_data:
+                yield run.record
+
+    def _plan(self, data: Data) -> tuple[PlannedData, PlannedData]:
+        return plan_splits(data, self.registry.root, self.registry.tokenizer_named(data.tokenizer))
 
     def has_text(self, splits: Splits) -> bool:
         """Whether some training rows are plain text, and not prompts with responses."""
@@ -94,6 +133,8 @@ class Artifacts:
         for name, sources in recipe.evaluate.zero_shot.items():
             if sources is None:
                 continue
+            if splits.packing_version == 1:
+                sources = sources_as_v1(sources)
             try:
                 sets[name] = self.to_score(
                     sources, train.store, train.manifest.tokenizer, train.length, eos_between_documents=False
@@ -167,7 +208,7 @@ class Placeholders(Artifacts):
     def judge(self, name: str) -> str:
         return self._judge or name
 
-    def splits(self, recipe: Recipe, earlier_run: str) -> Splits:
+    def splits(self, recipe: Recipe, earlier_run: str, runs: Iterable[str] = ()) -> Splits:
         return Splits(train=DataRef(url="train"), validation=DataRef(url="validation"))
 
     def has_text(self, splits: Splits) -> bool:

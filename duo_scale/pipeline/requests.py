@@ -4,7 +4,7 @@ import abc
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, TypeAdapter
@@ -50,6 +50,15 @@ class _Training(Part):
         """The runs that it trains, by name. Their data is not yet known."""
         return runs_in(self.tasks(Placeholders()))
 
+    def _run_names(self, data: Data | None = None) -> Iterator[str]:
+        """Yields the names of its runs, or of those that read the same sources as `data`.
+
+        It is lazy because `runs` is itself found by listing the tasks, with placeholders that never ask.
+        """
+        for name, task in self.runs.items():
+            if data is None or task.recipe.data.train == data.train:
+                yield name
+
     @property
     def subject(self) -> str:
         return self.recipe.name
@@ -94,7 +103,8 @@ class ReproduceRequest(_Training):
         return super().inputs + ([self.judge] if self.judge and is_hf_model(self.judge) else [])
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        data = artifacts.splits(self.recipe, run_of(self.given.ref) if self.given else self.recipe.name)
+        earlier_run = run_of(self.given.ref) if self.given else self.recipe.name
+        data = artifacts.splits(self.recipe, earlier_run, self._run_names())
         # A model that has learnt only to answer has no samples without a prompt.
         zero_shot, is_sampled = artifacts.zero_shot(self.recipe, data), artifacts.has_text(data)
         judge = artifacts.judge_if_any(self.judge) if self.judge and is_sampled else None
@@ -108,7 +118,7 @@ class TrainRequest(_Training):
     until: PositiveInt | None = None
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        data = artifacts.splits(self.recipe, self.recipe.name)
+        data = artifacts.splits(self.recipe, self.recipe.name, [self.recipe.name])
         return [TrainTask(run=self.recipe.name, recipe=self.recipe, data=data, until=self.until)]
 
 
@@ -126,7 +136,7 @@ class DistillRequest(_Training):
         return validate(cls, wanted, "distill")
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        data = artifacts.splits(self.recipe, run_of(self.teacher))
+        data = artifacts.splits(self.recipe, run_of(self.teacher), self._run_names())
         tasks = graph.distillation(self.recipe, data, self.teacher)
         if self.until is None:
             return tasks
@@ -196,7 +206,9 @@ class SweepRequest(_Training):
             *((each, each.name) for each in first),
         ]:
             if own.data not in splits:
-                splits[own.data] = artifacts.splits(own, run_of(sweep.teacher or name))
+                splits[own.data] = artifacts.splits(
+                    own, run_of(sweep.teacher or name), self._run_names(own.data)
+                )
         training = [TrainTask(run=each.name, recipe=each, data=splits[each.data]) for each in first]
 
         def real_text(data: Splits) -> RealText:

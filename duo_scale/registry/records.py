@@ -86,7 +86,7 @@ class RunRecord(Record):
     """Written once, when a run is created."""
 
     FORMAT: ClassVar[str] = "duo-scale/run"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     name: str
     created: str
@@ -107,9 +107,13 @@ class RunRecord(Record):
     trained_on_pairs: bool = unless(False)
     # Of the training text, by id, for a method that needs them.
     token_counts: tuple[int, ...] = unless(())
+    # The rules by which its sources became its rows. It keeps them for as long as it goes on.
+    packing_version: int = unless(1)
 
     @classmethod
     def upgrade(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
+        if version > 1:
+            return document
         traits = _FIRST_METHODS.get(document["recipe"]["objective"]["kind"], ())
         return {**document, "method": dict(zip(MethodTraits.model_fields, traits, strict=False))}
 

@@ -52,6 +52,7 @@ def register(task: TrainTask, registry: Registry) -> Run:
         parent=parent,
         trained_on_pairs=train.has_pairs,
         token_counts=counts,
+        packing_version=task.data.packing_version,
     )
     run = existing or registry.create(wanted)
     require_same_run(run.record, wanted, registry.root)

@@ -167,7 +167,7 @@ class TaskList(Record):
     """A launch's tasks, done or not, written once its data is prepared."""
 
     FORMAT: ClassVar[str] = "duo-scale/tasks"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
     NAME: ClassVar[str] = "tasks.json"
 
     tasks: Tasks

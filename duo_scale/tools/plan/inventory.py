@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.source import Source
+from duo_scale.data.packing_v1 import sources_as_v1
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.splits import PlannedData, find_prepared, plan_scored, plan_splits, source_groups
 from duo_scale.errors import SourceMissingError, UserError
+from duo_scale.pipeline.artifacts import Artifacts, NotPreparedError
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.records import BoundResult
 from duo_scale.registry.run import Run
@@ -27,8 +29,11 @@ class Stock:
 
 
 class Inventory:
-    def __init__(self, recipe: Recipe, registry: Registry, run: Run | None) -> None:
+    def __init__(self, recipe: Recipe, registry: Registry, run: Run | None, runs: Sequence[str]) -> None:
         self._recipe, self._root, self._run = recipe, registry.root, run
+        self._artifacts = Artifacts(registry)
+        self._runs = runs
+        self._packing_version = run.record.packing_version if run else Source.packing_version
         self._stored = registry.tokenizer_named(recipe.data.tokenizer)
         self.warnings: list[str] = []
         train, validation = (self._open(ref) for ref in self._split_refs())
@@ -94,7 +99,12 @@ class Inventory:
                 )
             data = data.model_copy(update={"tokenizer": name})
         try:
+            recipe = self._recipe.model_copy(update={"data": data})
+            data = self._artifacts.data_to_read(recipe, recipe.name, self._runs)
+            self._packing_version = data.train[0].packing_version
             return [each.ref for each in plan_splits(data, self._root, self._stored)]
+        except NotPreparedError:
+            return None
         except SourceMissingError as error:
             if self._run is None:
                 self.warnings.append(str(error))
@@ -107,6 +117,8 @@ class Inventory:
                     return DataRef(url=prepared.store.url)
                 if train is None:
                     return None
+                if self._packing_version == 1:
+                    sources = sources_as_v1(sources)
                 return plan_scored(sources, train.store, train.manifest.tokenizer, train.length, False).ref
         # Text on the web cannot be listed, nor text that has gone. A result names the shards made from it.
         urls = [source.url for source in sources]

@@ -144,7 +144,7 @@ def make_plan(
         gpus_per_node or site.workers_per_node or site.gpus_per_node or cluster.DEFAULT_GPUS_PER_NODE,
     )
     runs, clashes = _runs(runs_in(request.tasks(Placeholders(chosen=chosen))), registry)
-    inventory = Inventory(recipe, registry, runs.get(recipe.name))
+    inventory = Inventory(recipe, registry, runs.get(recipe.name), list(runs))
     work = Workload(recipe, inventory.vocabulary, layout, usable_bytes=card.usable_bytes)
     throughputs = {
         "distill" if run.record.round else "train": throughput
