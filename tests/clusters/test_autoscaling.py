@@ -1,13 +1,14 @@
 """Ray's own autoscalers, on a cluster that starts with no workers."""
 
 import json
+import shutil
 import sys
 
 import pytest
 
-from tests.clusters.cluster import CHECKOUT, Cluster
+from tests.clusters.cluster import CHECKOUT, RAY_WORKER, Cluster
 from tests.clusters.scenes import ENDLESS, assert_whole_graph, scaled_owt, wait_for_start
-from tests.workbench import settings, wait_until
+from tests.workbench import has_ended, settings, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +61,17 @@ def test_auto_waits_for_gpus_that_have_not_started_and_too_many_are_refused(benc
         assert "no autoscaler will add enough" in crowd.err
 
 
+def drain_the_node_of(cluster, worker):
+    """Runs a node's own script. As on a machine of its own, it sees no other node's workers."""
+    pgrep = cluster.bench.folder / "bin/pgrep"
+    pgrep.parent.mkdir()
+    pgrep.write_text(f'#!/bin/sh\nexec {shutil.which("pgrep")} --parent {worker.ppid()} "$@"\n')
+    pgrep.chmod(0o755)
+    path = f"PATH={pgrep.parent}:{cluster.environment['PATH']}"
+    node = worker.environ()["RAY_CLOUD_INSTANCE_ID"]
+    cluster.shell("env", path, CHECKOUT / "infra/node/duo-scale-drain", f"--node-id={node}")
+
+
 @pytest.mark.exhaustive
 def test_an_elastic_run_starts_from_nothing_and_a_drained_node_is_replaced(bench):
     elastic = settings(resources__min_workers=1, site__ray__grow_after_minutes=0)
@@ -67,8 +79,9 @@ def test_an_elastic_run_starts_from_nothing_and_a_drained_node_is_replaced(bench
         driver = cluster.start("train", bench.recipe, "--workers", 2, *ENDLESS, *elastic)
         wait_until(lambda: "Starting 2 CPU workers" in driver.log.read_text())
         wait_for_start(bench, driver.log.read_text().count("Starting "), driver)
-        node = cluster.processes("RayTrainWorker")[0].environ()["RAY_CLOUD_INSTANCE_ID"]
-        cluster.shell(CHECKOUT / "infra/node/duo-scale-drain", f"--node-id={node}")
+        worker = cluster.processes(RAY_WORKER)[0]
+        drain_the_node_of(cluster, worker)
+        assert has_ended(worker)
         wait_until(lambda: "without a draining node" in driver.log.read_text())
         wait_until(lambda: "Starting 2" in driver.log.read_text().partition("without a draining node")[2])
         assert "Restarting" not in driver.log.read_text()
