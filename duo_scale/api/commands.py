@@ -13,6 +13,7 @@ import torch
 from duo_scale.config.recipe import Protocol, Scale, Scoring
 from duo_scale.config.site import load_site
 from duo_scale.config.validation import validate
+from duo_scale.data.shards import Dataset
 from duo_scale.errors import UserError
 from duo_scale.evaluation.bound import Score
 from duo_scale.pipeline.evaluation import scoring_request
@@ -112,7 +113,9 @@ def evaluate(
     assert isinstance(task, EvaluateTask | HfScoreTask)
     result = task.result(pipeline.registry)
     assert result is not None
-    return Score(result.nll, result.stderr, result.tokens, getattr(result, "tokens_left_out", 0) or 0)
+    masks = getattr(result, "tokens_left_out", 0) or 0
+    examples = Dataset.open(pipeline.registry.root, task.data).examples_left_out
+    return Score(result.nll, result.stderr, result.tokens, masks, examples)
 
 
 def history(run: str, root: Location | None = None) -> "pandas.DataFrame":

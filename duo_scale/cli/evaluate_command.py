@@ -29,7 +29,7 @@ def evaluate(
         ProtocolOption, Option(help="paper leaves out both ends of time; strict is a true bound.")
     ] = ProtocolOption.paper,
     draws: Annotated[int, Option(min=1, help="Noise draws a row. More make the standard error smaller.")] = 1,
-    rows: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
+    rows: Annotated[int | None, Option(min=1, help="Score only this many rows of each source.")] = None,
     rows_of: Annotated[
         str | None,
         Option(metavar="RUN", help="Score a causal model on the very rows that this run is scored on."),
@@ -50,7 +50,7 @@ def evaluate(
     from duo_scale.evaluation.bound import perplexity, spell_perplexity
     from duo_scale.pipeline.evaluation import scoring_request
     from duo_scale.recipes.options import resolve_resources
-    from duo_scale.registry.records import BoundResult
+    from duo_scale.registry.records import BoundResult, spell_left_out
     from duo_scale.tasks.evaluation_specs import EvaluateTask, HfScoreTask
 
     resources = resolve_resources(overrides, workers)
@@ -72,12 +72,15 @@ def evaluate(
     precision, left_out = (
         (result.precision, result.tokens_left_out or 0) if isinstance(result, BoundResult) else ("float32", 0)
     )
-    has_eos = Dataset.open(registry.root, task.data).manifest.eos_between_documents
+    scored = Dataset.open(registry.root, task.data)
+    has_eos = scored.manifest.eos_between_documents
+    figures["examples_left_out"] = scored.examples_left_out
     figures |= {"tokens_left_out": left_out, "eos_between_documents": has_eos, "precision": precision}
     bits = result.bits_per_character if isinstance(result, BoundResult) else None
     sources = {
         source.name: own.model_dump(include={"nll", "stderr", "tokens", "bits_per_character"})
-        for source, part in zip(task.data.mixture, parts, strict=False)
+        | {"examples_left_out": text.examples_left_out}
+        for source, part, text in zip(task.data.mixture, parts, scored.parts, strict=False)
         if isinstance(part, EvaluateTask) and (own := part.result(registry))
     }
     figures |= {"bits_per_character": bits} | ({"sources": sources} if sources else {})
@@ -87,12 +90,15 @@ def evaluate(
         f"{each['nll']:.4f} ± {each['stderr']:.4f} nats a token"
         for name, each in sources.items()
     )
-    masks = f", leaving out {left_out:,} that spell the mask" * bool(left_out)
+    losses = [f"{left_out:,} that spell the mask"] if left_out else []
+    if scored.examples_left_out:
+        losses.append(spell_left_out(scored.examples_left_out))
+    leaving_out = f", leaving out {' and '.join(losses)}" if losses else ""
     o.emit(
         as_json,
         {"ref": ref, "protocol": protocol.value, **figures, "ppl": ppl},
         f"{ref}: {what} {spell_perplexity(ppl, 2)}{per_character}, {result.nll:.4f} ± {result.stderr:.4f} "
-        f"nats a token over {result.tokens:,} tokens{masks} ({protocol.value} protocol, "
+        f"nats a token over {result.tokens:,} tokens{leaving_out} ({protocol.value} protocol, "
         f"{'an' if has_eos else 'no'} EOS between documents, "
         f"{precision or 'precision not recorded'}){by_source}",
     )

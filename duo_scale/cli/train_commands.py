@@ -45,10 +45,12 @@ def reproduce(
     as_json: o.Json = False,
 ) -> None:
     """Prepare, train, distil, evaluate and report. Run again, it does only what is left."""
+    from duo_scale.data.shards import Dataset
     from duo_scale.evaluation.bound import perplexity, spell_perplexity
     from duo_scale.pipeline.requests import ReproduceRequest
     from duo_scale.recipes.options import resolve_recipe
     from duo_scale.registry.catalog import TENSORBOARD
+    from duo_scale.registry.records import spell_left_out
     from duo_scale.report.page import PAGE
     from duo_scale.tasks.evaluation_specs import EvaluateTask
     from duo_scale.tasks.specs import TrainTask
@@ -72,6 +74,8 @@ def reproduce(
     figures = bound.model_dump(include={"nll", "stderr", "unigram_nll"})
     figures["bits_per_character"] = bits = bound.bits_per_character
     unigram += f", {bits:.3f} bits per character" if bits else ""
+    figures["examples_left_out"] = left_out = Dataset.open(registry.root, scored.data).examples_left_out
+    unigram += f", leaving out {spell_left_out(left_out)}" if left_out else ""
     more = f", and {len(refs) - _MOST_MODELS_NAMED} more" * (len(refs) > _MOST_MODELS_NAMED)
     samples, shown = _some_samples(registry, tasks)
     heading = "Held-out perplexity" if is_exact else "Held-out perplexity bound"

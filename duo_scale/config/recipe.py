@@ -89,7 +89,7 @@ class Data(Settings):
 
     train: Sources = Field(min_length=1)
     validation: Sources = ()
-    # Used when `validation` is empty: how much of the end of `train` is kept aside.
+    # Used when `validation` is empty: how much of the end of each file of `train` is kept aside.
     hold_out: HoldOut = 0.05
     tokenizer: Url
     length: int = Field(ge=3)

@@ -1,10 +1,39 @@
-"""Dividing a text into its training part and its held-out end."""
+"""Dividing a text into its training part and the part that is held out: the end of each of its files."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from duo_scale.data.sources import Document, Pair
 from duo_scale.errors import UserError
+
+# A file that is one document is divided only if it is this much of the text, and its end is worth scoring.
+# Smaller ones are held out whole, so that no part of them is trained on.
+_LARGE_SHARE = 0.01
+_SHORTEST_END = 32
+
+
+@dataclass
+class FileSize:
+    source: int
+    documents: int = 0
+    # In characters or token ids. Pairs cannot be divided, and add nothing.
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a file's held-out end begins: after so many documents, or characters of its only document."""
+
+    file: FileSize
+    boundary: int
+    is_within_document: bool = False
+
+    def gives(self, is_held_out: bool) -> bool:
+        if self.is_within_document:
+            return True
+        return self.boundary < self.file.documents if is_held_out else self.boundary > 0
 
 
 def held_out_count(hold_out: float, total: int, unit: str) -> int:
@@ -17,19 +46,87 @@ def held_out_count(hold_out: float, total: int, unit: str) -> int:
     return count
 
 
-def by_documents(pieces: Iterable[Document], boundary: int, is_held_out: bool) -> Iterator[Document]:
-    """The held-out side reads on to the end, where blank documents are still counted."""
+def cuts_at_the_end(files: Sequence[FileSize], hold_out: float) -> list[Cut]:
+    """Holds out the end of the whole text."""
+    total = sum(file.documents for file in files)
+    if total == 1 and files[0].size and hold_out < 1:
+        return [_cut_within(files[0], hold_out)]
+    remaining = total - held_out_count(hold_out, total, "documents")
+    cuts = []
+    for file in files:
+        cuts.append(Cut(file, min(remaining, file.documents)))
+        remaining -= cuts[-1].boundary
+    return cuts
+
+
+def cuts_in_every_file(files: Sequence[FileSize], hold_out: float) -> list[Cut]:
+    """Holds out the end of each file in proportion to its documents, to within one.
+
+    What rounding leaves over is carried to the next file, so files that are too small to give a document
+    each give one at even intervals.
+    """
+    if len(files) < 2:
+        return cuts_at_the_end(files, hold_out)
+    large = _LARGE_SHARE * sum(file.size for file in files)
+
+    def is_divided(file: FileSize) -> bool:
+        is_long = file.size >= large and hold_out * file.size >= _SHORTEST_END
+        return hold_out < 1 and file.documents == 1 and is_long
+
+    total = sum(file.documents for file in files if not is_divided(file))
+    has_divided = any(map(is_divided, files))
+    wanted = round(hold_out * total) if has_divided else held_out_count(hold_out, total, "documents")
+    cuts = []
+    seen = 0
+    taken = 0
+    for file in files:
+        if is_divided(file):
+            cuts.append(_cut_within(file, hold_out))
+            continue
+        seen += file.documents
+        count = (wanted * seen + total // 2) // total - taken
+        taken += count
+        cuts.append(Cut(file, file.documents - count))
+    return cuts
+
+
+def _cut_within(file: FileSize, hold_out: float) -> Cut:
+    return Cut(file, file.size - held_out_count(hold_out, file.size, "characters"), is_within_document=True)
+
+
+def one_side(pieces: Iterator[Document], cuts: Sequence[Cut], is_held_out: bool) -> Iterator[Document]:
+    """Yields the training or the held-out part of each file."""
+    for cut in cuts:
+        own = _take(pieces, cut.file.documents)
+        divide = _within_document if cut.is_within_document else _by_documents
+        yield from divide(own, cut.boundary, is_held_out)
+        if is_held_out or cut is not cuts[-1]:
+            deque(own, maxlen=0)
+    if is_held_out:
+        # Blank documents at the very end are still to be counted.
+        deque(pieces, maxlen=0)
+
+
+def _take(pieces: Iterator[Document], documents: int) -> Iterator[Document]:
+    for piece in pieces:
+        yield piece
+        documents -= piece.is_last
+        if not documents:
+            return
+
+
+def _by_documents(pieces: Iterable[Document], boundary: int, is_held_out: bool) -> Iterator[Document]:
     number = 0
     for piece in pieces:
         if (number >= boundary) == is_held_out:
             yield piece
         number += piece.is_last
-        if number == boundary and not is_held_out:
+        if number >= boundary and not is_held_out:
             return
 
 
-def within_document(pieces: Iterable[Document], boundary: int, is_held_out: bool) -> Iterator[Document]:
-    """For a text that is one document. `boundary` counts its characters, or its token ids."""
+def _within_document(pieces: Iterable[Document], boundary: int, is_held_out: bool) -> Iterator[Document]:
+    """For a file that is one document. `boundary` counts its characters, or its token ids."""
     for piece in pieces:
         assert not isinstance(piece.text, Pair)
         size = len(piece.text)

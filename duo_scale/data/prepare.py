@@ -5,7 +5,6 @@ import itertools
 import logging
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -13,7 +12,7 @@ from typing import Any, Literal
 from duo_scale.config.source import Source
 from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Encoder, Pool, encode_in_order
-from duo_scale.data.hold_out import by_documents, held_out_count, within_document
+from duo_scale.data.hold_out import Cut, FileSize, cuts_at_the_end, cuts_in_every_file, one_side
 from duo_scale.data.packing import BOOKMARK, SHARD_TOKENS, Packer, shard_folder
 from duo_scale.data.shards import MANIFEST, Dataset, Manifest
 from duo_scale.data.sources import Corpus, Document, Pair
@@ -38,29 +37,29 @@ class Text:
         self.names = [source.url for source in sources]
         self.corpus = Corpus(sources)
         self.packing_version = sources[0].packing_version
-        self._counts: Counter[int] | None = None
-        # In characters or token ids, once counted. Pairs cannot be divided, and add nothing.
-        self.size = 0
+        self._files: list[FileSize] | None = None
 
-    def count(self, report: ProgressSink) -> int:
-        if self._counts is None:
-            counts, size = Counter[int](), 0
+    def files(self, report: ProgressSink) -> list[FileSize]:
+        """Returns the size of each file that holds a document. A document counts where it ends."""
+        if self._files is None:
+            files: dict[tuple[int, int], FileSize] = {}
+            size = 0
             for piece in self.read(Progress("count documents", 0, 1), report):
-                counts[self.corpus.source_number] += piece.is_last
                 size += 0 if isinstance(piece.text, Pair) else len(piece.text)
-            self._counts, self.size = counts, size
-            report(Progress("count documents", 1, 1, {"documents": f"{self._counts.total():,}"}))
-        return self._counts.total()
+                if piece.is_last:
+                    if (place := self.corpus.current_file) not in files:
+                        files[place] = FileSize(self.corpus.source_number)
+                    files[place].documents += 1
+                    files[place].size += size
+                    size = 0
+            self._files = list(files.values())
+            total = sum(file.documents for file in self._files)
+            report(Progress("count documents", 1, 1, {"documents": f"{total:,}"}))
+        return self._files
 
-    def names_within(self, start: int, stop: int) -> list[str]:
-        """Returns the sources of the documents from `start` to `stop`. `count` must have been called."""
-        assert self._counts is not None
-        ends = itertools.accumulate(self._counts.values())
-        return [
-            self.names[number]
-            for (number, count), end in zip(self._counts.items(), ends, strict=True)
-            if end - count < stop and end > start
-        ]
+    def cuts(self, hold_out: float, report: ProgressSink) -> list[Cut]:
+        divide = cuts_at_the_end if self.packing_version == 1 else cuts_in_every_file
+        return divide(self.files(report), hold_out)
 
     def read(self, progress: Progress, report: ProgressSink) -> Iterator[Document]:
         """Yields the documents and reports progress, so that skipping many does not look like a hang."""
@@ -94,20 +93,17 @@ class Preparation:
         """The sources that contribute documents to this data set."""
         if self.side is None:
             return self.text.names
-        (side, hold_out), count = self.side, self.text.count(ignore_progress)
-        if count == 1:
-            return self.text.names_within(0, 1)
-        boundary = count - held_out_count(hold_out, count, "documents")
-        return self.text.names_within(*((0, boundary) if side == "train" else (boundary, count)))
+        side, hold_out = self.side
+        cuts = self.text.cuts(hold_out, ignore_progress)
+        numbers = dict.fromkeys(cut.file.source for cut in cuts if cut.gives(side == "validation"))
+        return [self.text.names[number] for number in numbers]
 
     def documents(self, progress: Progress, report: ProgressSink) -> Iterator[Document]:
         if self.side is None:
             return self.text.read(progress, report)
-        (side, hold_out), count = self.side, self.text.count(report)
-        pieces, size, is_held_out = self.text.read(progress, report), self.text.size, side == "validation"
-        if count == 1 and size and hold_out < 1:
-            return within_document(pieces, size - held_out_count(hold_out, size, "characters"), is_held_out)
-        return by_documents(pieces, count - held_out_count(hold_out, count, "documents"), is_held_out)
+        side, hold_out = self.side
+        cuts = self.text.cuts(hold_out, report)
+        return one_side(self.text.read(progress, report), cuts, is_held_out=side == "validation")
 
     def tokenizer_text(self, report: ProgressSink, with_held_out: bool) -> Iterator[str]:
         """Takes the parts of a mixture in turn, as a tokenizer learns from only the start of this."""
@@ -156,8 +152,10 @@ class _Tally:
     text: Text
     documents: int = 0
     are_pairs: bool = False
+    files: set[tuple[int, int]] = field(default_factory=set)
 
     def add(self, piece: Document) -> Document:
+        self.files.add(self.text.corpus.current_file)
         is_pair = isinstance(piece.text, Pair)
         if self.documents and is_pair != self.are_pairs:
             raise UserError(
@@ -213,6 +211,7 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
         pairs=tally.are_pairs,
         too_long=too_long,
         packing_version=plan.text.packing_version,
+        files=None if plan.text.packing_version == 1 else len(tally.files),
     )
     report(replace(progress, done=1))
     return manifest

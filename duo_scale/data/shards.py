@@ -5,6 +5,8 @@ The CRC starts from the row's number and the data set's key, and so also catches
 """
 
 import bisect
+import itertools
+import math
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,6 +25,8 @@ from duo_scale.storage.records import Blob, InnerName, Part, Record, digest
 from duo_scale.storage.store import Store, locate
 
 MANIFEST, ALIAS = "manifest.json", "alias.json"
+# Rows that are taken from all over a data set come in at most this many stretches, each a request.
+_STRETCHES = 64
 
 
 class Manifest(Record):
@@ -45,6 +49,8 @@ class Manifest(Record):
     pairs: bool = False
     too_long: int = 0
     packing_version: int = 1
+    # How many files its documents came from. Packing version 1 did not count them.
+    files: int | None = None
 
 
 class Alias(Record):
@@ -91,6 +97,8 @@ class DataRef(Part):
     url: str
     rows: tuple[int, int] | None = None
     mixture: tuple[Weighted, ...] = unless(())
+    # Whether `rows` is one side of a split whose held-out rows lie all over the data set, and not at its end.
+    is_spread: bool = unless(False)
 
     @property
     def parts(self) -> list["DataRef"]:
@@ -130,6 +138,21 @@ class Dataset:
     def has_pairs(self) -> bool:
         return any(part.manifest.pairs for part in self.parts)
 
+    @property
+    def has_several_files(self) -> bool:
+        return (self.manifest.files or 1) > 1
+
+    @property
+    def examples_left_out(self) -> int:
+        """Counts the pairs that were too long. Some rows of a data set bear their share of its count."""
+        return sum(math.ceil(part.manifest.too_long * part.rows / part.manifest.rows) for part in self.parts)
+
+    def sample(self, rows: int | None) -> "Dataset":
+        """Returns at most so many rows: the first or, if it has several files, some from all over it."""
+        if rows is None or rows >= self.rows:
+            return self
+        return Selection(self, _stretches(self.rows, rows) if self.has_several_files else [(0, rows)])
+
     @classmethod
     def find(cls, root: Store, ref: DataRef) -> "Dataset | None":
         if ref.mixture:
@@ -141,6 +164,8 @@ class Dataset:
         for url in urls:
             store = locate(root, url)
             if manifest := Manifest.find(store, MANIFEST):
+                if ref.rows and ref.is_spread:
+                    return _spread_side(cls(store, manifest), ref.rows)
                 return cls(store, manifest, ref.rows)
             # What an alias names may itself have been pruned since.
             if (alias := Alias.find(store, ALIAS)) and alias.url not in urls:
@@ -189,8 +214,57 @@ class Dataset:
         raise DamagedError(f"{self.store.url_of(name)} is damaged within rows {start}–{stop - 1}; {advice}")
 
 
+class Selection(Dataset):
+    """Some ranges of a data set's rows, one after another."""
+
+    def __init__(self, whole: Dataset, ranges: list[tuple[int, int]]) -> None:
+        super().__init__(whole.store, whole.manifest)
+        self._whole = whole
+        self._ranges = ranges
+        self.rows = sum(stop - start for start, stop in ranges)
+        self.fingerprint = digest([whole.fingerprint, ranges])
+
+    @property
+    def has_several_files(self) -> bool:
+        return len(self._ranges) > 1
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        pieces = []
+        passed = 0
+        for first, last in self._ranges:
+            low = max(first, first + start - passed)
+            high = min(last, first + stop - passed)
+            if low < high:
+                pieces.append(self._whole.read(low, high))
+            passed += last - first
+        return np.concatenate(pieces)
+
+
+def _stretches(total: int, wanted: int) -> list[tuple[int, int]]:
+    """Returns evenly spaced ranges that hold `wanted` of `total` rows. The last ends with the last row."""
+    count = min(wanted, _STRETCHES)
+    ranges = []
+    for number in range(1, count + 1):
+        skipped = (total - wanted) * number // count
+        ranges.append((skipped + wanted * (number - 1) // count, skipped + wanted * number // count))
+    return ranges
+
+
+def _spread_side(whole: Dataset, rows: tuple[int, int]) -> Selection:
+    """`rows` counts as if the held-out rows had been moved to the end."""
+    start, stop = rows
+    held_out = _stretches(whole.rows, whole.rows - (start or stop))
+    if start:
+        return Selection(whole, held_out)
+    gaps = [(before[1], after[0]) for before, after in itertools.pairwise([(0, 0), *held_out])]
+    return Selection(whole, gaps)
+
+
 class Mixture(Dataset):
-    """Its parts' rows, taken in their shares until one runs out. Training goes on past that."""
+    """Its parts' rows, taken in their shares until one runs out.
+
+    Training goes on past that, and a bound is weighed from those of the parts.
+    """
 
     def __init__(self, parts: list[Dataset], ref: DataRef) -> None:
         super().__init__(parts[0].store, parts[0].manifest)

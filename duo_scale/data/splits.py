@@ -1,11 +1,13 @@
 """A recipe's training and validation data: where they belong in the root, and how they get there."""
 
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 from duo_scale.config.choice import unless
 from duo_scale.config.recipe import Data
-from duo_scale.config.source import MIXING_OPTIONS, Source, portable
+from duo_scale.config.source import BUILTIN, HUB, MIXING_OPTIONS, Source, portable
 from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Pool
 from duo_scale.data.hold_out import held_out_count
@@ -90,7 +92,9 @@ def plan_splits(
     if len(found) > 1 and tokenizers.is_trained(data.tokenizer):
         found = _with_one_tokenizer(found, root)
     if not data.validation:
-        train, held_out = zip(*map(_divided, found, hold_outs, [root] * len(found)), strict=True)
+        version = data.train[0].packing_version
+        sides = [_divided(each, share, root, version) for each, share in zip(found, hold_outs, strict=True)]
+        train, held_out = zip(*sides, strict=True)
         return _mixed(train, data.train), _mixed(held_out, data.train)
     validation = [
         _find_as_described(group, data, stored)
@@ -109,16 +113,30 @@ def _whole(found: Dataset | Preparation, root: Store) -> PlannedData:
     return PlannedData.in_root(found)
 
 
-def _divided(found: Dataset | Preparation, hold_out: float | None, root: Store) -> list[PlannedData]:
+def _divided(
+    found: Dataset | Preparation, hold_out: float | None, root: Store, packing_version: int
+) -> list[PlannedData]:
     assert hold_out is not None
     if isinstance(found, Dataset):
         boundary = found.rows - held_out_count(hold_out, found.rows, "rows")
+        is_spread = packing_version > 1 and _is_of_several_files(found.manifest)
         return [
-            PlannedData(DataRef.to(found.store, root, rows))
+            PlannedData(DataRef.to(found.store, root, rows).model_copy(update={"is_spread": is_spread}))
             for rows in ((0, boundary), (boundary, found.rows))
         ]
     end = Preparation(found.text, found.length, *_tokenizer_of(found, root), side=("validation", hold_out))
     return [PlannedData.in_root(found), PlannedData.in_root(end)]
+
+
+def _is_of_several_files(manifest: Manifest) -> bool:
+    if manifest.files is not None:
+        return manifest.files > 1
+    # Only names can tell. The disk is not asked, since a run's split must not change when its text is gone.
+    first, *others = manifest.sources
+    is_one_file = first.startswith((HUB, BUILTIN)) or (
+        PurePosixPath(first).suffix and not glob.has_magic(first)
+    )
+    return bool(others) or not is_one_file
 
 
 def _tokenizer_of(found: Dataset | Preparation, root: Store) -> tuple[str, LoadTokenizer]:

@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Protocol
 
 import numpy as np
@@ -39,6 +40,10 @@ class Score:
     tokens: int
     # Mask tokens in the text, to which absorbing diffusion gives no probability.
     tokens_left_out: int = 0
+    # Pairs that were too long for a row.
+    examples_left_out: int = 0
+    # For a single text, the first tokens of its prompt that did not fit in the row.
+    tokens_cut: int = 0
 
     @property
     def ppl(self) -> float:
@@ -48,6 +53,24 @@ class Score:
     def log_likelihood(self) -> float:
         """Of all the tokens together."""
         return -self.nll * self.tokens
+
+
+def weighed(values: Sequence[float], shares: Sequence[Fraction]) -> float:
+    return sum(value * float(share) for value, share in zip(values, shares, strict=True))
+
+
+def weighed_score(scores: Sequence[Score], shares: Sequence[Fraction], is_exact: bool) -> Score:
+    """Returns a mixture's score: the mean of its sources' own, by their weights."""
+    if len(scores) == 1:
+        return scores[0]
+    errors = [score.stderr * float(share) for score, share in zip(scores, shares, strict=True)]
+    return Score(
+        weighed([score.nll for score in scores], shares),
+        # The sources' bounds meet the same noise, so their errors are not independent. The sum covers that.
+        math.hypot(*errors) if is_exact else sum(errors),
+        sum(score.tokens for score in scores),
+        sum(score.tokens_left_out for score in scores),
+    )
 
 
 def perplexity(nll: float) -> float:

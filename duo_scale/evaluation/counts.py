@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from duo_scale.data.pairs import is_counted
+from duo_scale.data.shards import Mixture
 from duo_scale.data.tokenizer import BYTES, CHARACTERS, TokenizerInfo
 from duo_scale.evaluation.bound import Rows
 
@@ -36,8 +37,15 @@ def mean_entropy(data: Rows, rows: int) -> float:
 
 
 def token_counts(data: Rows, vocabulary: int) -> np.ndarray:
-    """Counts each id in the text or, if that is long, in stretches from all over it."""
-    return _count(data, _subsample(_chunks(data, data.rows)), vocabulary)[0]
+    """Counts each id in the text or, if that is long, in stretches from all over it.
+
+    A mixture's sources are counted apart, and scaled to their shares of the rows.
+    """
+    if not isinstance(data, Mixture):
+        return _count(data, _subsample(_chunks(data, data.rows)), vocabulary)[0]
+    rows = [sum(stop - start for start, stop in _subsample(_chunks(part, part.rows))) for part in data.parts]
+    scales = [float(share * sum(rows) / own) for share, own in zip(data.shares, rows, strict=True)]
+    return np.dot(scales, [token_counts(part, vocabulary) for part in data.parts])
 
 
 def unigram_nll(

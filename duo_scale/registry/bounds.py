@@ -1,9 +1,15 @@
-"""Correcting the first release's stored bounds, which counted mask tokens that they did not score."""
+"""Correcting the bounds that earlier releases stored.
+
+The first counted mask tokens that it did not score. The second did not count the pairs that were too long,
+and took a mixture's figures from too few of its rows.
+"""
+
+from contextlib import suppress
 
 from duo_scale.data.shards import Dataset
 from duo_scale.errors import DuoScaleError
 from duo_scale.registry.links import current_results
-from duo_scale.registry.records import BoundResult, RunRecord
+from duo_scale.registry.records import BoundResult, DataPin, RunRecord
 from duo_scale.registry.run import Run
 from duo_scale.storage.store import Store
 
@@ -31,10 +37,27 @@ def miscounted(result: BoundResult, record: RunRecord, data: Dataset) -> int:
 
 def bounds_of(run: Run, root: Store) -> list[BoundResult]:
     """Returns a run's bounds as means over scored tokens. An uncorrected one has `tokens_left_out` None."""
-    return [
+    results = [
         _recounted(result, run.record, root) if result.tokens_left_out is None else result
         for result in current_results(run, BoundResult)
+        if result.weighs_sources or not result.data.ref.mixture
     ]
+    return [result if result.weighs_sources else _updated(result, run.record, root) for result in results]
+
+
+def _updated(result: BoundResult, record: RunRecord, root: Store) -> BoundResult:
+    """Counts the examples that a result left out, and drops a unigram figure that a mixture misled."""
+    if record.train_data and record.train_data.ref.mixture:
+        result = result.model_copy(update={"unigram_nll": None})
+    # Rows of text are scored whole, so only a result with fewer tokens can be of pairs.
+    rows = min(result.data.rows, result.settings.rows or result.data.rows)
+    if result.tokens == rows * record.recipe.data.length:
+        return result
+    with suppress(DuoScaleError, OSError):
+        data = Dataset.open(root, result.data.ref)
+        if data.fingerprint == result.data.fingerprint:
+            return result.model_copy(update={"data": DataPin.of(result.data.ref, data)})
+    return result
 
 
 def _recounted(result: BoundResult, record: RunRecord, root: Store) -> BoundResult:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from duo_scale.config.source import HUB, portable
-from duo_scale.registry.records import RunRecord
+from duo_scale.registry.records import RunRecord, spell_left_out
 from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, Run
 
 # A few rows give a noisy bound, and a network that has learnt nothing yet stands right at the limit.
@@ -37,7 +37,7 @@ def held_out_sources(record: RunRecord) -> list[str]:
     """The first release listed every training source, though only the last had rows held out."""
     data, listed = record.recipe.data, record.validation_data.sources if record.validation_data else []
     is_untold = record.train_data and record.train_data.sources == listed and not data.validation
-    is_untold = is_untold and not data.train[0].weight
+    is_untold = is_untold and not data.train[0].weight and record.packing_version == 1
     return listed[-1:] if is_untold else listed
 
 
@@ -52,7 +52,10 @@ def _is_folder_or_glob(url: str) -> bool:
 
 
 def lopsided_hold_out(record: RunRecord) -> str | None:
+    """Only a run that an earlier release began has such a split."""
     data = record.recipe.data
+    if record.packing_version > 1:
+        return None
     if record.train_data is None or record.round or data.validation or data.train[0].weight:
         return None
     # A prepared data set stands for the sources that it was made of.
@@ -62,13 +65,19 @@ def lopsided_hold_out(record: RunRecord) -> str | None:
     text = f"{count} sources" if count > 1 else "a folder or glob as its source"
     return (
         f"{record.name} has {text}, and its held-out rows are the end of the text, in "
-        f"{', '.join(map(portable, held_out_sources(record)))}. To score on every part, give "
-        "data.validation or weights"
+        f"{', '.join(map(portable, held_out_sources(record)))}. A new run holds out from every file"
     )
+
+
+def _examples_left_out(record: RunRecord) -> Iterator[str]:
+    for side, pin in (("training", record.train_data), ("validation", record.validation_data)):
+        if pin and pin.examples_left_out and not record.round:
+            yield f"{record.name}'s {side} leaves out {spell_left_out(pin.examples_left_out)}"
 
 
 def cautions(run: Run) -> Iterator[str]:
     yield from filter(None, (blow_up(run, run.step), lopsided_hold_out(run.record)))
+    yield from _examples_left_out(run.record)
     counts = dict.fromkeys(run.rows_validated(row) for row in run.history if VALIDATION_METRIC in row)
     if len(counts) > 1:
         yield (

@@ -18,21 +18,38 @@ WeightSet = Literal["model", "ema"]
 HELD_OUT = "held-out"
 
 
+def spell_left_out(examples: int) -> str:
+    return "1 example that is too long" if examples == 1 else f"{examples:,} examples that are too long"
+
+
 class DataPin(Part):
     ref: DataRef
     fingerprint: str
     sources: list[str]
     rows: int
+    # Pairs that did not fit a row. A record of an earlier version does not count them.
+    examples_left_out: int = unless(0)
 
     @classmethod
     def of(cls, ref: DataRef, data: Dataset) -> "DataPin":
-        return cls(ref=ref, fingerprint=data.fingerprint, sources=data.sources, rows=data.rows)
+        return cls(
+            ref=ref,
+            fingerprint=data.fingerprint,
+            sources=data.sources,
+            rows=data.rows,
+            examples_left_out=data.examples_left_out,
+        )
 
     @property
     def amount(self) -> str:
         total = sum(each.weight for each in self.ref.mixture)
         shares = " + ".join(f"{100 * each.weight / total:.3g}%" for each in self.ref.mixture)
-        return f"a mixture ({shares})" if shares else f"{self.rows:,} rows"
+        amount = f"a mixture ({shares})" if shares else f"{self.rows:,} rows"
+        return (
+            f"{amount}, without {spell_left_out(self.examples_left_out)}"
+            if self.examples_left_out
+            else amount
+        )
 
 
 class Parent(Part):
@@ -214,6 +231,7 @@ class Result(Record):
 
 class BoundResult(Result):
     FORMAT: ClassVar[str] = "duo-scale/bound"
+    VERSION: ClassVar[int] = 3
 
     settings: Scoring
     data: DataPin
@@ -230,10 +248,14 @@ class BoundResult(Result):
     eos_between_documents: bool | None = None
     # Only with a vocabulary of characters or bytes.
     bits_per_character: float | None = unless(None)
+    # Before version 3, a mixture was scored and counted only until its first source ran out of rows.
+    # Nor does the pin of such a result count the examples that were left out.
+    weighs_sources: bool = True
 
     @classmethod
     def upgrade(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
-        return {**document, "tokens_left_out": None}
+        document = {**document, "weighs_sources": False}
+        return {**document, "tokens_left_out": None} if version == 1 else document
 
 
 class SampleResult(Result):
@@ -347,6 +369,7 @@ class HfResult(Record):
     """The exact loss of a Hugging Face causal model on prepared rows."""
 
     FORMAT: ClassVar[str] = "duo-scale/outside-score"
+    VERSION: ClassVar[int] = 2
 
     model: str
     files_sha256: str
@@ -356,6 +379,12 @@ class HfResult(Record):
     nll: float
     stderr: float
     tokens: int
+    # As in BoundResult.
+    weighs_sources: bool = True
+
+    @classmethod
+    def upgrade(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
+        return {**document, "weighs_sources": False}
 
 
 class HfRecord(Record):

@@ -1,8 +1,11 @@
 """One run: its record, the state its journal adds up to, and its results."""
 
 import functools
-from typing import TypeVar
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
+from duo_scale.data.shards import Weighted
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import (
@@ -34,6 +37,23 @@ def checkpoint_folder(step: int, launch: int) -> str:
     return f"{CHECKPOINTS}/{step:09d}-{launch}"
 
 
+def _with_weighed_bounds(checkpoint: Checkpoint, mixture: Sequence[Weighted]) -> Checkpoint:
+    """An earlier release logged each source's bound, but took the whole from too few of their rows."""
+
+    def weighed(row: dict[str, float]) -> dict[str, float]:
+        if not row.get(VALIDATION_METRIC):
+            return row
+        total = sum(each.weight * row[f"{VALIDATION_METRIC}/{each.name}"] for each in mixture)
+        ratio = total / sum(each.weight for each in mixture) / row[VALIDATION_METRIC]
+        if math.isclose(ratio, 1):
+            return row
+        # These were not logged by source. In proportion, they judge the run against guessing as before.
+        scaled = row.keys() & {VALIDATION_METRIC, VALIDATION_PADDING, "validation_stderr"}
+        return row | {name: row[name] * ratio for name in scaled}
+
+    return checkpoint.model_copy(update={"history": [weighed(row) for row in checkpoint.history]})
+
+
 class Run(Results):
     def __init__(self, store: Store, record: RunRecord, known_entries: dict[int, JournalEntry]) -> None:
         super().__init__(store)
@@ -56,7 +76,11 @@ class Run(Results):
 
     def _events(self, kind: type[E]) -> list[E]:
         # isinstance is slow with pydantic's metaclass.
-        return [entry.event for entry in self.journal.entries.values() if type(entry.event) is kind]
+        events: list[Any] = [each.event for each in self.journal.entries.values() if type(each.event) is kind]
+        held_out = self.record.validation_data
+        if kind is Checkpoint and self.record.packing_version == 1 and held_out and held_out.ref.mixture:
+            return [_with_weighed_bounds(event, held_out.ref.mixture) for event in events]
+        return events
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -87,6 +87,8 @@ class Comparability:
             yield "not scored on the paper's text"
         if not row.is_whole:
             yield "only some rows were scored"
+        if row.examples_left_out:
+            yield "examples that are too long were left out"
         if not row.is_paper_protocol:
             yield "the strict protocol, which the paper does not use"
         if (left_out := row.record.tokens_left_out if row.kind == BOUND else 0) is None:

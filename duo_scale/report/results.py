@@ -62,6 +62,7 @@ class Measurement(NamedTuple):
     text_name: str = ""
     label: str = ""
     rows: int = 0
+    examples_left_out: int = 0
     is_whole: bool = False
     is_paper_protocol: bool = False
     draws: int = 0
@@ -140,7 +141,10 @@ def _run_columns(run: ReportedRun, result: Result) -> dict[str, Any]:
 def _bound(kind: str, result: BoundResult | HfResult, **columns: Any) -> Measurement:
     data, scoring = result.data, result.settings
     rows = min(data.rows, scoring.rows or data.rows)
-    columns |= {"text": data.fingerprint, "rows": rows, "is_whole": rows == data.rows}
+    # A mixture's sources may each have more rows than its pin says.
+    is_whole = scoring.rows is None if data.ref.mixture else rows == data.rows
+    columns |= {"text": data.fingerprint, "rows": rows, "is_whole": is_whole}
+    columns["examples_left_out"] = data.examples_left_out
     columns |= {"is_paper_protocol": scoring.protocol == "paper", "draws": scoring.draws}
     return Measurement(kind, PERPLEXITY, result.nll, result.stderr, result, **columns)
 
@@ -156,6 +160,8 @@ def _bounds(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
 def _hf_bounds(registry: Registry) -> Iterator[Measurement]:
     for model in HfModel.all(registry.root):
         for result in model.results(HfResult):
+            if result.data.ref.mixture and not result.weighs_sources:
+                continue
             name, files = model.record.name, model.record.files_sha256
             yield _bound(HF_BOUND, result, run=name, ref=name, variant=f"{name}@{files}")
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 
 from duo_scale.evaluation.bound import perplexity, spell_perplexity
-from duo_scale.registry.records import HELD_OUT
+from duo_scale.registry.records import HELD_OUT, spell_left_out
 from duo_scale.report.results import BOUND, JUDGED, SAMPLES, Measurement
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.table import Row, Span, Table, fixed
@@ -118,6 +118,8 @@ def _likelihood_row(row: Measurement) -> Row:
         tokens += " (with any masks, which were not scored)"
     elif bound.tokens_left_out:
         tokens += f" ({bound.tokens_left_out:,} masks left out)"
+    if bound.data.examples_left_out:
+        tokens += f" (without {spell_left_out(bound.data.examples_left_out)})"
     perplexities = [
         "–" if nll is None else spell_perplexity(perplexity(nll)) for nll in (bound.nll, bound.unigram_nll)
     ]

@@ -31,6 +31,7 @@ _RESULTS = (
         "samples",
         "judge",
     ),
+    *("examples_left_out", "prompts_cut"),
 )
 
 
@@ -56,7 +57,10 @@ def write_results(report: Report) -> str:
         nats_stderr=results.stderr.where(is_logarithm),
         text=results.text_name,
         protocol=results.is_paper_protocol.map({True: "paper", False: "strict"}).where(is_bound),
-        **{name: results[name].astype(object).where(is_bound) for name in ("rows", "draws")},
+        **{
+            name: results[name].astype(object).where(is_bound)
+            for name in ("rows", "draws", "examples_left_out")
+        },
         **{
             name: results[name].astype(object).where(~is_bound)
             for name in ("samples", "steps", "top_p", "temperature")

@@ -1,6 +1,7 @@
 """Scoring a checkpoint on a prepared data set."""
 
 import math
+from typing import Any
 
 from duo_scale.data.shards import Dataset
 from duo_scale.errors import NonFiniteError, UserError
@@ -9,7 +10,8 @@ from duo_scale.evaluation.bound import (
     Score,
     estimate_bound,
     require_text_scored,
-    rows_scored,
+    weighed,
+    weighed_score,
     without_repeats,
 )
 from duo_scale.registry.records import BoundResult, DataPin, RunRecord
@@ -23,38 +25,63 @@ from duo_scale.version import code_version
 
 
 def evaluate(task: EvaluateTask, context: Context) -> None:
+    """For a mixture, this also stores each source's own bound, from which the whole is weighed."""
     root, world = context.registry.root, context.world
     entry, data = context.registry.resolve(task.ref), Dataset.open(root, task.data)
-    require_conditional(entry.run.record.method, data)
-    numerics, rows = context.numerics(task.resources), rows_scored(data, task.settings)
+    record, protocol = entry.run.record, task.settings.protocol
+    require_conditional(record.method, data)
+    numerics = context.numerics(task.resources)
     network, sha256 = load_network(entry, world.device, numerics)
-    name = f"evaluate {entry.ref} ({task.settings.protocol})"
-    method, rows_at_once = method_in(entry.run.record), task.resources.rows_at_once(data.length)
-    bound, settings = method.bound(task.settings.protocol), without_repeats(task.settings, method)
-    score = estimate_bound(network, bound, data, settings, rows_at_once, world, context.advancing(name))
-    if not math.isfinite(score.nll + score.stderr):
+    name = f"evaluate {entry.ref} ({protocol})"
+    method, rows_at_once = method_in(record), task.resources.rows_at_once(data.length)
+    bound, settings = method.bound(protocol), without_repeats(task.settings, method)
+    scored = [part.sample(settings.rows) for part in data.parts]
+    scores = [
+        estimate_bound(network, bound, rows, settings, rows_at_once, world, context.advancing(name))
+        for rows in scored
+    ]
+    whole = weighed_score(scores, data.shares, method.is_causal)
+    if not math.isfinite(whole.nll + whole.stderr):
         raise NonFiniteError(f"the bound of {entry.ref} is not finite; try an earlier checkpoint")
-    require_text_scored(score, 2 * rows)
+    for score, rows in zip(scores, scored, strict=True):
+        require_text_scored(score, 2 * rows.rows)
 
-    def save() -> None:
+    def counted_figures(score: Score, rows: Dataset) -> dict[str, Any]:
+        return {
+            "unigram_nll": _unigram_nll(root, record, rows, rows.rows, bound.unscored),
+            "bits_per_character": _bits_per_character(score, rows, rows.rows, method.is_causal, protocol),
+            "data_entropy": counts.mean_entropy(rows, rows.rows),
+        }
+
+    def add(own: EvaluateTask, text: Dataset, score: Score, figures: dict[str, Any]) -> None:
         result = BoundResult(
             step=entry.checkpoint.step,
             weights_sha256=sha256,
             code_version=code_version(),
             precision=numerics.precision,
             settings=settings,
-            label=task.label,
-            data=DataPin.of(task.data, data),
-            eos_between_documents=data.manifest.eos_between_documents,
-            **vars(score),
-            unigram_nll=_unigram_nll(root, entry.run.record, data, rows, bound.unscored),
-            bits_per_character=_bits_per_character(score, data, rows, method.is_causal, settings.protocol),
-            data_entropy=counts.mean_entropy(data, rows),
+            label=own.label,
+            data=DataPin.of(own.data, text),
+            eos_between_documents=text.manifest.eos_between_documents,
+            nll=score.nll,
+            stderr=score.stderr,
+            tokens=score.tokens,
+            tokens_left_out=score.tokens_left_out,
+            **figures,
         )
-        entry.run.add_result(task.key(entry, data), result, lambda stored: task.is_right(stored, entry, data))
+        entry.run.add_result(own.key(entry, text), result, lambda stored: own.is_right(stored, entry, text))
+
+    def save() -> None:
+        figures = [counted_figures(score, rows) for score, rows in zip(scores, scored, strict=True)]
+        for number, source in enumerate(task.data.mixture):
+            own = task.model_copy(update={"data": source.ref, "label": None})
+            add(own, data.parts[number], scores[number], figures[number])
+        columns = {key: [each[key] for each in figures] for key in figures[0]}
+        means = {key: None if None in each else weighed(each, data.shares) for key, each in columns.items()}
+        add(task, data, whole, means)
 
     world.on_leader(save)
-    context.report(Progress(name, 1, 1, {"nll": f"{score.nll:.4f} ± {score.stderr:.4f}"}))
+    context.report(Progress(name, 1, 1, {"nll": f"{whole.nll:.4f} ± {whole.stderr:.4f}"}))
 
 
 def _bits_per_character(

@@ -44,6 +44,11 @@ def _given(settings: Sampling | Scoring | ItemScoring) -> dict[str, object]:
     return settings.model_dump(mode="json", exclude_defaults=True)
 
 
+def _row_choice(data: Dataset, settings: Scoring) -> list[str]:
+    """Says in a key that the rows to score are not simply the first."""
+    return ["spread"] if settings.rows and any(part.has_several_files for part in data.parts) else []
+
+
 def _result_key(entry: Entry, *inputs: object) -> str:
     return f"{entry.checkpoint.step:09d}-{digest([entry.checkpoint.index.sha256, *inputs])[:16]}"
 
@@ -74,12 +79,19 @@ class EvaluateTask(Staged):
     label: str | None = None
 
     def key(self, entry: Entry, data: Dataset) -> str:
-        inputs = _given(self.settings), data.fingerprint, self.label
+        inputs = _given(self.settings), data.fingerprint, self.label, *_row_choice(data, self.settings)
         return _key_in_precision(entry, BoundResult, self.resources, *inputs)
 
     @staticmethod
     def is_right(result: BoundResult, entry: Entry, data: Dataset) -> bool:
-        return not miscounted(result, entry.run.record, data)
+        record = entry.run.record
+        has_mixture = result.data.ref.mixture or (record.train_data and record.train_data.ref.mixture)
+        if not result.weighs_sources:
+            return not has_mixture and not miscounted(result, record, data)
+        # Two files can give the same rows, and differ in the examples that gave none.
+        return result.data.examples_left_out == data.examples_left_out and not miscounted(
+            result, record, data
+        )
 
     def stored(self, entry: Entry, data: Dataset) -> BoundResult | None:
         result = entry.run.find_result(BoundResult, self.key(entry, data))
@@ -245,7 +257,9 @@ class HfScoreTask(Staged):
     settings: Scoring
 
     def key(self, data: Dataset) -> str:
-        return digest([_given(self.settings), data.fingerprint])[:16]
+        weighing = ["weighed"] if self.data.mixture else []
+        inputs = [_given(self.settings), data.fingerprint, *_row_choice(data, self.settings), *weighing]
+        return digest(inputs)[:16]
 
     def result(self, registry: Registry) -> HfResult | None:
         key = self.key(Dataset.open(registry.root, self.data))

@@ -7,7 +7,7 @@ import numpy as np
 
 from duo_scale.data.shards import Dataset
 from duo_scale.errors import DamagedError, NonFiniteError
-from duo_scale.evaluation.bound import estimate_bound, perplexity, spell_perplexity
+from duo_scale.evaluation.bound import estimate_bound, perplexity, spell_perplexity, weighed_score
 from duo_scale.evaluation.counts import mean_entropy
 from duo_scale.evaluation.generative import Judge, judge_texts, network_losses
 from duo_scale.evaluation.hf_model import HfLikelihood, load_judge
@@ -110,7 +110,12 @@ def score_hf_model(task: HfScoreTask, context: Context) -> None:
     hf_model, data = HfModel.open(root, task.model), Dataset.open(root, task.data)
     model, name = load_judge(hf_model, world.device), f"evaluate {hf_model.record.name}"
     likelihood = HfLikelihood(task.settings.protocol)
-    score = estimate_bound(model, likelihood, data, task.settings, 1, world, context.advancing(name))
+    scored = [part.sample(task.settings.rows) for part in data.parts]
+    scores = [
+        estimate_bound(model, likelihood, rows, task.settings, 1, world, context.advancing(name))
+        for rows in scored
+    ]
+    score = weighed_score(scores, data.shares, is_exact=True)
     if not math.isfinite(score.nll):
         raise NonFiniteError(f"the loss of {model.name} is not finite")
     result = HfResult(

@@ -10,7 +10,7 @@ from duo_scale.evaluation.counts import token_counts
 from duo_scale.methods.base import Method
 from duo_scale.recipes.components import class_of, method_of, traits_of
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.cautions import blow_up, lopsided_hold_out
+from duo_scale.registry.cautions import blow_up
 from duo_scale.registry.identity import require_same_run
 from duo_scale.registry.links import entry_sha256
 from duo_scale.registry.records import DataPin, Dropped, Parent, RunRecord, WeightSet
@@ -56,8 +56,6 @@ def register(task: TrainTask, registry: Registry) -> Run:
     )
     run = existing or registry.create(wanted)
     require_same_run(run.record, wanted, registry.root)
-    if existing is None and not task.round and (caution := lopsided_hold_out(wanted)):
-        log.warning("%s.", caution)
     if existing is None and not task.round and (passed := _already_over(task)):
         log.warning(
             "start_from goes on at step %d, so %s will have no effect. To start anew from those weights, use "

@@ -12,7 +12,7 @@ from duo_scale.data.pairs import is_counted
 from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
-from duo_scale.evaluation.bound import estimate_bound, rows_scored
+from duo_scale.evaluation.bound import estimate_bound, weighed, weighed_score
 from duo_scale.methods.base import Objective
 from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, VALIDATION_ROWS, Run
 from duo_scale.runtime.world import World
@@ -23,6 +23,13 @@ from duo_scale.training.callbacks import Callback, TrainingView
 from duo_scale.training.state import TrainState
 
 _SAMPLING_STEPS = 32
+
+
+def _padding(data: Dataset) -> float:
+    if not data.has_pairs:
+        return 1.0
+    marked = data.read(0, data.rows)
+    return float((marked >= 0).sum() / is_counted(marked).sum())
 
 
 @dataclass(frozen=True)
@@ -49,21 +56,24 @@ class Validation:
         """At τ = 0 with no window, on the same rows and noise for every run, so that runs can be compared."""
         settings, model = Scoring(rows=self.recipe.cadence.validation_rows), self.state.ema
         bound = method_in(self.run.record).bound("paper")
-        named = zip(self.validation.names, self.validation.parts, strict=False)
-        scored = {"": self.validation, **{f"/{name}": part for name, part in named}}
-        scores = {
-            VALIDATION_METRIC + name: estimate_bound(
-                model, bound, data, settings, self._rows_at_once, self.world
-            )
-            for name, data in scored.items()
-        }
-        rows = rows_scored(self.validation, settings)
-        changed = {VALIDATION_ROWS: rows} if rows != self.run.record.validation_rows else {}
-        figures = {name: score.nll for name, score in scores.items()}
-        if self.validation.has_pairs and not self.run.record.method.is_causal:
-            marked = self.validation.read(0, rows)
-            figures[VALIDATION_PADDING] = float((marked >= 0).sum() / is_counted(marked).sum())
-        return {**figures, "validation_stderr": scores[VALIDATION_METRIC].stderr, **changed}
+        data, record = self.validation, self.run.record
+        scored = [part.sample(settings.rows) for part in data.parts]
+        scores = [
+            estimate_bound(model, bound, rows, settings, self._rows_at_once, self.world) for rows in scored
+        ]
+        whole = weighed_score(scores, data.shares, record.method.is_causal)
+        figures = {VALIDATION_METRIC: whole.nll}
+        for name, score in zip(data.names, scores, strict=False):
+            figures[f"{VALIDATION_METRIC}/{name}"] = score.nll
+        if data.has_pairs and not record.method.is_causal:
+            figures[VALIDATION_PADDING] = weighed([_padding(rows) for rows in scored], data.shares)
+        figures["validation_stderr"] = whole.stderr
+        if data.examples_left_out:
+            figures["validation_examples_left_out"] = data.examples_left_out
+        most = max(rows.rows for rows in scored)
+        if most != min(record.recipe.cadence.validation_rows, max(part.rows for part in data.parts)):
+            figures[VALIDATION_ROWS] = most
+        return figures
 
     def _callback_figures(self) -> dict[str, float]:
         state = self.state

@@ -60,6 +60,20 @@ def test_a_source_that_keeps_to_one_lane_meets_every_noise_level():
     assert set(strata[:, 3].tolist()) == {0, 1, 2, 3} and (strata.sort().values == torch.arange(4)).all()
 
 
+def test_a_small_source_limits_neither_the_bound_nor_the_unigram_baseline(bench):
+    # A line and its EOS fill a row. The small source has 9 rows to train on, and holds out one.
+    (bench.folder / "large.txt").write_text("aaaa\n" * 100 + "bbbb\n" * 100)
+    (bench.folder / "small.txt").write_text("cccc\n" * 10)
+    sources = [{"url": str(bench.folder / name), "weight": 1} for name in ("large.txt", "small.txt")]
+    bench.train(*settings(data__train=sources, data__tokenizer="chars", data__length=7, train__steps=1))
+    scored = bench.json("evaluate", "tiny")
+    assert scored["tokens"] == 21 * 7
+    # Each source stands for half of the 189 training rows.
+    counts = np.array([4 * 100 / 180, 4 * 80 / 180, 4, 2]) * 189 / 2 + 0.5
+    _, b, c, eos = -np.log(counts / counts.sum())
+    assert scored["unigram_nll"] == pytest.approx(((4 * b + eos) / 7 + (4 * c + eos) / 7) / 2)
+
+
 def test_each_source_has_its_own_held_out_share_and_bound(bench):
     other = bench.folder / "other.txt"
     other.write_text("zyzzyva zyzzyva zyzzyva zyzzyva zyzzyva\n" * 100)
@@ -78,6 +92,10 @@ def test_each_source_has_its_own_held_out_share_and_bound(bench):
     for name in ("corpus.txt", "other.txt"):
         assert scored["sources"][name]["nll"] == pytest.approx(run.history[-1][f"validation_nll/{name}"])
     assert scored["nll"] == pytest.approx(run.history[-1]["validation_nll"])
+    first, second_source = scored["sources"].values()
+    for figure in ("nll", "stderr"):
+        assert scored[figure] == pytest.approx(0.75 * first[figure] + 0.25 * second_source[figure])
+    assert scored["tokens"] == first["tokens"] + second_source["tokens"] == 2 * 9 * 12
     assert "a mixture (75% + 25%)" in root.read("report.html").decode()
     assert "training data was" in bench.run("train", bench.recipe, "--on", "local", *mixed(2)).err
     assert bench.json("plan", bench.recipe, *mixed(3))["tasks"][0]["state"] == "done"

@@ -5,13 +5,11 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-import pytest
-
 from duo_scale.registry.records import Dropped
 from duo_scale.report.results import BOUND, JUDGED, select
 from duo_scale.report.sections import Report
 from duo_scale.tasks import validation
-from tests.workbench import sentences, settings
+from tests.workbench import settings
 
 
 def test_rounds_are_never_set_beside_a_teacher_that_was_trained_anew(reproduced, bench):
@@ -87,29 +85,3 @@ def test_a_run_that_is_worse_than_guessing_says_so_everywhere_and_is_not_distill
     assert words in markdown and words in page.partition('id="run-tiny"')[2]
     assert "worse than guessing" in page.partition("<section")[0]
     assert not any(run["warnings"] for run in reproduced.json("status", "tiny", "tiny-dcd2")["runs"])
-
-
-def test_held_out_rows_are_credited_to_the_source_that_they_come_from(bench):
-    last = bench.folder / "last.txt"
-    last.write_text("\n".join(sentences(60, seed=1)))
-    outcome = bench.run(
-        "train", bench.recipe, "--on", "local", *settings(data__train=[str(bench.text), str(last)])
-    )
-    assert "tiny has 2 sources, and its held-out rows are the end of the text, in last.txt" in outcome.err
-    shown = bench.json("registry", "show", "tiny")
-    assert shown["validation_data"]["sources"] == [str(last)] and len(shown["train_data"]["sources"]) == 2
-    bench.json("evaluate", "tiny")
-    assert "rows held out of last.txt;" in Path(bench.json("report")["report"]).read_text()
-
-
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [("texts", "a folder or glob"), ("texts/*.txt", "a folder or glob"), ("rows", "2 sources")],
-)
-def test_several_files_behind_one_name_get_the_same_warning(bench, name, words):
-    (bench.folder / "texts").mkdir()
-    files = [shutil.copy(bench.text, bench.folder / "texts" / each) for each in ("a.txt", "b.txt")]
-    bench.json("prepare", *files, "--out", bench.folder / "rows", "--tokenizer", "bpe:283", "--length", 12)
-    bench.train("--until", 1, *settings(data__train=bench.folder / name))
-    (warning,) = bench.json("status")["runs"][0]["warnings"]
-    assert warning.startswith(f"tiny has {words}")

@@ -63,6 +63,12 @@ class Corpus:
         """The place of the source that the latest document came from."""
         return self._finished
 
+    @property
+    def current_file(self) -> tuple[int, int]:
+        """Identifies the file that the latest document came from. A hub data set counts as one file."""
+        _, reader = self._parts[self._finished]
+        return self._finished, reader.file_number if isinstance(reader, FileReader) else 0
+
     def fraction_read(self) -> float:
         """An estimate from 0 to 1 of how far the latest iteration has come."""
         current = self._finished

@@ -27,6 +27,8 @@ class FileReader:
         self._size = None if None in sizes else sum(filter(None, sizes))
         self._finished_bytes = 0
         self._open: _OpenFile | None = None
+        # Rises with each file that is opened.
+        self.file_number = 0
 
     def identity(self) -> dict[str, Any]:
         return {"files": [file.stamp() for file in self._files]}
@@ -34,6 +36,7 @@ class FileReader:
     def records(self) -> Iterator[Record]:
         self._finished_bytes = 0
         for file in self._files:
+            self.file_number += 1
             entry = SourceFile(
                 file.label, file.name, file.in_folder, len(self._files) == 1, file.size or sys.maxsize
             )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import duo_scale
 from tests.release import probes
 from tests.release.comparing import differences, recorded
 from tests.release.second.probes import answer
@@ -85,6 +86,22 @@ def test_its_mixture_keeps_the_bound_of_each_source():
     assert today.keys() >= release.keys()
     # The release took the whole bound from too few of the rows.
     assert differences(today["sources"], release["sources"], (), TOLERANCE) == []
+
+
+def test_its_mixtures_whole_bound_is_weighed_wherever_it_is_read():
+    (row,) = duo_scale.history("mixture", probes.ROOT).dropna(subset="validation_nll").to_dict("records")
+    weighed = 0.75 * row["validation_nll/text.txt"] + 0.25 * row["validation_nll/pairs.jsonl"]
+    assert row["validation_nll"] == pytest.approx(weighed)
+    assert answer("registry show mixture@best")[0]["metrics"]["validation_nll"] == pytest.approx(weighed)
+    (command,) = ANSWERS["mixture"]
+    assert answer(command)[0]["nll"] == pytest.approx(weighed, rel=TOLERANCE)
+
+
+def test_its_runs_say_what_they_leave_out():
+    command = next(command for command in ANSWERS["pairs"] if command.startswith("evaluate pairs@3"))
+    assert answer(command)[0]["examples_left_out"] == 1
+    (run,) = answer("status folder")[0]["runs"]
+    assert "its held-out rows are the end of the text" in run["warnings"][0]
 
 
 def test_its_lm_eval_task_gives_the_same_metrics():
