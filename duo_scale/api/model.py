@@ -105,7 +105,8 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """The text as a row: BOS, its tokens and EOS."""
-        return [self._tokenizer.bos, *self._tokenizer.encode([text])[0], self._tokenizer.eos]
+        (tokens,) = self._tokenizer.encode([self._tokenizer.without_bos_and_eos(text)])
+        return [self._tokenizer.bos, *tokens, self._tokenizer.eos]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([*map(int, tokens)])

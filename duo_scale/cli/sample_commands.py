@@ -63,7 +63,7 @@ def _read_prompts(url: str | None, column: list[str] | None) -> list[str]:
             raise UserError("--column says how to read --prompts")
         return []
     source = validate(PromptSource, {"url": url, "column": column}, "--prompts")
-    if not (prompts := [str(document.text) for document in Corpus([source])]):
+    if not (prompts := [each.text for each in Corpus([source]) if isinstance(each.text, str)]):
         raise UserError(f"{url} holds no prompt")
     return prompts
 

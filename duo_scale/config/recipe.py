@@ -18,6 +18,7 @@ from duo_scale.config.choice import Choice, MethodChoice, NetworkChoice, PluginR
 from duo_scale.config.source import HoldOut, Source
 from duo_scale.config.sweep import Sweep
 from duo_scale.config.training import Curriculum, Distillation, Optimization
+from duo_scale.config.turns import TextOrTurns
 
 RECIPE_VERSION = 1
 RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,119}")
@@ -116,7 +117,7 @@ class Sampling(Settings):
     # None for the method's own.
     sampler: Choice | None = unless(None)
     # Each gets `count` answers.
-    prompts: tuple[str, ...] = unless(())
+    prompts: tuple[TextOrTurns, ...] = unless(())
     temperature: Temperature = unless(1.0)
     # Drawn after the given text, by a sliding window if need be. None fills one row.
     new_tokens: PositiveInt | None = unless(None)

@@ -1,6 +1,7 @@
 """Turning documents into tokens on several workers, in order."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections import deque
@@ -13,11 +14,15 @@ from typing import Protocol
 
 import numpy as np
 
+from duo_scale.config.source import Source
+from duo_scale.config.turns import edited
 from duo_scale.data.detokenizers import detokenize
-from duo_scale.data.pairs import encode_turns, example_tokens
-from duo_scale.data.sources import Document, Pair
+from duo_scale.data.examples import Example, encode_examples
+from duo_scale.data.packing_v1 import encode_examples_v1
+from duo_scale.data.pairs import example_tokens
+from duo_scale.data.sources import Document, EncodedPair, Pair
 from duo_scale.data.tokenizer import Tokenizer
-from duo_scale.errors import DuoScaleError
+from duo_scale.errors import DuoScaleError, UserError
 from duo_scale.runtime.processes import Spawner, follow_parent
 
 _BATCH_CHARACTERS = 1_000_000
@@ -31,22 +36,21 @@ class Encoder:
     eos_between_documents: bool
     # Of a row, which each pair fills.
     length: int
+    packing_version: int = Source.packing_version
 
     def __call__(self, documents: list[Document]) -> np.ndarray:
+        documents = [kept for each in documents if (kept := self._without_bos_and_eos(each))]
         starts = [
             _detokenized(each.text, each)
             for each in documents
             if isinstance(each.text, str) and each.is_first
         ]
-        pairs = [(each.text, each) for each in documents if isinstance(each.text, Pair)]
-        turns = [_detokenized(text, each) for pair, each in pairs for text in (pair.prompt, pair.response)]
         of_starts = iter(self.tokenizer.encode(starts))
-        # Turns need a second copy of the tokenizer, which plain text should not have to load.
-        of_turns = iter(encode_turns(turns, self.tokenizer) if turns else ())
+        examples = self._examples(documents)
         tokens: list[int] = []
         for document in documents:
             if isinstance(text := document.text, Pair):
-                tokens += example_tokens(next(of_turns), next(of_turns), self.length, self.tokenizer.eos)
+                tokens += example_tokens(*next(examples), self.length, self.tokenizer.eos)
                 continue
             if not isinstance(text, str):
                 tokens += text.tolist()
@@ -57,6 +61,41 @@ class Encoder:
             if self.eos_between_documents and document.is_last:
                 tokens.append(self.tokenizer.eos)
         return np.array(tokens, np.uint32)
+
+    def _without_bos_and_eos(self, document: Document) -> Document | None:
+        """Packing adds them, so a text loses those that it has. A document of nothing else is dropped."""
+        if not isinstance(document.text, str) or not self.eos_between_documents or self.packing_version == 1:
+            return document
+        text = self.tokenizer.without_bos_and_eos(document.text, document.is_first, document.is_last)
+        if len(text) == len(document.text):
+            return document
+        is_empty = document.is_first and document.is_last and not text.strip()
+        return None if is_empty else document._replace(text=text)
+
+    def _examples(self, documents: list[Document]) -> Iterator[Example]:
+        """Yields the prompt and response of each pair. Plain text loads nothing that only these need."""
+        pairs = [(each.text, each) for each in documents if isinstance(each.text, Pair)]
+        texts = [_detokenized_pair(pair, each) for pair, each in pairs if not isinstance(pair, EncodedPair)]
+        encode = encode_examples_v1 if self.packing_version == 1 else encode_examples
+        encoded = iter(encode(texts, self.tokenizer) if texts else ())
+        for pair, _ in pairs:
+            if isinstance(pair, EncodedPair):
+                yield pair.prompt_ids.tolist(), pair.response_ids.tolist()
+                continue
+            prompt, response = next(encoded)
+            if not response and self.tokenizer.chat_template:
+                raise UserError(
+                    f"with its chat template, {self.tokenizer.name} makes no tokens of the response "
+                    f"{pair.response!r:.60}. Remove that example"
+                )
+            yield prompt, response
+
+
+def _detokenized_pair(pair: Pair, document: Document) -> tuple[str, str]:
+    if not document.detokenizer:
+        return pair.prompt, pair.response
+    edit = functools.partial(detokenize, document.detokenizer)
+    return edited(pair.prompt, edit), edited(pair.response, edit, is_response=True)
 
 
 def _detokenized(text: str, document: Document) -> str:

@@ -55,6 +55,8 @@ class Packer:
         except DamagedError:
             bookmark = None
         self._tokenizer_fingerprint = tokenizer.fingerprint
+        if tokenizer.chat_template:
+            self._tokenizer_fingerprint += tokenizer.chat_template.fingerprint
         # A hub tokenizer can change under its name between a kill and the next attempt.
         if bookmark is None or bookmark.tokenizer != self._tokenizer_fingerprint:
             rows_per_shard = max(1, shard_tokens // length)

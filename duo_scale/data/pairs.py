@@ -1,22 +1,13 @@
 """Rows that hold one example each: BOS, the prompt, EOS, the response, and EOS to the end of the row.
 
-Once read, a prompt's tokens and the two around them are marked: each id is replaced by its complement,
-−1 − id. So a batch may mix such rows with rows of text.
+A response holds no EOS, so the last one before it ends the prompt. Where a chat template has laid out the
+prompt, that EOS is no part of the example, and is taken out as the row is read.
+
+Once read, the tokens before the response are marked: each id is replaced by its complement, −1 − id. So a
+batch may mix such rows with rows of text.
 """
 
 import numpy as np
-
-from duo_scale.data.tokenizer import Tokenizer
-from duo_scale.errors import UserError
-
-
-def encode_turns(texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
-    """Encodes prompts or responses. An EOS ends each, so none may hold one."""
-    encoded = tokenizer.encode(texts, literal=True)
-    for text, ids in zip(texts, encoded, strict=True):
-        if tokenizer.eos in ids:
-            raise UserError(f"{tokenizer.name} finds its EOS in {text!r:.60}, which would end it early")
-    return encoded
 
 
 def example_tokens(prompt: list[int], response: list[int], length: int, eos: int) -> list[int]:
@@ -25,10 +16,16 @@ def example_tokens(prompt: list[int], response: list[int], length: int, eos: int
     return [*prompt, eos, *response, *[eos] * padding] if padding >= 0 else []
 
 
-def mark_prompts(rows: np.ndarray, eos: int) -> np.ndarray:
+def mark_prompts(rows: np.ndarray, eos: int, has_template: bool = False) -> np.ndarray:
     rows = rows.astype(np.int64)
-    ends = 1 + (rows[:, 1:] == eos).argmax(1)
-    return np.where(np.arange(rows.shape[1]) <= ends[:, None], ~rows, rows)
+    places = np.arange(rows.shape[1])
+    is_eos = (rows == eos) & (places > 0)
+    last_before_text = ((is_eos[:, :-1] & ~is_eos[:, 1:]) * places[:-1]).max(1)
+    # Where the response has no tokens, the first EOS ends the prompt.
+    ends = np.maximum(last_before_text, is_eos.argmax(1))[:, None]
+    if not has_template:
+        return np.where(places <= ends, ~rows, rows)
+    return np.where(places < ends, ~rows, rows[:, np.minimum(places + 1, places[-1])])
 
 
 def is_counted(rows: np.ndarray) -> np.ndarray:

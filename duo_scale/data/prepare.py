@@ -14,6 +14,7 @@ from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Encoder, Pool, encode_in_order
 from duo_scale.data.hold_out import Cut, FileSize, cuts_at_the_end, cuts_in_every_file, one_side
 from duo_scale.data.packing import BOOKMARK, SHARD_TOKENS, Packer, shard_folder
+from duo_scale.data.packing_v1 import tokenizer_as_v1
 from duo_scale.data.shards import MANIFEST, Dataset, Manifest
 from duo_scale.data.sources import Corpus, Document, Pair
 from duo_scale.data.tokenizer import StoredTokenizer, Tokenizer
@@ -119,7 +120,8 @@ def named_tokenizer(name: str, stored: StoredTokenizer | None = None) -> tuple[A
     """Returns a Preparation's `tokenizer_signature` and `load_tokenizer`. `stored` is for run:RUN."""
     require_no_credentials(name)
     if stored:
-        return [stored.info.file.sha256, stored.info.fingerprint], lambda _: Tokenizer.load(*stored)
+        signature = stored.info.signature([stored.info.file.sha256, stored.info.fingerprint])
+        return signature, lambda _: Tokenizer.load(*stored)
     if name == tokenizers.CHARACTERS:
         return name, lambda text: tokenizers.of_characters(
             itertools.chain.from_iterable(map(set, text(True)))
@@ -162,18 +164,22 @@ class _Tally:
                 f"{self.text.names[self.text.corpus.source_number]} brings together plain text and pairs of "
                 "a prompt and a response. List each kind as a source of its own, with a weight"
             )
-        self.documents, self.are_pairs = self.documents + piece.is_last, is_pair
+        # Each example of a chat counts, as each is to fill a row.
+        self.documents += is_pair or piece.is_last
+        self.are_pairs = is_pair
         return piece
 
 
 def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, shard_tokens: int) -> Manifest:
     figures: dict[str, str] = {}
     progress = Progress(f"prepare {plan.side[0]}" if plan.side else "prepare", 0, 1, figures)
-    tokenizer = plan.text.corpus.tokenizer = plan.load_tokenizer(
-        functools.partial(plan.tokenizer_text, report)
-    )
+    tokenizer = plan.load_tokenizer(functools.partial(plan.tokenizer_text, report))
+    if plan.text.packing_version == 1:
+        tokenizer = tokenizer_as_v1(tokenizer)
+    plan.text.corpus.tokenizer = tokenizer
     packer = Packer(store, plan.key, tokenizer, plan.length, shard_tokens)
-    tally, encoder = _Tally(plan.text), Encoder(tokenizer, plan.eos_between_documents, plan.length)
+    tally = _Tally(plan.text)
+    encoder = Encoder(tokenizer, plan.eos_between_documents, plan.length, plan.text.packing_version)
     remaining = itertools.islice(map(tally.add, plan.documents(progress, report)), packer.documents, None)
     started, encoded = time.monotonic(), 0
     for count, tokens in encode_in_order(remaining, encoder, pool):

@@ -191,7 +191,10 @@ class Dataset:
                 for shard in range(start // size, (stop - 1) // size + 1)
             ]
         )
-        return mark_prompts(rows, self.manifest.tokenizer.eos) if self.manifest.pairs else rows
+        if not self.manifest.pairs:
+            return rows
+        tokenizer = self.manifest.tokenizer
+        return mark_prompts(rows, tokenizer.eos, has_template=tokenizer.chat_template is not None)
 
     def _read_shard(self, shard: int, start: int, stop: int) -> np.ndarray:
         name, first = self.manifest.shards[shard].name, shard * self.manifest.rows_per_shard
@@ -305,11 +308,20 @@ def whereabouts(root: Store, ref: DataRef) -> Store:
 
 
 def require_same_tokenizer(
-    data: Dataset, expected: TokenizerInfo, owner: str, advice: str = "Prepare the text with the same one"
+    data: Dataset,
+    expected: TokenizerInfo,
+    owner: str,
+    advice: str = "Prepare the text with the same one",
+    may_change_template: bool = False,
 ) -> None:
     for part in data.parts:
         if (found := part.manifest.tokenizer).fingerprint != expected.fingerprint:
             raise UserError(
                 f"the tokenizer does not match the data: {owner} uses {expected}, but {part.store.url} was "
                 f"prepared with {found}. {advice}"
+            )
+        if part.manifest.pairs and found.chat_template != expected.chat_template and not may_change_template:
+            raise UserError(
+                f"the tokenizer does not match the data: {owner} lays out chats otherwise than the tokenizer "
+                f"that {part.store.url} was prepared with, as their chat templates differ. {advice}"
             )

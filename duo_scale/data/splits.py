@@ -139,9 +139,10 @@ def _is_of_several_files(manifest: Manifest) -> bool:
     return bool(others) or not is_one_file
 
 
-def _tokenizer_of(found: Dataset | Preparation, root: Store) -> tuple[str, LoadTokenizer]:
+def _tokenizer_of(found: Dataset | Preparation, root: Store) -> tuple[object, LoadTokenizer]:
     ref = _whole(found, root).ref
-    signature = found.manifest.tokenizer.fingerprint if isinstance(found, Dataset) else ref.url
+    info = found.manifest.tokenizer if isinstance(found, Dataset) else None
+    signature = info.signature(info.fingerprint) if info else ref.url
     return signature, lambda _: Dataset.open(root, ref).tokenizer()
 
 
@@ -185,7 +186,7 @@ def plan_scored(
         Preparation(
             Text(sources),
             length,
-            tokenizer.file.sha256,
+            tokenizer.signature(tokenizer.file.sha256),
             lambda _: tokenizers.Tokenizer.load(store, tokenizer),
             eos_between_documents,
         )

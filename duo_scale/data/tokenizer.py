@@ -5,12 +5,14 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import tokenizers
 
+from duo_scale.config.choice import unless
+from duo_scale.data.chat_template import ChatTemplate
 from duo_scale.data.downloads import download_pretrained
 from duo_scale.errors import DownloadError, UserError, first_line
 from duo_scale.storage.records import Blob, Part, digest
@@ -47,6 +49,14 @@ class TokenizerInfo(Part):
     # Of what the ids mean, so it survives a change in how the library writes its files.
     fingerprint: str
     file: Blob
+    pad: int | None = unless(None)
+    chat_template: ChatTemplate | None = unless(None)
+
+    def signature(self, identity: Any) -> Any:
+        """Returns `identity`, which stands for the file in a key, with whatever else decides the rows."""
+        if self.pad is None and self.chat_template is None:
+            return identity
+        return [identity, self.pad, self.chat_template and self.chat_template.fingerprint]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.size} tokens, fingerprint {self.fingerprint[:12]})"
@@ -73,6 +83,9 @@ class Tokenizer:
     definition: str
     bos: int
     eos: int
+    # The pad token that its settings name, where that is not `padding`.
+    pad: int | None = None
+    chat_template: ChatTemplate | None = None
 
     @functools.cached_property
     def size(self) -> int:
@@ -93,6 +106,35 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest([self.vocabulary(), self.bos, self.eos])
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Matches any special token that a text spells."""
+        added = _parse(self.definition).get_added_tokens_decoder().values()
+        tokens = sorted((each.content for each in added if each.special), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    @functools.cached_property
+    def _bos_and_eos(self) -> tuple[str, ...]:
+        added = _parse(self.definition).get_added_tokens_decoder()
+        return tuple(added[id].content for id in (self.bos, self.eos) if id in added)
+
+    @functools.cached_property
+    def _anchors(self) -> list[str]:
+        letters = (token for token in self.vocabulary() if len(token) == 1 and token.isalnum())
+        return sorted(letters)[:_MOST_ANCHORS]
+
+    def token(self, id: int) -> str:
+        return _parse(self.definition).id_to_token(id)
+
+    def without_bos_and_eos(self, text: str, at_start: bool = True, at_end: bool = True) -> str:
+        """Takes off those that a text spells at its ends, with the whitespace beyond them."""
+        marks = self._bos_and_eos
+        if at_start and text.lstrip().startswith(marks):
+            text = text[_length_of_run(text, marks) :]
+        if at_end and text.rstrip().endswith(marks):
+            text = text[: len(text) - _length_of_run(text[::-1], [mark[::-1] for mark in marks])]
+        return text
 
     def vocabulary(self) -> dict[str, int]:
         return _parse(self.definition).get_vocab()
@@ -135,8 +177,7 @@ class Tokenizer:
 
         It is encoded behind a letter or digit that shares no token with it, which is then taken off.
         """
-        anchors = sorted(token for token in self.vocabulary() if len(token) == 1 and token.isalnum())
-        for anchor in anchors[:_MOST_ANCHORS]:
+        for anchor in self._anchors:
             encoding = self._encoding(anchor + text)
             if encoding is not None and not any(start < 1 < stop for start, stop in encoding.offsets):
                 return [id for id, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if start]
@@ -165,11 +206,21 @@ class Tokenizer:
             mask=self.mask,
             fingerprint=self.fingerprint,
             file=file,
+            pad=self.pad,
+            chat_template=self.chat_template,
         )
 
     @classmethod
     def load(cls, store: Store, info: TokenizerInfo) -> Self:
-        return cls(info.name, info.file.read(store).decode(), info.bos, info.eos)
+        return cls(
+            info.name, info.file.read(store).decode(), info.bos, info.eos, info.pad, info.chat_template
+        )
+
+
+def _length_of_run(text: str, marks: Sequence[str]) -> int:
+    """Returns where the marks end that the text begins with."""
+    found = re.match(rf"(?:\s*+(?:{'|'.join(map(re.escape, marks))}))*+", text)
+    return found.end() if found else 0
 
 
 def bpe_size(name: str) -> int | None:
@@ -264,7 +315,7 @@ def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
         return fixed
     is_file = name.startswith("s3://") or os.path.isfile(os.path.expanduser(name))
     try:
-        backend, bos, eos = _from_file(name) if is_file else _from_transformers(name, add_padding)
+        backend, settings = _from_file(name) if is_file else _from_transformers(name, add_padding)
     except DownloadError:
         raise
     # The libraries raise bare Exception, among many others.
@@ -279,21 +330,23 @@ def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
     if getattr(backend.model, "dropout", None):
         log.warning("%s has BPE dropout, which is left off so that a text always gives the same rows.", name)
         backend.model.dropout = None
-    return Tokenizer(name, backend.to_str(), bos, eos)
+    tokenizer = Tokenizer(name, backend.to_str(), **settings)
+    return replace(tokenizer, pad=None) if tokenizer.pad == tokenizer.padding else tokenizer
 
 
-def _from_file(url: str) -> tuple[Any, int, int]:
+def _from_file(url: str) -> tuple[Any, dict[str, Any]]:
+    """Returns the backend, and the other fields of a Tokenizer."""
     backend = tokenizers.Tokenizer.from_str(open_store(url).read("").decode("utf-8-sig"))
     for frame in _USUAL_FRAMES:
         bos, eos = (backend.token_to_id(token) for token in frame)
         if bos is not None and eos is not None:
-            return backend, bos, eos
+            return backend, {"bos": bos, "eos": eos, "pad": (backend.padding or {}).get("pad_id")}
     raise ValueError(
         "it has no recognisable end-of-text token; give the folder with its tokenizer_config.json"
     )
 
 
-def _from_transformers(name: str, add_padding: bool) -> tuple[Any, int, int]:
+def _from_transformers(name: str, add_padding: bool) -> tuple[Any, dict[str, Any]]:
     from transformers import AutoTokenizer
 
     path = os.path.expanduser(name)
@@ -303,7 +356,8 @@ def _from_transformers(name: str, add_padding: bool) -> tuple[Any, int, int]:
     if eos is None:
         raise ValueError("it has neither an end-of-text nor a separator token")
     bos = next(token for token in (loaded.bos_token_id, loaded.cls_token_id, eos) if token is not None)
+    settings = {"bos": bos, "eos": eos, "pad": loaded.pad_token_id, "chat_template": ChatTemplate.of(loaded)}
     # As in the paper, where this makes GPT-2's vocabulary 50258.
     if add_padding and loaded.pad_token is None:
         loaded.add_special_tokens({"pad_token": _PADDING})
-    return loaded.backend_tokenizer, bos, eos
+    return loaded.backend_tokenizer, settings

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import safetensors.torch
@@ -57,7 +57,7 @@ def store_files(model: Any, name: str, tokenizer: Tokenizer, store: Store) -> Hf
         config=config,
         # XLNet states -1, for no limit.
         context=context_in(config) or (stated if stated and stated > 0 else _USUAL_CONTEXT),
-        tokenizer=tokenizer.save(store, "tokenizer.json"),
+        tokenizer=replace(tokenizer, pad=None, chat_template=None).save(store, "tokenizer.json"),
         weights=weights,
         files_sha256=hashlib.sha256("".join(file.sha256 for file in weights).encode()).hexdigest(),
         parameters=model.num_parameters(),

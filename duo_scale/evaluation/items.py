@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from duo_scale.data.pairs import encode_turns
+from duo_scale.config.turns import TextOrTurns
+from duo_scale.data.examples import encode_examples, prompt_ending
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import UserError
@@ -12,7 +13,7 @@ from duo_scale.sampling.windows import overlap
 
 T = TypeVar("T")
 # A prompt, which may be empty, and the responses to score after it.
-Item = tuple[str, tuple[str, ...]]
+Item = tuple[TextOrTurns, tuple[TextOrTurns, ...]]
 
 
 def grouped(pairs: Sequence[tuple[str, str]]) -> list[Item]:
@@ -70,12 +71,14 @@ class Framing:
 
     def _as_pairs(self, prompt: str, responses: Sequence[str]) -> Iterator[Layout]:
         bos, eos = self.tokenizer.bos, self.tokenizer.eos
-        asked, *answers = encode_turns([prompt, *responses], self.tokenizer)
+        examples = encode_examples([(prompt, response) for response in responses], self.tokenizer)
+        asked = examples[0][0]
+        answers = [answer for _, answer in examples]
         if (room := self.length - 3 - max(map(len, answers))) < 1:
             raise UserError(
                 f"a response to {prompt!r:.40} leaves its prompt no room in a row of {self.length}"
             )
-        before = bos, *asked[-room:], eos
+        before = bos, *asked[-room:], *prompt_ending(self.tokenizer)
         for answer in answers:
             ending = [eos] * (1 if self.is_causal else self.length - len(before) - len(answer))
             yield Layout(

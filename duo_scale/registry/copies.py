@@ -23,7 +23,8 @@ def needless_copies(registry: Registry) -> Iterator[tuple[str, str]]:
         try:
             if (manifest := Manifest.find(registry.root.child(url), MANIFEST)) is None:
                 continue
-            rows = manifest.fingerprint, manifest.length, manifest.tokenizer.fingerprint, *manifest.sources
+            tokenizer = str(manifest.tokenizer.signature(manifest.tokenizer.fingerprint))
+            rows = manifest.fingerprint, manifest.length, tokenizer, *manifest.sources
             original, kept = originals.setdefault(rows, (url, manifest))
             if original != url and url not in pinned:
                 for file in (kept.tokenizer.file, *kept.shards):

@@ -3,7 +3,7 @@
 import re
 
 from duo_scale.config.recipe import Sampling
-from duo_scale.data.pairs import encode_turns
+from duo_scale.data.examples import encode_prompts
 from duo_scale.data.shards import Dataset
 from duo_scale.errors import UserError
 from duo_scale.registry.records import MethodTraits
@@ -39,13 +39,13 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
     prompts = list(settings.prompts or [settings.prompt])
     if settings.infill:
         start, gaps = _pieces(settings.infill)
-        rows = tokenizer.encode([start])
+        rows = tokenizer.encode([tokenizer.without_bos_and_eos(start, at_end=False)])
         for gap, text in gaps:
             rows[0] += [FREE] * gap + (tokenizer.encode_continuation(text) if text else [])
     elif run.record.trained_on_pairs:
-        rows = [[*ids, tokenizer.eos] for ids in encode_turns(prompts, tokenizer)]
+        rows = encode_prompts(prompts, tokenizer)
     else:
-        rows = tokenizer.encode(prompts)
+        rows = tokenizer.encode([tokenizer.without_bos_and_eos(each, at_end=False) for each in prompts])
     if run.record.trained_on_pairs:
         _require_room(rows, settings, length)
     return [[tokenizer.bos, *tokens] for tokens in rows for _ in range(settings.count)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from duo_scale.config.recipe import Sampling
+from duo_scale.data.examples import decode_answer
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
@@ -109,7 +110,9 @@ def draw(
             [*start, *answer, *[stop] * (len(row) - len(start) - len(answer))]
             for start, answer, row in zip(given, shown, rows, strict=True)
         ]
-    return Drawn([tokenizer.decode(row) for row in shown], rows, max(world.gather(max(calls))))
+    is_chat = stop is not None and run.record.trained_on_pairs
+    decoded = [decode_answer(row, tokenizer) if is_chat else tokenizer.decode(row) for row in shown]
+    return Drawn(decoded, rows, max(world.gather(max(calls))))
 
 
 def _answer(row: list[int], prompt: list[int], stop: int) -> list[int]:

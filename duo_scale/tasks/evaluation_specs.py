@@ -238,7 +238,8 @@ class ItemsTask(Staged):
     resources: Resources
 
     def key(self, entry: Entry) -> str:
-        return _key_in_precision(entry, ItemsResult, self.resources, _given(self.settings), self.items)
+        items = self.model_dump(mode="json", include={"items"})["items"]
+        return _key_in_precision(entry, ItemsResult, self.resources, _given(self.settings), items)
 
     def result(self, registry: Registry) -> ItemsResult | None:
         entry = registry.find_entry(self.ref)

@@ -80,7 +80,10 @@ def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool
         return None
     entry, distill = registry.resolve(task.parent), task.recipe.distill
     tokenizer = entry.run.record.tokenizer
-    require_same_tokenizer(data, tokenizer, entry.ref, f"Set data.tokenizer to {OF_RUN}{entry.run.name}")
+    advice = f"Set data.tokenizer to {OF_RUN}{entry.run.name}"
+    # A fine-tuned model learns the layout of its new data. A teacher has to know it already.
+    is_fine_tuned = task.round is None and not task.recipe.start_from
+    require_same_tokenizer(data, tokenizer, entry.ref, advice, may_change_template=is_fine_tuned)
     if task.round is None:
         require_same_network(task.recipe, entry)
         if task.recipe.start_from:

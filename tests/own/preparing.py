@@ -17,8 +17,18 @@ def arguments(bench, source, *options, tokenizer="bytes", length=16):
 
 
 def prepared(bench, *given, **named):
-    url = bench.json(*arguments(bench, *given, **named))["url"]
+    return opened(bench.json(*arguments(bench, *given, **named))["url"])
+
+
+def opened(url):
     return Dataset.open(open_store(url), DataRef(url=url))
+
+
+def examples(data):
+    """Each row's given tokens, from BOS on, and its response without EOS."""
+    eos = data.manifest.tokenizer.eos
+    rows = data.read(0, data.rows)
+    return [((~row[row < 0]).tolist(), row[(row >= 0) & (row != eos)].tolist()) for row in rows]
 
 
 def refusal(bench, *given, **named):

@@ -83,7 +83,8 @@ def test_a_chats_earlier_turns_are_its_prompt(bench):
     pd.DataFrame({"messages": [chat]}).to_csv(bench.folder / "a.csv")
     assert "line 2" in (error := refusal(bench, bench.folder / "a.csv")) and "not in JSON" in error
     unanswered = write_records(bench.folder / "b.jsonl", [{"messages": chat}, {"messages": chat[:2]}])
-    assert "b.jsonl, line 2: the chat ends with a turn of 'user'" in refusal(bench, unanswered, length=64)
+    manifest = prepared(bench, unanswered, length=64).manifest
+    assert (manifest.rows, manifest.blank_documents) == (1, 1)
 
 
 def test_long_examples_are_counted_and_never_cut(bench):

@@ -1,16 +1,24 @@
-"""Chat records as prompts and responses."""
+"""Chats, as OpenAI's fine-tuning format, TRL, ShareGPT and LLaMA-Factory write them."""
 
-from typing import Any, NamedTuple
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
 
-from duo_scale.data.sources.records import Pair, RecordError
+from duo_scale.config.turns import Message, Tool, as_prompt
+from duo_scale.data.sources.records import Chat, RecordError
 
-# The other names are ShareGPT's.
-_ROLES = {"human": "user", "gpt": "assistant"}
+# The columns that say more about a chat or a pair beside them.
+CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "history", "label", "kto_tag")
 
-
-class Turn(NamedTuple):
-    role: str
-    content: str
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "chatgpt", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+}
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_FIRST_KEY_OF_TURN = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def is_chat(value: Any) -> bool:
@@ -22,34 +30,165 @@ def is_chat(value: Any) -> bool:
     )
 
 
-def chat_pair(messages: list[Any]) -> Pair:
-    """The last turn is the response, and all before it are the prompt."""
-    *earlier, last = map(_turn, messages)
-    if last.role != "assistant":
-        raise RecordError(f"the chat ends with a turn of {last.role!r}, so it has no response. Remove it.")
-    return Pair(_prompt(earlier), last.content)
+def decoded_chat(value: Any, is_expected: bool) -> Any:
+    """Returns the chat that a string spells in JSON, as it must in a CSV file, or else the value itself."""
+    if not isinstance(value, str) or not _LIST_OF_OBJECTS.match(value):
+        return value
+    try:
+        decoded = json.loads(value)
+    except (ValueError, RecursionError):
+        if is_expected or _FIRST_KEY_OF_TURN.match(value):
+            raise RecordError(f"{value!r:.40} is a chat, but not in JSON. Save it as JSON Lines.") from None
+        return value
+    has_content = is_chat(decoded) and decoded[0].keys() & {"content", "value", "parts"}
+    return decoded if is_expected or has_content else value
 
 
-def chat_prompt(messages: list[Any]) -> str:
+def read_chat(context: list[Any], turns: list[Any], extras: Mapping[str, Any]) -> Chat:
+    """The assistant's `turns` are answers to learn. Those in `context` are only part of the prompt."""
+    history = _history(extras.get("history"))
+    given = [*history, *context, *turns]
+    messages = [_message(dict(turn)) for turn in given]
+    first_of_context = len(history)
+    answers = [
+        place
+        for place, message in enumerate(messages)
+        if message["role"] == "assistant"
+        and place not in range(first_of_context, first_of_context + len(context))
+        and _is_learnt(dict(given[place]))
+    ]
+    roles = {message["role"] for message in messages}
+    if turns and "assistant" not in roles and (unknown := roles - set(_ROLES)):
+        raise RecordError(f"no turn has the role `assistant`. If {min(unknown)!r:.40} is it, rename it.")
+    system = _system_turn(extras)
+    # A system turn of the chat's own may already say the same.
+    if system and system not in messages[:1]:
+        if messages[0]["role"] == "system":
+            messages[0]["content"] = f"{system['content']}\n{messages[0]['content']}"
+        else:
+            messages.insert(0, system)
+            answers = [place + 1 for place in answers]
+    tools = _tools(extras.get("tools") or extras.get("functions"))
+    return Chat(messages, tools, [] if _is_rejected(extras) else answers)
+
+
+def chat_prompt(turns: list[Any], extras: Mapping[str, Any]) -> str:
     """A last turn of the assistant is left out, so that a file of examples can be answered."""
-    turns = list(map(_turn, messages))
-    return _prompt(turns[:-1] if turns[-1].role == "assistant" else turns)
+    chat = read_chat(turns, [], {name: extras[name] for name in extras.keys() - {"label", "kto_tag"}})
+    messages = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
+    return as_prompt(messages, chat.tools)
 
 
-def _prompt(turns: list[Turn]) -> str:
-    # A lone question has no label, so that --prompt asks a chat model as it was trained.
-    if [turn.role for turn in turns] == ["user"]:
-        return turns[0].content
-    return "\n".join(f"{turn.role}: {turn.content}" for turn in turns)
-
-
-def _turn(message: Any) -> Turn:
-    fields = dict(message)
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if isinstance(content, list):
-        parts = [dict(part).get("text") if isinstance(part, dict | tuple) else None for part in content]
-        content = "\n".join(map(str, parts)) if all(isinstance(part, str) for part in parts) else None
-    if not isinstance(role, str) or not isinstance(content, str):
+def _message(turn: dict[str, Any]) -> Message:
+    role = turn.get("role") or turn.get("from")
+    content = next((turn[key] for key in ("content", "value", "parts") if turn.get(key) is not None), None)
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if not isinstance(role, str) or (content is None and not calls):
         raise RecordError("each turn of a chat needs a `role`, and text as its `content`.")
     role = role.strip().lower()
-    return Turn(_ROLES.get(role, role), content)
+    if role == "function_call":
+        content, calls = None, content
+    message = {"role": _ROLES.get(role, role), "content": _content(content)}
+    if calls:
+        message["tool_calls"] = [_call(each) for each in _objects(calls, "a tool call")]
+    if reasoning := turn.get("reasoning_content") or turn.get("thinking") or turn.get("reasoning"):
+        message["reasoning_content"] = _content(reasoning)
+    return message | {key: turn[key] for key in ("name", "tool_call_id") if isinstance(turn.get(key), str)}
+
+
+def _content(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise RecordError("each turn of a chat needs a `role`, and text as its `content`.")
+    return "\n".join(map(_text_of_part, content))
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    fields = _without_nulls(part) if isinstance(part, dict | tuple) else {}
+    kind = str(fields.get("type", "text"))
+    text = fields.get("text", fields.get("value"))
+    if not kind.endswith("text") or not isinstance(text, str):
+        raise RecordError(f"a turn has a part of the type {kind!r:.40} with no text. Remove it.")
+    return text
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI writes a call's arguments as a string of JSON, and chat templates take an object."""
+    function = call.get("function", call)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RecordError("a tool call needs the `name` of its function.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = _decoded(arguments, "a tool call's `arguments`")
+    identity = {"id": call["id"]} if "id" in call else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _tools(value: Any) -> list[Tool]:
+    tools = _objects(value, "`tools`") if value else []
+    return [each if "function" in each else {"type": "function", "function": each} for each in tools]
+
+
+def _system_turn(extras: Mapping[str, Any]) -> Message | None:
+    text = extras.get("system") or extras.get("system_prompt")
+    if text and not isinstance(text, str | list):
+        raise RecordError(
+            f"`system` is {text!r:.40}, not text. If it is no system prompt, rename the column."
+        )
+    return {"role": "system", "content": _content(text)} if text else None
+
+
+def _history(value: Any) -> list[Message]:
+    """LLaMA-Factory's earlier rounds, each a question and its answer."""
+    rounds = (_decoded(value, "`history`") if isinstance(value, str) else value) if value else []
+    if not isinstance(rounds, list) or not all(isinstance(each, list) and len(each) == 2 for each in rounds):
+        raise RecordError("`history` is not a list of questions with their answers. Rename the column.")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": each[at]} for each in rounds for at, role in enumerate(roles)]
+
+
+def _is_learnt(turn: dict[str, Any]) -> bool:
+    """OpenAI's key is `weight`, Axolotl's are `train` and `training`, and ms-swift's is `loss`."""
+    if turn.get("weight") not in (None, 0, 1):
+        raise RecordError(f"a turn has the `weight` {turn['weight']!r:.40}. Give 1 to learn it, or 0 not to.")
+    return not any(turn.get(key) == 0 for key in ("weight", "train", "training", "loss"))
+
+
+def _is_rejected(extras: Mapping[str, Any]) -> bool:
+    """In data for KTO, false marks an answer that is not wanted."""
+    for name in ("label", "kto_tag"):
+        verdict = str(extras.get(name)).strip().lower()
+        if verdict in ("0", "0.0"):
+            raise RecordError(
+                f"`{name}` is 0, which may be a class or a verdict. Write false to leave the answer out, or "
+                "rename the column to learn it."
+            )
+        if verdict == "false":
+            return True
+    return False
+
+
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    """Reads one object or a list of them, which a string may spell in JSON."""
+    found = _decoded(value, what) if isinstance(value, str) else _without_nulls(value)
+    objects = found if isinstance(found, list) else [found]
+    if not all(isinstance(each, dict) for each in objects):
+        raise RecordError(f"{what} must be an object or a list of objects, but is {value!r:.40}.")
+    return objects
+
+
+def _decoded(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise RecordError(f"{what} must be JSON, but is {text!r:.40}. Mend it, or rename it.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others in its column, with nulls as their values."""
+    if isinstance(value, dict | tuple):
+        return {key: _without_nulls(each) for key, each in dict(value).items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -1,71 +1,125 @@
 """Choose the columns that hold the text, and turn their values into one record."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from duo_scale.config.source import Source
-from duo_scale.data.sources.chat import chat_pair, chat_prompt, is_chat
+from duo_scale.data.sources import records_v1
+from duo_scale.data.sources.chat import CHAT_EXTRAS, chat_prompt, decoded_chat, is_chat, read_chat
 from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, refusal, too_long
-from duo_scale.data.sources.records import Pair, Record, RecordError, TokenIds
+from duo_scale.data.sources.records import Chat, Pair, Record, RecordError, require_within_limits
+from duo_scale.data.sources.token_ids import ID_EXTRAS, are_ids, decoded_ids, read_ids
 
 DEFAULT_COLUMN = "text"
-# Where no column is named, the first of these that a record has is read. Two make a pair.
+# Where no column is named, the first of these that a record has a value for is read. Two make a pair.
 _USUAL = (("text",), ("messages",), ("conversations",), ("prompt", "response"), ("prompt", "completion"))
 _USUAL_OF_PROMPTS = (("prompt",), *_USUAL[:3])
-# In these a string may spell a list, as it must in a CSV file.
-_ID_COLUMNS, _CHAT_COLUMNS = ("input_ids", "token_ids"), ("messages", "conversations")
+# In these a string spells a list, as it must in a CSV file.
+_ID_COLUMNS = ("input_ids", "token_ids")
+_CHAT_COLUMNS = ("messages", "conversations")
 
 
-class Columns(NamedTuple):
-    """What a reader needs: it fetches the columns at `positions`, and hands their values to `record`.
-
-    Readers get one from `choose_columns` or `numbered_columns`, and rely on no other field.
-    """
+class Candidate(NamedTuple):
+    """Columns that can make a record. A pair's response is in the last."""
 
     positions: list[int]
-    is_pair: bool = False
+    is_pair: bool
+    # Of the first column.
     name: str = ""
-    holds_prompts: bool = False
+
+
+class Columns:
+    """What a reader needs: it fetches the columns at `positions`, and hands their values to `record`.
+
+    Readers get one from `choose_columns` or `numbered_columns`.
+    """
+
+    def __init__(self, source: Source, candidates: Sequence[Candidate], extras: Mapping[str, int]) -> None:
+        self._source = source
+        self._candidates = candidates
+        self._extras = extras
+        chosen = [position for candidate in candidates for position in candidate.positions]
+        self.positions = list(dict.fromkeys([*chosen, *extras.values()]))
 
     def record(self, values: Sequence[Any], name: str, unit: str, number: int) -> Record:
         """A nested object may be a dict, or a tuple of its keys and values in pairs."""
-        record = self._record(values, name, unit, number)
-        text = record.prompt + record.response if isinstance(record, Pair) else record
-        if isinstance(text, str):
-            require_whole_characters(text)
+        row = dict(zip(self.positions, values, strict=True))
+        filled = (each for each in self._candidates if not _is_empty(row[each.positions[-1]]))
+        candidate = next(filled, self._candidates[0])
+        chosen = [row[position] for position in candidate.positions]
+        extras = {extra: row[position] for extra, position in self._extras.items()}
+        if self._source.packing_version == 1 and (pair := self._chat_as_v1(candidate, chosen)):
+            return pair
+        try:
+            if candidate.is_pair:
+                record: Record = self._pair(chosen, extras)
+            else:
+                record = self._single(candidate, chosen, extras, f"{name}, {unit} {number}")
+            _require_encodable(record)
+        except RecursionError:
+            raise RecordError("the record is nested too deeply.") from None
+        if self._source.packing_version > 1:
+            require_within_limits(record)
         return record
 
-    def _record(self, values: Sequence[Any], name: str, unit: str, number: int) -> Record:
-        if self.is_pair:
-            if all(map(is_chat, values)):
-                return chat_pair([turn for value in values for turn in value])
-            return Pair(to_text(values[:-1]), to_text(values[-1:]))
-        value = values[0] if len(values) == 1 else None
-        if self.name in _CHAT_COLUMNS and isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
-            try:
-                values = [value := json.loads(value)]
-            except (ValueError, RecursionError):
-                raise RecordError(
-                    f"{value!r:.40} is a chat, but not in JSON. Save it as JSON Lines."
-                ) from None
-        if self.name in _ID_COLUMNS and isinstance(value, str):
-            if not re.fullmatch(r"\s*\[?[-0-9,\s]*\]?\s*", value):
-                raise RecordError(
-                    f"{value!r:.40} is not a whole list of token ids. Save it as JSON or Parquet."
-                )
-            value = [int(each) for each in re.findall(r"-?[0-9]{1,30}", value)]
-            values = [value]
-        if not isinstance(value, list) or not value:
+    def _pair(self, values: list[Any], extras: Mapping[str, Any]) -> Pair | Chat:
+        if self._source.packing_version > 1:
+            values = [decoded_chat(value, is_expected=False) for value in values]
+        *prompts, response = values
+        if not any(map(is_chat, values)) and all(_is_empty(extras.get(each)) for each in CHAT_EXTRAS):
+            return Pair(to_text(prompts), to_text([response]))
+        answer = response if is_chat(response) else [{"role": "assistant", "content": to_text([response])}]
+        return read_chat(_turns_of_prompt(prompts), answer, extras)
+
+    def _single(
+        self, candidate: Candidate, values: list[Any], extras: Mapping[str, Any], place: str
+    ) -> Record:
+        if len(values) > 1:
             return to_text(values)
-        if is_chat(value):
-            return chat_prompt(value) if self.holds_prompts else chat_pair(value)
-        if set(map(type, value)) == {int}:
-            return TokenIds(np.array(value), f"{name}, {unit} {number}")
-        return to_text(values)
+        (value,) = values
+        if candidate.name in _ID_COLUMNS and isinstance(value, str):
+            value = decoded_ids(value)
+        elif self._may_spell_chat(candidate):
+            value = decoded_chat(value, is_expected=candidate.name in _CHAT_COLUMNS)
+        if are_ids(value):
+            return read_ids(value, {each: extras[each] for each in ID_EXTRAS if each in extras}, place)
+        if not self._source.holds_prompts:
+            return read_chat([], value, extras) if is_chat(value) else to_text([value])
+        if _is_empty(value) or (candidate.name == DEFAULT_COLUMN and not is_chat(value)):
+            return to_text([value])
+        return chat_prompt(_turns_of_prompt([value]), extras)
+
+    def _may_spell_chat(self, candidate: Candidate) -> bool:
+        """A corpus that is read from its column `text` by default may have any JSON among its documents."""
+        is_named = bool(self._source.columns) or candidate.name != DEFAULT_COLUMN
+        return is_named and self._source.packing_version > 1
+
+    def _chat_as_v1(self, candidate: Candidate, values: list[Any]) -> Pair | None:
+        if candidate.name in _CHAT_COLUMNS and len(values) == 1:
+            values = [decoded_chat(values[0], is_expected=True)]
+        if (candidate.is_pair or len(values) == 1) and all(map(is_chat, values)):
+            return records_v1.last_answer([turn for value in values for turn in value])
+        return None
+
+
+def _is_empty(value: Any) -> bool:
+    """A CSV file has no null, and writes an empty cell for it."""
+    return value in (None, "", []) or (isinstance(value, str) and value.isspace())
+
+
+def _turns_of_prompt(values: list[Any]) -> list[Any]:
+    if all(map(is_chat, values)):
+        return [turn for value in values for turn in value]
+    return [{"role": "user", "content": to_text(values)}]
+
+
+def _require_encodable(record: Record) -> None:
+    if isinstance(record, Chat):
+        require_whole_characters(record.text)
+    elif isinstance(record, Pair):
+        require_whole_characters(record.prompt + record.response)
+    elif isinstance(record, str):
+        require_whole_characters(record)
 
 
 def possible_columns(source: Source) -> tuple[tuple[str, ...], ...]:
@@ -73,21 +127,37 @@ def possible_columns(source: Source) -> tuple[tuple[str, ...], ...]:
 
 
 def choose_columns(names: Sequence[str], source: Source, by_number: bool = False) -> Columns:
-    present, possible = set(map(loosely, names)), possible_columns(source)
-    wanted = next((each for each in possible if present.issuperset(each)), possible[0])
-    is_pair = source.response_column is not None if source.columns else len(wanted) == 2
+    present = set(map(loosely, names))
+    possible = possible_columns(source)
+    wanted = [each for each in possible if present.issuperset(each)] or [possible[0]]
     try:
-        positions = [_find_column(names, column, by_number) for column in wanted]
+        candidates = [_candidate(names, each, source, by_number) for each in wanted]
     except RecordError as error:
         if possible == _USUAL and DEFAULT_COLUMN not in present:
             raise RecordError(f"{error} For pairs, set `prompt_column` and `response_column`.") from None
         raise
-    return Columns(positions, is_pair, loosely(names[positions[0]]), source.holds_prompts)
+    if source.packing_version == 1:
+        return Columns(source, candidates[:1], {})
+    return Columns(source, candidates, _extras(names, candidates))
+
+
+def _candidate(names: Sequence[str], wanted: tuple[str, ...], source: Source, by_number: bool) -> Candidate:
+    positions = [_find_column(names, column, by_number) for column in wanted]
+    is_pair = source.response_column is not None if source.columns else len(wanted) == 2
+    return Candidate(positions, is_pair, loosely(names[positions[0]]))
+
+
+def _extras(names: Sequence[str], candidates: list[Candidate]) -> dict[str, int]:
+    """Finds the columns that say more about a chat or about token ids."""
+    chosen = {position for candidate in candidates for position in candidate.positions}
+    others = {loosely(name) for position, name in enumerate(names) if position not in chosen}
+    extras = [extra for extra in (*CHAT_EXTRAS, *ID_EXTRAS) if extra in others]
+    return {extra: _find_column(names, extra, by_number=False) for extra in extras}
 
 
 def numbered_columns(positions: list[int], source: Source) -> Columns:
     """For a table whose columns have no names."""
-    return Columns(positions, source.response_column is not None, "", source.holds_prompts)
+    return Columns(source, [Candidate(positions, source.response_column is not None)], {})
 
 
 def require_whole_characters(text: str) -> None:

@@ -10,7 +10,7 @@ from duo_scale.data.sources.documents import documents_of
 from duo_scale.data.sources.errors import option
 from duo_scale.data.sources.files import FileReader
 from duo_scale.data.sources.hub import HubReader
-from duo_scale.data.sources.records import Document, Pair, Record
+from duo_scale.data.sources.records import Document, EncodedPair, Pair, Record
 from duo_scale.data.sources.saved import SPLITS, STATE
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
@@ -94,6 +94,8 @@ class Corpus:
 
 
 def _is_blank(document: Document) -> bool:
+    if isinstance(document.text, EncodedPair):
+        return False
     text = document.text.response if isinstance(document.text, Pair) else document.text
     is_empty = not len(text) or (isinstance(text, str) and text.isspace())
     return is_empty and document.is_first and document.is_last

@@ -1,12 +1,17 @@
 """What a reader finds in a record, and what a corpus makes of it."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from duo_scale.config.turns import Message, Tool, Turns
+
 # A longer document goes on in pieces. Tokenizing takes some 200 bytes for each character.
 LONGEST_WHOLE = 2**20
+# Each answer of a chat is tokenized with all the turns before it.
+MOST_ANSWERS = 1000
 
 
 class RecordError(Exception):
@@ -19,6 +24,8 @@ class Fragment(str):
 
 @dataclass(frozen=True)
 class Pair:
+    """One example. Where it comes from a chat, either string may be `Turns`."""
+
     prompt: str
     response: str
 
@@ -26,18 +33,64 @@ class Pair:
         return len(self.prompt) + len(self.response)
 
 
+@dataclass(frozen=True)
+class EncodedPair(Pair):
+    """An example that was given as token ids, and has no text."""
+
+    prompt_ids: np.ndarray
+    response_ids: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.prompt_ids) + len(self.response_ids)
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Tool]
+    # The places of the messages that are to be learnt.
+    answers: list[int]
+
+    @functools.cached_property
+    def text(self) -> str:
+        return Turns.of(self.messages, self.tools)
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+
 class TokenIds(NamedTuple):
     values: np.ndarray
     place: str
-    # Set for a stretch of a flat file, in which EOS ends a document: the number of ids before it.
+    # Set for a stretch of a flat file, in which BOS or EOS parts documents: the number of ids before it.
     offset: int | None = None
+    # For each id, where the record can say so.
+    is_learnt: np.ndarray | None = None
+    # False where a mask has already said which ids are padding.
+    may_be_padded: bool = True
 
 
-Record = str | Pair | TokenIds
+Record = str | Pair | Chat | TokenIds
+
+
+def require_within_limits(record: Record) -> None:
+    """An example cannot be tokenized in pieces, so a huge one is refused before it takes gigabytes."""
+    if isinstance(record, Pair | Chat) and len(record) > LONGEST_WHOLE:
+        raise RecordError(
+            f"the prompt and response have {len(record):,} characters, and the limit for a pair or a chat is "
+            f"{LONGEST_WHOLE:,}. Shorten or remove it."
+        )
+    if isinstance(record, Chat) and len(record.answers) > MOST_ANSWERS:
+        raise RecordError(
+            f"the chat has {len(record.answers):,} answers, and the limit is {MOST_ANSWERS:,}. Split it."
+        )
 
 
 class Document(NamedTuple):
-    """A document or a piece of one, and the de-tokeniser that is still to be applied to it."""
+    """A document or a piece of one, and the de-tokeniser that is still to be applied to it.
+
+    The examples of one chat are the pieces of one document, so that no split divides them.
+    """
 
     text: str | Pair | np.ndarray
     detokenizer: str | None = None

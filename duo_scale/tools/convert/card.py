@@ -55,7 +55,11 @@ def _with_transformers(record: RunRecord) -> str:
     options = (
         f"do_sample=True, max_length={record.recipe.data.length}" if record.method.is_causal else "steps=32"
     )
-    end = ", tokenizer.eos_token_id" * record.trained_on_pairs
+    end = ", tokenizer.eos_token_id" if record.trained_on_pairs else ""
+    prompt = f'[tokenizer.bos_token_id, *tokenizer.encode("The", add_special_tokens=False){end}]'
+    if record.trained_on_pairs and record.tokenizer.chat_template:
+        chat = '[{"role": "user", "content": "Name a fruit."}]'
+        prompt = f"tokenizer.apply_chat_template({chat}, add_generation_prompt=True, return_dict=False)"
     return f"""Or with `transformers`, which runs `modeling_duo_scale.py` from the folder:
 
 ```python
@@ -64,7 +68,7 @@ from transformers import {auto}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True)
 model = {auto}.from_pretrained(FOLDER, trust_remote_code=True)
-prompt = [tokenizer.bos_token_id, *tokenizer.encode("The", add_special_tokens=False){end}]
+prompt = {prompt}
 rows = model.generate(torch.tensor([prompt]), {options})
 print(tokenizer.decode(rows[0, len(prompt):]).split(tokenizer.eos_token)[0])
 ```"""

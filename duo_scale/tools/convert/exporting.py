@@ -48,7 +48,13 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
         objective=recipe.objective,
         model=recipe.model,
         vocabulary=method.vocabulary.size,
-        tokenizer=OwnTokenizer(name=portable(tokenizer.name), bos=tokenizer.bos, eos=tokenizer.eos),
+        tokenizer=OwnTokenizer(
+            name=portable(tokenizer.name),
+            bos=tokenizer.bos,
+            eos=tokenizer.eos,
+            pad=tokenizer.pad,
+            chat_template=tokenizer.chat_template,
+        ),
         weights_sha256=weights_sha256(weights),
         trained_on_pairs=entry.run.record.trained_on_pairs,
     )

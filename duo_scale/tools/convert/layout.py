@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from duo_scale.config.base import Settings
-from duo_scale.config.choice import MethodChoice, NetworkChoice
+from duo_scale.config.choice import MethodChoice, NetworkChoice, unless
 from duo_scale.config.training import Fraction
+from duo_scale.data.chat_template import ChatTemplate
 from duo_scale.models.dit import DiTShape
 
 Weights = dict[str, Tensor]
@@ -27,12 +28,14 @@ class OwnTokenizer(Settings):
     name: str
     bos: int = Field(ge=0)
     eos: int = Field(ge=0)
+    pad: NonNegativeInt | None = unless(None)
+    chat_template: ChatTemplate | None = unless(None)
 
 
 class Own(Settings):
     """What an export records beyond the authors' keys, so that importing it is exact."""
 
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     objective: MethodChoice
     model: NetworkChoice
     vocabulary: PositiveInt

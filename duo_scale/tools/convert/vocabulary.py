@@ -10,6 +10,7 @@ from pathlib import Path
 
 import tokenizers
 
+from duo_scale.data.chat_template import ChatTemplate
 from duo_scale.data.tokenizer import Tokenizer, is_trained, load_pretrained
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
@@ -60,6 +61,9 @@ def choose_tokenizer(
     sizes = []
     for tokenizer in readings:
         if size == vocabulary_of(method, tokenizer).size:
+            if found.own and found.own.trained_on_pairs:
+                # Whichever tokenizer is named, the model is asked as it was trained.
+                return dataclasses.replace(tokenizer, chat_template=found.own.tokenizer.chat_template)
             return tokenizer
         sizes.append(tokenizer.size)
     raise UserError(
@@ -101,8 +105,9 @@ def _readings_in(folder: Path, name: str) -> Iterator[Tokenizer]:
 
 def _exported(file: Path, own: OwnTokenizer) -> Tokenizer:
     try:
-        tokenizer = Tokenizer(own.name, file.read_bytes().decode("utf-8-sig"), own.bos, own.eos)
-        if max(own.bos, own.eos) >= tokenizer.size:
+        definition = file.read_bytes().decode("utf-8-sig")
+        tokenizer = Tokenizer(own.name, definition, own.bos, own.eos, own.pad, own.chat_template)
+        if max(own.bos, own.eos, own.pad or 0) >= tokenizer.size:
             raise ValueError("it lacks the ids that begin and end a text")
     # The library raises bare Exception.
     except Exception as error:
@@ -124,11 +129,23 @@ def _numerals(size: int, has_mask: bool) -> Tokenizer:
     return Tokenizer(f"numerals:{size}", backend.to_str(), 0, 0)
 
 
+def _template_for_transformers(template: ChatTemplate, bos: str) -> str | list[dict[str, str]]:
+    """The template is made to begin with BOS, as every row does."""
+    # The export names a bos_token, which the tokenizer may have lacked.
+    exported = template.model_copy(update={"special_tokens": template.special_tokens | {"bos_token": bos}})
+    has_bos = exported.renderer().prompt([{"role": "user", "content": "?"}], ()).startswith(bos)
+    # The line break after a comment is not written, and the template's own first line stays a line.
+    start = "" if has_bos else "{{ bos_token }}{# Every row begins with BOS. #}\n"
+    if template.sources.keys() == {"default"}:
+        return start + template.sources["default"]
+    return [{"name": name, "template": start + source} for name, source in template.sources.items()]
+
+
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """What transformers' AutoTokenizer reads."""
     vocabulary = tokenizer.vocabulary()
     tokens = {id: token for token, id in vocabulary.items()}
-    settings = {
+    settings: dict[str, object] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": tokens[tokenizer.bos],
         "eos_token": tokens[tokenizer.eos],
@@ -137,4 +154,9 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     }
     if tokens.get(tokenizer.mask, _PADDING) != _PADDING:
         settings["mask_token"] = tokens[tokenizer.mask]
+    if tokenizer.pad is not None:
+        settings["pad_token"] = tokens[tokenizer.pad]
+    if tokenizer.chat_template:
+        settings = tokenizer.chat_template.special_tokens | settings
+        settings["chat_template"] = _template_for_transformers(tokenizer.chat_template, tokens[tokenizer.bos])
     return {DEFINITION: tokenizer.definition.encode(), _SETTINGS: json.dumps(settings, indent=1).encode()}
