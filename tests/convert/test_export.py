@@ -60,7 +60,7 @@ def test_an_export_has_the_authors_layout(bench, tmp_path, folder):
     bench.json("export", "theirs", "--out", out)
     assert sorted(each.name for each in out.iterdir()) == FILES
     ours, theirs = (json.loads((each / "config.json").read_text()) for each in (out, folder))
-    assert ours["duo_scale"]["version"] == 2 and ours.items() >= theirs.items()
+    assert ours["duo_scale"]["version"] == 3 and ours.items() >= theirs.items()
     ours, theirs = (load_file(each / "model.safetensors") for each in (out, folder))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

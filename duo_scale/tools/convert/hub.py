@@ -151,9 +151,9 @@ def _with_config(found: Found, folder: Path) -> Found:
 
 
 def _own(record: Any, path: Path) -> Own:
-    if isinstance(record, dict) and record.get("version", 1) not in (1, 2):
+    if isinstance(record, dict) and record.get("version", 1) not in (1, 2, 3):
         raise UserError(
-            f"{path} has version {record['version']} of {OWN_KEY}, and this release reads up to 2; "
+            f"{path} has version {record['version']} of {OWN_KEY}, and this release reads up to 3; "
             "upgrade duo-scale"
         )
     return validate(Own, record, f"{OWN_KEY} in {path}")

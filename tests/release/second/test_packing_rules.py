@@ -62,6 +62,14 @@ def test_deleted_rows_are_packed_again_as_they_were():
     assert (prepared["train"]["fingerprint"], prepared["validation"]["fingerprint"]) == rows_of("folder")
 
 
+@pytest.mark.parametrize("run", ["chats", "templated", "two-kinds", "marked", "masked-ids", "flat-ids"])
+def test_records_that_the_release_misread_are_packed_again_as_they_were(run):
+    shutil.rmtree(probes.ROOT / "data")
+    recipe = PAUSED[run].replace("train base.yaml --on local --name ", "base.yaml --set name=")
+    (prepared,) = answer(f"prepare --recipe {recipe}")
+    assert (prepared["train"]["fingerprint"], prepared["validation"]["fingerprint"]) == rows_of(run)
+
+
 def test_the_plan_finds_the_rows_of_a_run_on_the_old_rules():
     answer(f"train {ON_FOLDER} --name longer --set start_from=folder@3 --until 4")
     (plan,) = answer("plan base.yaml --name longer --set data.train=folder --set start_from=folder@3")
