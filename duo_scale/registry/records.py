@@ -260,6 +260,7 @@ class BoundResult(Result):
 
 class SampleResult(Result):
     FORMAT: ClassVar[str] = "duo-scale/samples"
+    VERSION: ClassVar[int] = 3
     # Otherwise each token would have a line.
     INDENT: ClassVar[None] = None
 

@@ -88,7 +88,7 @@ def _message(turn: dict[str, Any]) -> Message:
     role = role.strip().lower()
     if role == "function_call":
         content, calls = None, content
-    message = {"role": _ROLES.get(role, role), "content": _content(content)}
+    message: Message = {"role": _ROLES.get(role, role), "content": _content(content)}
     if calls:
         message["tool_calls"] = [_call(each) for each in _objects(calls, "a tool call")]
     if reasoning := turn.get("reasoning_content") or turn.get("thinking") or turn.get("reasoning"):
