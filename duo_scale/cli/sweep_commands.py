@@ -64,8 +64,9 @@ def sweep(
     curves = "Curves          duo-scale tensorboard" + (f" --root {shlex.quote(root)}" if root else "")
     text = "\n".join([_ranking_text(ranking), "", *places, curves])
     o.emit(as_json, {**dataclasses.asdict(ranking), "winner_recipe": winner, "report": page}, text)
-    is_any_finished = any(trial.state == "finished" for place in ranking.places for trial in place.trials)
-    raise typer.Exit(int(not is_any_finished))
+    states = {trial.state for place in ranking.places for trial in place.trials}
+    # A trial that failed might have won, and the same command tries it again.
+    raise typer.Exit(1 if "failed" in states or "finished" not in states else 0)
 
 
 def _ranking_text(ranking: "Ranking") -> str:

@@ -18,6 +18,10 @@ from duo_scale.runtime.world import World
 EOS_RULE = "only the first EOS is scored"
 
 
+class NothingToJudgeError(UserError):
+    """The samples hold no token that a judge scores."""
+
+
 @dataclass(frozen=True)
 class Judge:
     name: str
@@ -85,7 +89,9 @@ def judge_texts(
         advance(min(len(texts), turn + world.size), len(texts))
     losses, counts = world.total(sums)
     if not counts.any():
-        raise UserError("the samples hold nothing but end-of-text tokens, so there is nothing to judge")
+        raise NothingToJudgeError(
+            "the samples hold nothing but end-of-text tokens, so there is nothing to judge"
+        )
     nll = losses.sum() / counts.sum()
     # The standard error of a ratio of two means, from one sample to another.
     stderr = None

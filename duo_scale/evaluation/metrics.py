@@ -27,6 +27,8 @@ class Metric(Component):
 
     role = "metric"
     compares: ClassVar[bool] = False
+    # With fewer samples than this, or fewer real rows if it compares, its figure means nothing.
+    least_samples: ClassVar[int] = 1
 
     @abstractmethod
     def measure(self, samples: Samples) -> float | Sequence[float]:
@@ -53,6 +55,8 @@ class Repetition(Metric):
 @register("mauve")
 class Mauve(Metric):
     compares = True
+    # It compares histograms of one bucket for every ten samples. With fewer buckets, unlike texts score high.
+    least_samples = 200
 
     def __post_init__(self) -> None:
         require_extra("mauve")

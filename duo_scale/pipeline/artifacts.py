@@ -144,8 +144,10 @@ class Artifacts:
         return sets
 
     def chosen(self, sweep: str) -> dict[str, Choices]:
-        """What that sweep's search has chosen so far."""
-        return {name: each.choices for name, each in SweepFolder(self.registry.root, sweep).points().items()}
+        """What that sweep's search has chosen so far. A setting that has no run is free to be chosen anew."""
+        points = SweepFolder(self.registry.root, sweep).points()
+        begun = {name.rpartition(".seed")[0] for name in self.registry.names()} if points else set()
+        return {setting: point.choices for setting, point in points.items() if setting in begun}
 
     def judge(self, name: str) -> str:
         """Returns the judge as a JudgeTask names it."""

@@ -20,7 +20,9 @@ from duo_scale.pipeline.evaluation import (
     JudgeRequest,
     SampleRequest,
 )
+from duo_scale.pipeline.metric_samples import require_enough_real_text, require_enough_samples
 from duo_scale.pipeline.requests import DistillRequest, ReproduceRequest, Request, SweepRequest, runs_in
+from duo_scale.pipeline.sweep_decisions import SweepDecisions
 from duo_scale.recipes.components import traits_of
 from duo_scale.recipes.plugins import supply
 from duo_scale.registry.catalog import Entry, Registry, run_of
@@ -44,6 +46,7 @@ log = logging.getLogger(__name__)
 
 def check_request(request: Request, registry: Registry) -> None:
     """Refuses what needs no data to be refused, before hours of preparing."""
+    require_enough_samples(request)
     if isinstance(request, SampleRequest | JudgeRequest):
         run = registry.get(request.subject)
         for settings in request.draws if isinstance(request, JudgeRequest) else [request.settings]:
@@ -144,6 +147,10 @@ def _check_sweep(request: SweepRequest, registry: Registry) -> None:
         if existing := registry.find(name):
             require_same_settings(existing.record, task.recipe, task.round)
             _require_parent(existing, request, registry)
+    if len({(trial.recipe.data.tokenizer, trial.recipe.data.length) for trial in trials}) > 1:
+        _refuse_incomparable(
+            request, registry, "have different tokenizers or row lengths", "Give each a sweep of its own"
+        )
     for trial in trials:
         cadence = (existing.record if (existing := registry.find(trial.run)) else trial).recipe.cadence
         if (rows := cadence.validation_rows) != trial.recipe.cadence.validation_rows:
@@ -153,6 +160,25 @@ def _check_sweep(request: SweepRequest, registry: Registry) -> None:
             )
     if stuck := [trial.setting for trial in trials if trial.curriculum_steps >= trial.recipe.train.steps]:
         log.warning("%s never leaves its curriculum, and will be ranked at τ = 0 all the same.", stuck[0])
+
+
+def _refuse_incomparable(request: SweepRequest, registry: Registry, cause: str, advice: str) -> None:
+    """An earlier release let such a sweep begin. That one may go on, as long as it compares nothing."""
+    record = SweepFolder(registry.root, request.subject).find_record()
+    stored = {trial.recipe.data for trial in record.trials} if record else set()
+    wanted = {task.recipe.data for task in request.runs.values()}
+    if len(stored) > 1 and wanted <= stored:
+        if request.sweep.asha is None:
+            return
+        advice = "To finish them with no ranking, set sweep.asha to null"
+    raise UserError(f"the sweep's settings {cause}, so their scores would not compare. {advice}")
+
+
+def _require_same_held_out(request: SweepRequest, trials: list[TrialTask], registry: Registry) -> None:
+    held_out = [Dataset.open(registry.root, ref) for ref in {task.data.validation for task in trials}]
+    if len({(data.fingerprint, data.manifest.tokenizer.fingerprint) for data in held_out}) > 1:
+        advice = "Give them all one data.validation, and a tokenizer that is not learnt from each one's text"
+        _refuse_incomparable(request, registry, "would be scored on different held-out tokens", advice)
 
 
 def scheduled_launch(request: Request, registry: Registry, backends: list[str]) -> Launch | None:
@@ -197,17 +223,24 @@ def _copy_pretrained(tasks: Sequence[Task], registry: Registry) -> None:
 
 
 def check_and_register(request: Request, tasks: Sequence[Task], registry: Registry) -> None:
+    require_enough_real_text(tasks, registry)
     _copy_pretrained(tasks, registry)
     if isinstance(request, SweepRequest):
+        trials = [task for task in tasks if isinstance(task, TrialTask) and not task.followers]
+        _require_same_held_out(request, trials, registry)
         # Registering a trial pins its teacher, but one that is yet to be chosen cannot be registered.
         if (teacher := request.sweep.teacher) and request.sweep.search == "optuna":
             _require_lasting(registry.resolve(teacher))
             teacher = None
         _check_trials(list(runs_in(tasks).values()), teacher, registry)
-        trials = [task.trial for task in tasks if isinstance(task, TrialTask) and not task.followers]
-        SweepFolder(registry.root, request.subject).define(
-            SweepRecord(recipe=request.recipe, trials=trials, rungs=request.rungs)
+        SweepDecisions(tasks, registry).revise()
+        record = SweepRecord(
+            recipe=request.recipe,
+            trials=[task.trial for task in trials],
+            rungs=request.rungs,
+            judge=trials[0].real.judge if trials[0].real else None,
         )
+        SweepFolder(registry.root, request.subject).define(record)
     if isinstance(request, ReproduceRequest) and request.given:
         scored = next(task for task in tasks if isinstance(task, EvaluateTask))
         tokenizer = registry.resolve(request.given.ref).run.record.tokenizer

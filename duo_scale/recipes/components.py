@@ -36,7 +36,7 @@ from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
 from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.plugins import components_in
-from duo_scale.registry.records import MethodTraits
+from duo_scale.registry.records import DataPin, MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
 
 C = TypeVar("C", bound=Component)
@@ -164,6 +164,22 @@ def suits(sampler: Choice, recipe: Recipe) -> bool:
 
 def compares(metric: Choice) -> bool:
     return class_of(Metric, metric).compares
+
+
+def least_samples(metric: Choice) -> int:
+    return class_of(Metric, metric).least_samples
+
+
+def is_meaningful(metric: Choice, samples: int, real: DataPin | None) -> bool:
+    """Whether a stored figure rests on enough samples, which earlier releases did not ask.
+
+    It loads no plug-in. A plug-in's figure is keyed by its code, and so met that code's limit.
+    """
+    for known in kinds_of(Metric):
+        if metric.plugin is None and known.kind == metric.kind:
+            count = min(samples, real.rows) if real and known.compares else samples
+            return count >= known.least_samples
+    return True
 
 
 def sampler_of(method: Method, choice: Choice | None) -> Sampler:

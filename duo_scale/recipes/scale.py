@@ -9,7 +9,7 @@ from duo_scale.config.source import Source
 from duo_scale.config.sweep import Sweep
 from duo_scale.config.yaml_files import Tree
 from duo_scale.data.tokenizer import OF_RUN
-from duo_scale.recipes.components import is_pretrained
+from duo_scale.recipes.components import is_pretrained, least_samples
 from duo_scale.recipes.load import baseline_of, variations_of
 
 
@@ -95,6 +95,12 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
     changes["variations"] = {key: _shrink(each, share) for key, each in recipe.variations.items()}
     if recipe.sweep:
         changes["sweep"] = _scaled_sweep(recipe.sweep, share)
+    # A rehearsal has too few samples, and too little real text, for a metric such as MAUVE.
+    samples = size.settings["evaluate"]["samples"]
+    metrics = [each for each in recipe.evaluate.metrics if least_samples(each) <= samples]
+    changes["evaluate"]["metrics"] = [each.model_dump() for each in metrics]
+    if recipe.sweep and (metric := recipe.sweep.ranking.metric) and least_samples(metric) > samples:
+        changes["sweep"]["rank"] = "bound"
     if recipe.init_from or is_pretrained(recipe):
         # A model that exists keeps its size, and so its rate.
         return [

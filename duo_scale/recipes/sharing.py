@@ -23,7 +23,7 @@ def followers_of(trials: Sequence[Trial]) -> dict[str, list[Follower]]:
     """By the run of each trial that leads. It is the one that saves the most steps."""
     groups, found = dict[str, list[Trial]](), dict[str, list[Follower]]()
     for trial in trials:
-        if not trial.recipe.start_from:
+        if _may_share(trial):
             groups.setdefault(trial.recipe.model_dump_json(exclude=_LENGTHS), []).append(trial)
     for group in groups.values():
         while len(group) > 1:
@@ -44,6 +44,14 @@ def followers_of(trials: Sequence[Trial]) -> dict[str, list[Follower]]:
     return found
 
 
+def _may_share(trial: Trial) -> bool:
+    """A plug-in's callback is told the run's name, and must see each run's own steps."""
+    if trial.teacher:
+        # Such trials have the very same runs.
+        return True
+    return not (trial.recipe.start_from or any(each.plugin for each in trial.recipe.cadence.callbacks))
+
+
 def _followers(leader: Trial, group: list[Trial]) -> list[Follower]:
     steps = [(_common_steps(leader, each), each) for each in group if each is not leader]
     return sorted(
@@ -54,14 +62,21 @@ def _followers(leader: Trial, group: list[Trial]) -> list[Follower]:
 def _common_steps(first: Trial, second: Trial) -> int:
     if first.teacher and (distill := first.recipe.distill):
         return min(len(first.runs), len(second.runs)) * distill.steps
-    return int(
+    alike = int(
         min(_common_rate(first.recipe, second.recipe), _common_curriculum(first.recipe, second.recipe))
     )
+    # A pause validates and saves. Anywhere else, that would change the history and perhaps the best step.
+    return alike - alike % first.recipe.cadence.validate_every
 
 
 def _common_rate(first: Recipe, second: Recipe) -> float:
     steps, schedule = min(first.train.steps, second.train.steps), first.train.schedule
-    if first.train.steps == second.train.steps or (schedule.kind, schedule.plugin) == ("constant", None):
+    if first.train.steps == second.train.steps:
+        return steps
+    if first.train.optimizer.plugin:
+        # An optimiser is given all of `train`, and a plug-in may read the number of steps.
+        return 0
+    if (schedule.kind, schedule.plugin) == ("constant", None):
         return steps
     is_stable_at_first = (schedule.kind, schedule.plugin) == ("wsd", None)
     return steps * (1 - schedule.settings["decay"]) if is_stable_at_first else 0

@@ -20,6 +20,10 @@ from duo_scale.recipes.components import traits_of
 from duo_scale.recipes.resolve import is_setting_in, resolve
 
 _MOST_TRIALS = 1000
+# After so many draws in a row that give nothing new, a space is taken to hold no more. A draw that repeats
+# an earlier one costs little; one that only has the same effect must be resolved first.
+_MOST_EQUAL_DRAWS = 20 * _MOST_TRIALS
+_MOST_IDLE_DRAWS = 500
 _LONGEST_SETTING_NAME = 88
 _EXPERIMENT = ("data", "model", "objective", "train", "distill", "start_from")
 _FINAL_TAU = "objective.curriculum.final_tau"
@@ -40,11 +44,9 @@ def trials_of(recipe: Recipe, chosen: Mapping[str, Choices] | None = None) -> li
     if sweep is None:
         raise UserError(f"recipe {recipe.name} has no sweep section; see docs/sweeps.md, or try sweep-quick")
     _check_keys(sweep)
-    settings = list(_settings(recipe, sweep))
+    settings = [trial for _, trial in _settings(recipe, sweep)]
     if len(settings) * len(sweep.seeds) > _MOST_TRIALS:
         raise UserError(f"the sweep has over {_MOST_TRIALS} trials; use fewer values, or search: random")
-    if sweep.asha and len({(each.recipe.data.length, each.recipe.data.tokenizer) for each in settings}) > 1:
-        raise UserError("ASHA cannot compare bounds across tokenizers or row lengths; set sweep.asha to null")
     if sweep.search == "optuna":
         names = [
             f"{recipe.name[: _LONGEST_SETTING_NAME - 4]}.{number + 1:03d}" for number in range(len(settings))
@@ -56,6 +58,14 @@ def trials_of(recipe: Recipe, chosen: Mapping[str, Choices] | None = None) -> li
             for name, draw in zip(names, settings, strict=True)
         ]
     return [each.with_seed(seed) for seed in sweep.seeds for each in settings][: sweep.budget.trials]
+
+
+def random_choices(recipe: Recipe) -> Iterator[Choices]:
+    """Yields the distinct settings that a random search would try, as a search names them."""
+    assert recipe.sweep is not None
+    for options, _ in _settings(recipe, recipe.sweep):
+        axes = zip(recipe.sweep.space.items(), options, strict=True)
+        yield {key: label if axis.span else spell(label) for (key, axis), (label, _) in axes}
 
 
 def chosen_trial(recipe: Recipe, setting: str, choices: Choices) -> Trial:
@@ -107,25 +117,35 @@ def _keys_changed(sweep: Sweep) -> Iterator[str]:
             raise UserError(f"sweep.space: write {_WHOLE} as {{named: {{LABEL: {{SECTION: CHANGES}}}}}}")
 
 
-def _settings(recipe: Recipe, sweep: Sweep) -> Iterator[Trial]:
-    seen, used = dict[str, str](), set[str]()
-    for options in itertools.islice(_points(sweep, recipe.seed), _MOST_TRIALS + 1):
+def _settings(recipe: Recipe, sweep: Sweep) -> list[tuple[Sequence[Option], Trial]]:
+    """Lists the distinct settings. A search that draws one twice draws again, until it has its points."""
+    wanted = min(sweep.points or math.inf, _MOST_TRIALS + 1)
+    settings: dict[str, tuple[Sequence[Option], Trial]] = {}
+    experiments: set[str] = set()
+    used: set[str] = set()
+    repeats = 0
+    for options in _points(sweep, recipe.seed):
         trial = _trial(recipe, sweep, options)
         experiment = trial.recipe.model_dump_json(exclude={"name"})
         used |= {
             key for key, label in zip(sweep.space, trial.labels.values(), strict=True) if label != UNUSED
         }
-        if experiment in seen.values():
-            continue
-        if trial.setting in seen:
+        if experiment in experiments:
+            repeats += 1
+        elif trial.setting in settings:
             raise UserError(
                 f"two settings of the sweep would both be called {trial.setting}; "
                 "tell them apart with `named`"
             )
-        seen[trial.setting] = experiment
-        yield trial
+        else:
+            repeats = 0
+            experiments.add(experiment)
+            settings[trial.setting] = options, trial
+        if len(settings) == wanted or (sweep.points and repeats == _MOST_IDLE_DRAWS):
+            break
     if idle := sweep.space.keys() - used:
         raise UserError(f"sweep.space: {min(idle)} is unknown, or has no effect in any of the settings")
+    return list(settings.values())
 
 
 def _trial(recipe: Recipe, sweep: Sweep, options: Sequence[Option]) -> Trial:
@@ -181,11 +201,23 @@ def _nulls_in(tree: Tree, prefix: str) -> Iterator[str]:
 def _points(sweep: Sweep, seed: int) -> Iterator[tuple[Option, ...]]:
     if sweep.search == "grid":
         return itertools.product(*map(listed_in, sweep.space.values()))
-    # Each draw has its own generator, so asking for more points keeps the earlier ones.
-    return (
-        tuple(_drawn(axis, random.Random(f"{seed} {number} {key}")) for key, axis in sweep.space.items())
-        for number in range(sweep.points or 0)
-    )
+    return _distinct_draws(sweep, seed)
+
+
+def _distinct_draws(sweep: Sweep, seed: int) -> Iterator[tuple[Option, ...]]:
+    seen: set[str] = set()
+    latest_new = 0
+    for number in itertools.count():
+        # Each draw has its own generator, so asking for more points keeps the earlier ones.
+        draw = tuple(
+            _drawn(axis, random.Random(f"{seed} {number} {key}")) for key, axis in sweep.space.items()
+        )
+        if repr(draw) not in seen:
+            seen.add(repr(draw))
+            latest_new = number
+            yield draw
+        elif number - latest_new > _MOST_EQUAL_DRAWS:
+            return
 
 
 def listed_in(axis: Axis) -> list[Option]:

@@ -291,7 +291,7 @@ class MetricResult(Result):
     """A sample metric, measured on the samples that `settings` gives."""
 
     FORMAT: ClassVar[str] = "duo-scale/metric"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
     settings: Sampling
     metric: Choice
@@ -300,6 +300,8 @@ class MetricResult(Result):
     # For a metric that compares with real text: whose features it used, and that text.
     judge: str | None = unless(None)
     data: DataPin | None = unless(None)
+    # Version 1 lacks it.
+    judge_sha256: str | None = unless(None)
 
 
 class RealTextResult(Result):

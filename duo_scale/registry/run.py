@@ -96,18 +96,40 @@ class Run(Results):
     @property
     def shared_steps(self) -> int:
         """The steps that another trial trained for it, and handed over before its first launch."""
-        first = self.journal.entries.get(0)
-        return first.event.step if first and isinstance(first.event, Checkpoint) else 0
+        step = 0
+        for entry in self.journal.entries.values():
+            if not isinstance(entry.event, Checkpoint):
+                break
+            step = entry.event.step
+        return step
 
-    def take_over(self, other: "Run", checkpoint: Checkpoint) -> None:
-        """Begins with a copy of that run's checkpoint, and of its history so far."""
-        index = CheckpointIndex.decode(
-            checkpoint.index.read(other.store), other.store.url_of(checkpoint.index.name)
-        )
-        for file in (*index.files, checkpoint.index):
-            self.store.write(file.name, file.read(other.store))
-        history = [row for row in other.history if row["step"] <= checkpoint.step]
-        self.journal.append(checkpoint.model_copy(update={"history": history}))
+    def kept_at(self, step: int, keep: int) -> list[Checkpoint] | None:
+        """Returns the checkpoints that the run kept when it stood at `step`, or None if one is gone."""
+        by_step = {event.step: event for event in self._events(Checkpoint) if event.step <= step}
+        if step not in by_step:
+            return None
+        saved = [by_step[each] for each in sorted(by_step)]
+        needed = {each.step for each in [*saved[-keep:], *self._bests_of(saved)]}
+        kept = [each for each in saved if each.milestone or each.step in needed]
+        present = {each.folder for each in self.checkpoints}
+        return kept if all(each.folder in present for each in kept) else None
+
+    def take_over(self, other: "Run", checkpoints: list[Checkpoint]) -> None:
+        """Begins with copies of that run's checkpoints, and of its history up to the last of them."""
+        # Only the clock saves without logging. Such a checkpoint would pass an earlier row off as its own.
+        checkpoints = [each for each in checkpoints if each.history]
+        for checkpoint in checkpoints:
+            content = checkpoint.index.read(other.store)
+            index = CheckpointIndex.decode(content, other.store.url_of(checkpoint.index.name))
+            for file in (*index.files, checkpoint.index):
+                self.store.write(file.name, file.read(other.store))
+        # They are entered oldest first, so a run that is cut off here resumes from a true earlier state.
+        history = other.history
+        previous_step = 0
+        for checkpoint in checkpoints:
+            rows = [row for row in history if previous_step < row["step"] <= checkpoint.step]
+            self.journal.append(checkpoint.model_copy(update={"history": rows}))
+            previous_step = checkpoint.step
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -128,8 +150,11 @@ class Run(Results):
     @property
     def bests(self) -> list[Checkpoint]:
         """The best checkpoint for each number of rows validated on. The latest number comes last."""
+        return self._bests_of(self.checkpoints)
+
+    def _bests_of(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         lowest: dict[int, Checkpoint] = {}
-        for each in self.checkpoints:
+        for each in checkpoints:
             if VALIDATION_METRIC in each.metrics:
                 rows = self.rows_validated(each.metrics)
                 lowest[rows] = min(

@@ -21,12 +21,14 @@ class SweepRecord(Record):
     """A sweep as it was last requested. It may gain or lose values and seeds under one name."""
 
     FORMAT: ClassVar[str] = "duo-scale/sweep"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     recipe: Recipe
     trials: list[Trial]
     # ASHA's. Version 1 lacks them, and they then follow from the trials.
     rungs: list[int] | None = None
+    # RUN@STEP or the key of an outside model, if the ranking needs a judge. Earlier versions lack it.
+    judge: str | None = None
 
     @property
     def sweep(self) -> Sweep:
@@ -35,7 +37,7 @@ class SweepRecord(Record):
 
 
 def scoring_key(recipe: Recipe) -> str | None:
-    """Stands for all that decides a trial's score. None if that is its bound, which its history has."""
+    """Stands for the settings that decide a trial's score. None if that is the bound in its history."""
     if recipe.sweep is None or (rank := recipe.sweep.ranking).by == "bound":
         return None
     used = {"sample_steps", "samples", "judge", "judge_steps", "frontier"} if rank.needs_samples else set()
@@ -55,9 +57,13 @@ class TrialScore(Record):
     """What a finished trial is ranked by or, for the bound at equal compute, the FLOPs of one step."""
 
     FORMAT: ClassVar[str] = "duo-scale/trial-score"
+    VERSION: ClassVar[int] = 2
 
     # None if its samples never reach the entropy of real text.
     value: float | None
+    # A digest of the trial's weights, held-out rows and precision. Version 1 lacks this and the judge.
+    inputs: str | None = None
+    judge_sha256: str | None = None
 
 
 class Verdict(Record):
@@ -95,9 +101,12 @@ class SweepFolder:
     def record(self) -> SweepRecord:
         return SweepRecord.read(self.store, _RECORD)
 
+    def find_record(self) -> SweepRecord | None:
+        return SweepRecord.find(self.store, _RECORD)
+
     def trials(self) -> list[Trial]:
         """Without those that a search has yet to choose."""
-        record = SweepRecord.find(self.store, _RECORD)
+        record = self.find_record()
         points = self.points() if record and record.sweep.search == "optuna" else {}
         return [
             points[each.setting].trial.with_seed(each.recipe.seed) if each.is_open else each
@@ -113,21 +122,31 @@ class SweepFolder:
         """The first to choose a setting decides it."""
         self.store.create(f"points/{point.trial.setting}.json", point.encode())
 
+    def forget_point(self, setting: str) -> None:
+        self.store.delete(f"points/{setting}.json")
+
     def score(self, key: str, run: str) -> TrialScore | None:
         return TrialScore.find(self.store, f"scores/{key}/{run}.json")
 
-    def note_score(self, key: str, run: str, value: float | None) -> None:
-        self.store.write(f"scores/{key}/{run}.json", TrialScore(value=value).encode())
+    def note_score(self, key: str, run: str, score: TrialScore) -> None:
+        self.store.write(f"scores/{key}/{run}.json", score.encode())
 
     def verdict(self, setting: str, rung: int) -> Verdict | None:
         return Verdict.find(self.store, f"verdicts/{rung}/{setting}.json")
 
-    def verdicts(self, rung: int) -> list[Verdict]:
+    def verdicts(self, rung: int) -> dict[str, Verdict]:
+        """Maps each setting that has reached the rung to its verdict."""
         folder = self.store.child(f"verdicts/{rung}")
-        return [Verdict.read(folder, name) for name in folder.list("")]
+        return {name.removesuffix(".json"): Verdict.read(folder, name) for name in folder.list("")}
 
     def pass_verdict(self, setting: str, rung: int, verdict: Verdict) -> None:
         self.store.create(f"verdicts/{rung}/{setting}.json", verdict.encode())
+
+    def replace_verdict(self, setting: str, rung: int, verdict: Verdict) -> None:
+        self.store.write(f"verdicts/{rung}/{setting}.json", verdict.encode())
+
+    def forget_verdict(self, setting: str, rung: int) -> None:
+        self.store.delete(f"verdicts/{rung}/{setting}.json")
 
     def cut_at(self, setting: str, rungs: list[int]) -> int | None:
         return next(
@@ -136,6 +155,9 @@ class SweepFolder:
 
     def failure(self, run: str) -> TrialFailure | None:
         return TrialFailure.find(self.store, f"failures/{run}.json")
+
+    def forget_failure(self, run: str) -> None:
+        self.store.delete(f"failures/{run}.json")
 
     def note_failure(self, run: str, launch: str, error: DuoScaleError) -> None:
         failure = TrialFailure(

@@ -9,8 +9,8 @@ from duo_scale.config.sweep import Rank
 from duo_scale.config.trial import Label, Trial, describe, rungs_of
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.run import VALIDATION_METRIC
-from duo_scale.registry.standings import standings
 from duo_scale.registry.sweeps import SweepFolder, worker_hours
+from duo_scale.tasks.standings import has_diverged, standings
 
 _STATES = ("diverged", "finished", "not scored", "stopped early", "failed", "unfinished", "not run")
 _BY_BOUND = Rank(by="bound")
@@ -68,7 +68,7 @@ def rank(folder: SweepFolder, registry: Registry) -> Ranking:
     places, by = [], record.sweep.ranking
     for setting, trials in by_setting.items():
         is_cut = folder.cut_at(setting, rungs) is not None
-        results = [_result(trial, is_cut, scores.get(trial.run), folder, registry) for trial in trials]
+        results = [_result(trial, is_cut, scores, folder, registry) for trial in trials]
         # A bound can be read at any step, so it also orders those that have not finished.
         places.append(
             place(
@@ -81,24 +81,20 @@ def rank(folder: SweepFolder, registry: Registry) -> Ranking:
 
 
 def _result(
-    trial: Trial, is_cut: bool, score: float | None, folder: SweepFolder, registry: Registry
+    trial: Trial, is_cut: bool, scores: dict[str, float | None], folder: SweepFolder, registry: Registry
 ) -> TrialResult:
     runs = list(filter(None, map(registry.find, trial.runs)))
-    run, failure = runs[-1] if runs else None, None if score is not None else folder.failure(trial.run)
-    if score is not None:
-        state = "finished"
+    run = runs[-1] if runs else None
+    score = scores.get(trial.run)
+    failure = None if trial.run in scores else folder.failure(trial.run)
+    if trial.run in scores:
+        state = "not scored" if score is None else "finished"
     elif is_cut:
         state = "stopped early" if run else "not run"
     elif failure:
-        state = "diverged" if failure.is_final else "failed"
+        state = "diverged" if has_diverged(trial, folder, registry) else "failed"
     else:
-        state = (
-            "not scored"
-            if run and run.finished and run.name == trial.run
-            else "unfinished"
-            if run
-            else "not run"
-        )
+        state = "unfinished" if run else "not run"
     last = next((row for row in reversed(run.history if run else []) if VALIDATION_METRIC in row), None)
     step, nll = (int(last["step"]), last[VALIDATION_METRIC]) if last else (None, None)
     message = failure.message if failure and not is_cut else ""
@@ -143,6 +139,11 @@ def order(sweep: str, places: list[Place], is_comparable: bool = True, by: Rank 
         progress = 0 if each.state == "finished" else each.step or 0
         return each.state != "finished", each.state == "diverged", -progress, by.sign * (each.score or 0)
 
+    if not is_comparable:
+        verdict = (
+            "The settings were scored on different tokens, so they are not ranked and there is no winner."
+        )
+        return Ranking(sweep, places, None, [], verdict, by.title)
     # Some seeds are harder than others, so means compare only over the same ones.
     seeds = [set(each.seeds) for each in places if each.state == "finished"]
     if shared := set.intersection(*seeds) if seeds else set():
@@ -152,9 +153,6 @@ def order(sweep: str, places: list[Place], is_comparable: bool = True, by: Rank 
     if not finished:
         verdict = "No setting has finished, so there is no winner."
         return Ranking(sweep, places, None, [], verdict + _unscored(places, by), by.title)
-    if not is_comparable:
-        verdict = "The settings were scored on different tokens, so their bounds cannot name a winner."
-        return Ranking(sweep, places, None, [], verdict, by.title)
     leader, *others = finished
     tied = [each for each in others if not is_clearly_better(leader, each, by.sign)]
     name = f"({describe(leader.labels)})"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from duo_scale.config.source import portable
+from duo_scale.recipes.components import is_meaningful
 from duo_scale.registry.bounds import bounds_of
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.hf_model import HfModel
@@ -203,13 +204,16 @@ def _draws(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
                 yield row
                 yield row._replace(metric=GENERATIVE_PERPLEXITY, value=quality.nll, stderr=quality.stderr)
     for result in current_results(run.stored, MetricResult):
-        if columns := _draw_columns(run, result):
+        columns = _draw_columns(run, result)
+        if columns and is_meaningful(result.metric, result.settings.rows, result.data):
             metric = spell_choice(result.metric)
             if result.judge and result.data:
                 own = run.record.validation_data
                 is_own = own and own.fingerprint == result.data.fingerprint
                 text = "" if is_own else f", against {', '.join(map(portable, result.data.sources))}"
-                metric += f" (by {portable(result.judge)}{text})"
+                # One name may have stood for several judges, whose figures must not be pooled.
+                weights = f", weights {result.judge_sha256[:8]}" if result.judge_sha256 else ""
+                metric += f" (by {portable(result.judge)}{weights}{text})"
             yield Measurement(SAMPLE_METRIC, metric, result.value, result.stderr, result, **columns)
 
 

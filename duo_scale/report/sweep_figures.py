@@ -37,7 +37,8 @@ _SCALE_IN_MARGINS = 4
 def sweep_figures(sweep: ReportedSweep) -> list[Picture]:
     best = [sweep.trials[setting] for setting in sweep.histories][:_MOST_CURVES]
     trials = sorted(best, key=lambda trial: (_tau(trial), describe(trial.labels)))
-    return [*_heat_map(sweep), *_progress(sweep), *_schedules(trials), *_curves(sweep, trials)]
+    rankings = [*_heat_map(sweep), *_progress(sweep)] if sweep.ranking.winner else []
+    return [*rankings, *_schedules(trials), *_curves(sweep, trials)]
 
 
 def _progress(sweep: ReportedSweep) -> Iterator[Picture]:

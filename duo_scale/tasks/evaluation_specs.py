@@ -142,7 +142,7 @@ def is_run(judge: str) -> bool:
     return "@" in judge
 
 
-def _judge_sha256(judge: str, registry: Registry) -> str | None:
+def judge_sha256(judge: str, registry: Registry) -> str | None:
     if is_run(judge):
         entry = registry.find_entry(judge)
         return entry.checkpoint.index.sha256 if entry else None
@@ -159,7 +159,7 @@ class RealText(Part):
 
     def inputs(self, registry: Registry) -> list[object] | None:
         """What decides a result on them, or None while the judge does not exist."""
-        weights = _judge_sha256(self.judge, registry)
+        weights = judge_sha256(self.judge, registry)
         return [weights, Dataset.open(registry.root, self.data).fingerprint, self.count] if weights else None
 
 
@@ -170,10 +170,12 @@ class JudgeTask(Staged):
     samples: SampleTask
     # RUN@STEP of an autoregressive run, or the key of an outside model.
     judge: str
+    # If the samples hold no text, it leaves no result and does not fail. A sweep can do without that point.
+    is_optional: bool = unless(False)
 
     def key(self, entry: Entry, registry: Registry) -> str | None:
         """None while the judge does not exist."""
-        weights = _judge_sha256(self.judge, registry)
+        weights = judge_sha256(self.judge, registry)
         return weights and _result_key(entry, self.samples.key(entry), weights)
 
     def result(self, registry: Registry) -> QualityResult | None:

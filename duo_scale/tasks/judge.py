@@ -9,7 +9,7 @@ from duo_scale.data.shards import Dataset
 from duo_scale.errors import DamagedError, NonFiniteError
 from duo_scale.evaluation.bound import estimate_bound, perplexity, spell_perplexity, weighed_score
 from duo_scale.evaluation.counts import mean_entropy
-from duo_scale.evaluation.generative import Judge, judge_texts, network_losses
+from duo_scale.evaluation.generative import Judge, NothingToJudgeError, judge_texts, network_losses
 from duo_scale.evaluation.hf_model import HfLikelihood, load_judge
 from duo_scale.registry.hf_model import HfModel
 from duo_scale.registry.links import entry_sha256
@@ -88,7 +88,13 @@ def judge(task: JudgeTask, context: Context) -> None:
     name = f"judge {task.samples.title}"
     if samples is None or key is None:
         raise DamagedError(f"the samples of {entry.ref}, or their judge, have gone; run the command again")
-    verdict = judge_texts(reader, samples.texts, context.world, context.advancing(name))
+    try:
+        verdict = judge_texts(reader, samples.texts, context.world, context.advancing(name))
+    except NothingToJudgeError:
+        if not task.is_optional:
+            raise
+        context.report(Progress(name, 1, 1, {"perplexity": "none, as the samples hold no text"}))
+        return
     if not math.isfinite(verdict.nll):
         raise NonFiniteError(f"the loss of the judge {reader.name} is not finite")
     result = QualityResult(

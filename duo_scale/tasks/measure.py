@@ -31,7 +31,8 @@ def measure(task: MetricTask, context: Context) -> None:
             context.real[name] = _with_features(texts, "real text", tokenizer, real.judge, context)
         samples = _with_features(samples, task.samples.title, tokenizer, real.judge, context)
         samples = replace(samples, real=context.real[name])
-        about = {"judge": judge_named(real.judge, context).name, "data": DataPin.of(real.data, data)}
+        judge = judge_named(real.judge, context)
+        about = {"judge": judge.name, "judge_sha256": judge.sha256, "data": DataPin.of(real.data, data)}
 
     def save() -> None:
         value, stderr = mean_and_stderr(build(Metric, task.metric), samples)

@@ -11,11 +11,11 @@ import math
 from duo_scale.config.trial import Trial, describe
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import UserError
-from duo_scale.recipes.trials import chosen_trial
+from duo_scale.recipes.trials import chosen_trial, random_choices
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.standings import standings
 from duo_scale.registry.sweeps import Point, SweepFolder
 from duo_scale.tasks.specs import TrialTask
+from duo_scale.tasks.standings import standings
 
 log = logging.getLogger(__name__)
 
@@ -24,33 +24,50 @@ _MOST_PROPOSALS = 200
 
 def decide(task: TrialTask, registry: Registry) -> Trial:
     folder, setting = SweepFolder(registry.root, task.sweep), task.trial.setting
-    if setting not in folder.points():
-        folder.choose(point := _propose(task, folder, registry))
-        log.info("Optuna proposes %s for %s.", describe(point.trial.labels), setting)
-    return folder.points()[setting].trial.with_seed(task.trial.recipe.seed)
+    settings = (trial.setting for trial in folder.record().trials)
+    earlier = itertools.takewhile(lambda each: each != setting, settings)
+    points = folder.points()
+    # The earlier ones are settled first, so that two workers who start together cannot choose the same.
+    for each in [*earlier, setting]:
+        if each not in points:
+            folder.choose(_propose(task, each, folder, registry))
+            points = folder.points()
+            log.info("Optuna proposes %s for %s.", describe(points[each].trial.labels), each)
+    return points[setting].trial.with_seed(task.trial.recipe.seed)
 
 
-def _propose(task: TrialTask, folder: SweepFolder, registry: Registry) -> Point:
+def _is_same(first: Trial, second: Trial) -> bool:
+    """Two labels may stand for one value."""
+    sections = {"model", "objective", "train", "distill", "start_from"}
+    is_same_recipe = first.recipe.model_dump(include=sections) == second.recipe.model_dump(include=sections)
+    return is_same_recipe or first.labels == second.labels
+
+
+def _propose(task: TrialTask, setting: str, folder: SweepFolder, registry: Registry) -> Point:
     # Only a search needs Optuna, which is slow to import.
     from duo_scale.recipes.search import Tried, proposals
 
     record, points, scores = folder.record(), folder.points(), standings(folder, registry)
-    sweep, setting = record.sweep, task.trial.setting
+    sweep = record.sweep
+    if setting in points:
+        # Another worker has just chosen it, and may have taken the last setting that was left.
+        return points[setting]
 
     def loss(trial: Trial) -> float | None:
         """That of the first seed, whose batches and noise are the same for every setting."""
         first = task.model_copy(update={"trial": trial.with_seed(sweep.seeds[0])})
-        if first.trial.run in scores:
-            return sweep.ranking.sign * scores[first.trial.run]
+        if (score := scores.get(first.trial.run)) is not None:
+            return sweep.ranking.sign * score
         return math.inf if first.is_done(registry) else None
 
     tried = [Tried(each.choices, loss(each.trial)) for each in points.values()]
-    seen = [each.trial.labels for each in points.values()]
     asked = proposals(
         sweep.space, tried, sweep.points or 1, derive_seed(record.recipe.seed, len(tried), setting[-3:])
     )
-    for choices in itertools.islice(asked, _MOST_PROPOSALS):
+    # In a small space TPE may propose only what it has tried. There is a random draw for every point.
+    for choices in itertools.chain(itertools.islice(asked, _MOST_PROPOSALS), random_choices(record.recipe)):
         with contextlib.suppress(UserError):
-            if (trial := chosen_trial(record.recipe, setting, choices)).labels not in seen:
+            trial = chosen_trial(record.recipe, setting, choices)
+            if not any(_is_same(trial, each.trial) for each in points.values()):
                 return Point(choices=choices, trial=trial)
     raise UserError("the search finds no possible setting that it has not tried; widen sweep.space")

@@ -7,10 +7,12 @@ from pydantic import Field
 
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.sweep import Rank
+from duo_scale.config.training import Distillation
 from duo_scale.config.trial import Label, Trial
 from duo_scale.data.splits import Splits
 from duo_scale.recipes.sharing import Follower
 from duo_scale.registry.catalog import Registry
+from duo_scale.registry.run import Run
 from duo_scale.registry.sweeps import SweepFolder, worker_hours
 from duo_scale.storage.records import Part, Record
 from duo_scale.tasks.evaluation_specs import (
@@ -23,7 +25,9 @@ from duo_scale.tasks.evaluation_specs import (
     RealText,
     SampleTask,
     Staged,
+    judge_sha256,
 )
+from duo_scale.tasks.standings import has_diverged, score_inputs
 
 
 class TrainTask(Staged):
@@ -52,6 +56,13 @@ class TrainTask(Staged):
     @property
     def batch(self) -> int:
         return (self.recipe.distill if self.round and self.recipe.distill else self.recipe.train).batch
+
+    @property
+    def distillation(self) -> Distillation | None:
+        """This round's settings. It is the same run however many follow, so they do not say how many do."""
+        if self.round is None or self.recipe.distill is None:
+            return None
+        return self.recipe.distill.model_copy(update={"rounds": self.round})
 
     @property
     def final_ref(self) -> str:
@@ -123,10 +134,8 @@ class TrialTask(Part):
             if self.trial.teacher:
                 is_waiting = not (run and run.finished)
             else:
-                is_gone = (
-                    own and own.step > each.step and all(one.step != each.step for one in own.checkpoints)
-                )
-                is_waiting = not (is_gone or (run and run.journal.entries))
+                has_begun = run is not None and bool(run.journal.entries)
+                is_waiting = not has_begun and (own is None or _can_lead(own, each))
             if is_waiting:
                 yield each
 
@@ -135,16 +144,29 @@ class TrialTask(Part):
         if self.followers:
             is_complete = not any(self.waiting(registry))
         else:
-            is_complete = self.training.is_done(registry) and bool(
-                not self.scoring or folder.score(self.scoring, run)
-            )
+            is_complete = self.training.is_done(registry) and self._is_scored(folder, registry)
         if is_complete or folder.cut_at(self.trial.setting, self.rungs):
             return True
-        failure = folder.failure(run)
         # A trial that has been trained is scored, whatever the budget.
         found = registry.find(run)
         is_stopped = self.is_over_budget(registry) and not (found and found.step == found.record.last_step)
-        return (failure is not None and failure.is_final) or is_stopped
+        return is_stopped or has_diverged(self.trial, folder, registry)
+
+    def _is_scored(self, folder: SweepFolder, registry: Registry) -> bool:
+        if self.scoring is None:
+            return True
+        score = folder.score(self.scoring, self.trial.run)
+        if score is None or score.inputs != score_inputs(self.trial, registry.get(self.trial.run)):
+            return False
+        return self.real is None or score.judge_sha256 == judge_sha256(self.real.judge, registry)
+
+
+def _can_lead(leader: Run, follower: Follower) -> bool:
+    """Whether the leader has, or is yet to make, all that the follower would have of the shared steps."""
+    cadence = follower.trial.recipe.cadence
+    if leader.record.recipe.cadence != cadence:
+        return False
+    return leader.step < follower.step or leader.kept_at(follower.step, cadence.keep) is not None
 
 
 Task = (

@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 class Training:
     def __init__(self, task: TrainTask, context: Context) -> None:
         self._task, self._context, self._recipe, self._world = task, context, task.recipe, context.world
-        self._distillation = task.recipe.distill if task.round else None
+        self._distillation = task.distillation
         self._settings: Optimization = self._distillation or task.recipe.train
         # Distillation counts its steps from 0 again, and must not replay the batches of pre-training.
         self._seed = derive_seed(task.recipe.seed, "distill" if task.round else "train")

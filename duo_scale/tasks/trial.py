@@ -12,7 +12,7 @@ import numpy as np
 
 from duo_scale.recipes.sharing import Follower
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.run import VALIDATION_METRIC
+from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.sweeps import SweepFolder, Verdict
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.register import register
@@ -27,11 +27,16 @@ def goes_on(nll: float, earlier: Sequence[float], reduction: float) -> bool:
     return not earlier or nll <= float(np.quantile(earlier, 1 / reduction))
 
 
+def bound_at(run: Run, step: int) -> float | None:
+    return next((row.get(VALIDATION_METRIC) for row in run.history if row["step"] == step), None)
+
+
 def trial_parts(task: TrialTask, context: Context) -> Iterator[Task]:
     """Yields the training up to each pause, and the scoring. Each part must have run before the next."""
     registry, on_leader = context.registry, context.world.on_leader
     if task.trial.is_open:
         task = task.model_copy(update={"trial": on_leader(functools.partial(decide, task, registry))})
+    on_leader(functools.partial(_forget_divergence, task, registry))
     waiting = on_leader(lambda: list(task.waiting(registry)))
     end = max((each.step for each in waiting), default=0) if task.followers else task.training.steps[1]
     for training in task.trainings:
@@ -57,24 +62,29 @@ def trial_parts(task: TrialTask, context: Context) -> Iterator[Task]:
         on_leader(functools.partial(note_score, task, registry))
 
 
+def _forget_divergence(task: TrialTask, registry: Registry) -> None:
+    """The trial is run again because its divergence no longer holds, so a kill must not bring that back."""
+    folder = SweepFolder(registry.root, task.sweep)
+    failure = folder.failure(task.trial.run)
+    if failure and failure.is_final:
+        folder.forget_failure(task.trial.run)
+
+
 def _hand_over(task: TrialTask, follower: Follower, registry: Registry) -> None:
-    """With a copy of the checkpoint, the follower is an ordinary run that only has to resume."""
-    own = registry.get(task.trial.run)
-    for checkpoint in (each for each in own.checkpoints if each.step == follower.step):
-        register(task.model_copy(update={"trial": follower.trial}).training, registry).take_over(
-            own, checkpoint
-        )
-        log.info("%s goes on from step %d of %s.", follower.trial.run, follower.step, own.name)
+    """With copies of the checkpoints, the follower is an ordinary run that only has to resume."""
+    leader = registry.get(task.trial.run)
+    if checkpoints := leader.kept_at(follower.step, follower.trial.recipe.cadence.keep):
+        training = task.model_copy(update={"trial": follower.trial}).training
+        register(training, registry).take_over(leader, checkpoints)
+        log.info("%s goes on from step %d of %s.", follower.trial.run, follower.step, leader.name)
 
 
 def _passes(task: TrialTask, registry: Registry, rung: int) -> bool:
     folder, trial = SweepFolder(registry.root, task.sweep), task.trial
-    rows = [
-        row for row in registry.get(trial.run).history if row["step"] == rung and VALIDATION_METRIC in row
-    ]
+    nll = bound_at(registry.get(trial.run), rung)
     # A rung that was added after the run had passed it has no score.
-    if rows and folder.verdict(trial.setting, rung) is None:
-        nll, earlier = rows[0][VALIDATION_METRIC], [each.nll for each in folder.verdicts(rung)]
+    if nll is not None and folder.verdict(trial.setting, rung) is None:
+        earlier = [each.nll for each in folder.verdicts(rung).values()]
         verdict = Verdict(run=trial.run, nll=nll, goes_on=goes_on(nll, earlier, task.reduction))
         folder.pass_verdict(trial.setting, rung, verdict)
     if folder.cut_at(trial.setting, [rung]):

@@ -8,10 +8,11 @@ from duo_scale.evaluation.bound import perplexity
 from duo_scale.evaluation.counts import mean_entropy
 from duo_scale.recipes.components import traits_of
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.sweeps import SweepFolder
+from duo_scale.registry.sweeps import SweepFolder, TrialScore
 from duo_scale.sizing.workload import Layout, Workload
-from duo_scale.tasks.evaluation_specs import JudgeTask, MetricTask, SampleTask
+from duo_scale.tasks.evaluation_specs import JudgeTask, MetricTask, SampleTask, judge_sha256
 from duo_scale.tasks.specs import TrialTask
+from duo_scale.tasks.standings import score_inputs
 
 
 def scoring_tasks(task: TrialTask) -> list[SampleTask | JudgeTask | MetricTask]:
@@ -30,13 +31,16 @@ def scoring_tasks(task: TrialTask) -> list[SampleTask | JudgeTask | MetricTask]:
     if rank.metric:
         return [*samples, MetricTask(samples=samples[0], metric=rank.metric, real=task.real)]
     assert task.real is not None
-    return [*samples, *(JudgeTask(samples=each, judge=task.real.judge) for each in samples)]
+    return [*samples, *(JudgeTask(samples=each, judge=task.real.judge, is_optional=True) for each in samples)]
 
 
 def note_score(task: TrialTask, registry: Registry) -> None:
-    SweepFolder(registry.root, task.sweep).note_score(
-        str(task.scoring), task.trial.run, _score(task, registry)
+    score = TrialScore(
+        value=_score(task, registry),
+        inputs=score_inputs(task.trial, registry.get(task.trial.run)),
+        judge_sha256=judge_sha256(task.real.judge, registry) if task.real else None,
     )
+    SweepFolder(registry.root, task.sweep).note_score(str(task.scoring), task.trial.run, score)
 
 
 def _score(task: TrialTask, registry: Registry) -> float | None:
@@ -54,6 +58,8 @@ def _score(task: TrialTask, registry: Registry) -> float | None:
             and (drawn := each.samples.result(registry))
         ):
             points.append((drawn.entropy, judged.nll))
+    if not points:
+        return None
     assert task.real is not None
     text, (entropies, losses) = Dataset.open(registry.root, task.real.data), zip(*sorted(points), strict=True)
     real = mean_entropy(text, text.rows)

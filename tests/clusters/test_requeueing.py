@@ -122,7 +122,7 @@ def test_no_job_of_a_sweep_starts_after_its_data_could_not_be_prepared(bench, is
         setup.append(f"if mkdir once; then {out_of_time}; else rm corpus.txt; fi")
     else:
         setup.append("rm corpus.txt")
-    sweep = settings(sweep="{space: {train.steps: [7, 12]}, seeds: [0]}", site__slurm={"setup": setup})
+    sweep = settings(sweep="{space: {train.steps: [8, 12]}, seeds: [0]}", site__slurm={"setup": setup})
     with Cluster(bench, "slurm") as cluster:
         outcome = cluster.run("sweep", bench.recipe, "--on", "slurm", *sweep)
         wait_until(lambda: not cluster.shell("squeue", "-h"))
@@ -141,7 +141,7 @@ def test_a_sweep_keeps_its_order_after_its_first_job_was_submitted_anew(bench):
         exit
     """
     (bench.folder / "job.sh").write_text(script)
-    sweep = settings(sweep="{space: {train.steps: [7, 12]}, seeds: [0]}", site__slurm__setup="[. ./job.sh]")
+    sweep = settings(sweep="{space: {train.steps: [8, 12]}, seeds: [0]}", site__slurm__setup="[. ./job.sh]")
     with Cluster(bench, "slurm") as cluster:
         cluster.json("sweep", bench.recipe, "--on", "slurm", *sweep, "--detach")
         wait_until(lambda: not cluster.shell("squeue", "-h"))

@@ -76,13 +76,19 @@ def test_mauve_tells_a_distribution_from_another_and_not_from_itself():
     assert same > 0.9 and apart < 0.1
 
 
+@pytest.fixture
+def mauve_of_few(monkeypatch):
+    """Lets a test of how the figure is stored and shown take it on a handful of samples."""
+    monkeypatch.setattr(Mauve, "least_samples", 2)
+
+
 FRONTIER = settings(
     evaluate="{sample_steps: [2, 3], samples: 12, judge: 'builtin:ar', samplers: [psi], "
     "metrics: [mauve, repetition], frontier: {temperatures: [0.02, 0.1, 1], sample_steps: [3]}}"
 )
 
 
-def test_one_setting_gives_frontiers_with_real_text_and_plan_prices_them(bench):
+def test_one_setting_gives_frontiers_with_real_text_and_plan_prices_them(bench, mauve_of_few):
     def planned():
         tasks = bench.json("plan", bench.recipe, *BRIEF, *FRONTIER)["tasks"]
         return [task for task in tasks if task["kind"] in ("sample", "judge")]
@@ -118,7 +124,7 @@ def test_one_setting_gives_frontiers_with_real_text_and_plan_prices_them(bench):
 
 
 @pytest.mark.slow
-def test_it_is_all_the_same_on_two_workers(bench):
+def test_it_is_all_the_same_on_two_workers(bench, mauve_of_few):
     bench.train(*BRIEF)
     bench.train(*BRIEF, *settings(objective__kind="ar"), "--name", "ar")
     items = [{"prompt": "the " * count, "response": "teacher"} for count in (1, 2, 9)]

@@ -131,10 +131,16 @@ class Root:
             verdict = {"nll": math.log(ppl), "stderr": 0.02, "tokens": 99, "judge_sha256": sha256}
             run.add_result(digest([key, judge]), r.QualityResult(**shared, **verdict, judge=judge))
 
-    def measure(self, run, metric, value, stderr=None, **settings):
+    def measure(self, run, metric, value, stderr=None, about=None, **settings):
         settings = Sampling(**{"count": 8, **settings})
         result = r.MetricResult(
-            step=run.step, settings=settings, metric=metric, value=value, stderr=stderr, **MADE
+            step=run.step,
+            settings=settings,
+            metric=metric,
+            value=value,
+            stderr=stderr,
+            **MADE,
+            **(about or {}),
         )
         run.add_result(digest(result.model_dump(mode="json")), result)
 

@@ -95,6 +95,24 @@ def test_each_sampler_has_its_own_row_and_claims_rest_on_the_methods_own(root):
     assert rounds.rows[0].cells[2].spans[0].text.startswith("−50.0%")
 
 
+def test_mauve_is_shown_only_on_enough_samples_and_apart_for_each_judge(root):
+    run = root.train("owt", "owt")
+    real = run.record.validation_data.model_copy(update={"rows": 200})
+    for steps, count, rows, weights, value in [
+        (8, 200, 200, "a", 0.1),
+        (8, 200, 200, "b", 0.2),
+        (16, 199, 200, "a", 0.3),
+        (32, 200, 199, "a", 0.4),
+    ]:
+        about = {
+            "judge": "./judge",
+            "judge_sha256": 64 * weights,
+            "data": real.model_copy(update={"rows": rows}),
+        }
+        root.measure(run, "mauve", value, about=about, steps=steps, count=count)
+    assert sorted(cell["ours"] for cell in root.cells(table="Sample metrics")) == ["0.1", "0.2"]
+
+
 def test_a_metric_is_averaged_over_seeds_as_it_stands(root):
     for seed, value in enumerate((0.001, 0.003)):
         run = root.train(f"owt-{seed}", "owt", f"seed={seed}")

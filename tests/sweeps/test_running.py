@@ -206,7 +206,7 @@ def test_on_slurm_it_is_a_job_array_with_the_same_outputs(bench, swept):
 def test_on_a_cluster_shared_steps_come_first_and_groups_of_two_are_reused(bench, backend):
     command = (
         "sweep",
-        write_sweep(bench, {"train.steps": [7, 12]}),
+        write_sweep(bench, {"train.steps": [8, 12]}),
         "--workers",
         2,
         *settings(resources__device="cpu"),
@@ -215,4 +215,4 @@ def test_on_a_cluster_shared_steps_come_first_and_groups_of_two_are_reused(bench
     with Cluster(bench, backend) as cluster:
         outcome = cluster.json(*command, "--on", backend)
     assert [each["state"] for each in outcome["places"]] == ["finished"] * 2
-    assert [run.shared_steps for run in bench.registry.runs()] == [0, 7]
+    assert [run.shared_steps for run in bench.registry.runs()] == [0, 8]

@@ -9,21 +9,17 @@ import pytest
 import scipy.stats
 
 from duo_scale.config.sweep import Axis
-from duo_scale.errors import StoppedError
 from duo_scale.recipes.load import load_recipe
 from duo_scale.recipes.search import Tried, proposals
-from duo_scale.recipes.sharing import followers_of
 from duo_scale.recipes.trials import trials_of
 from duo_scale.registry.records import MetricResult
 from duo_scale.registry.sweeps import SweepFolder
 from duo_scale.registry.weights import weights_sha256
-from duo_scale.training.state import TrainState
 from duo_scale.training.tensorboard_logger import board_name
-from tests.sweeps.scenes import scalars, write_sweep
+from tests.sweeps.scenes import write_sweep
 from tests.workbench import PROGRAM, isolation, settings
 
 LOCAL = "--on", "local"
-CONSTANT = settings(objective__curriculum="{schedule: constant, tau: 0.001, final_tau: 0}")
 
 
 def test_the_search_beats_random_draws_of_the_same_budget():
@@ -44,23 +40,6 @@ def test_the_search_beats_random_draws_of_the_same_budget():
         draws = [next(proposals(space, [], 50, 100 * seed + number)) for number in range(50)]
         gains.append(math.log((min(map(branin, draws)) - 0.397) / (min(each.loss for each in tried) - 0.397)))
     assert statistics.fmean(gains) > 0 and scipy.stats.wilcoxon(gains).pvalue < 0.05
-
-
-@pytest.fixture
-def updates(monkeypatch):
-    """Counts the steps taken, and stops the command at those in `kills`."""
-    taken, update = [], TrainState.update
-
-    def counting(self, *arguments):
-        if len(taken) in counting.kills:
-            counting.kills.remove(len(taken))
-            raise StoppedError("killed")
-        taken.append(self.step)
-        return update(self, *arguments)
-
-    counting.kills, counting.taken = set(), taken
-    monkeypatch.setattr(TrainState, "update", counting)
-    return counting
 
 
 def test_a_search_that_is_cut_off_goes_on_to_the_same_end_with_nothing_redone(bench, updates):
@@ -108,39 +87,6 @@ def test_a_key_is_dropped_where_it_has_no_effect(bench):
     ]
     typo = bench.run("sweep", write_sweep(bench, {"objective.curiculum.tau": [0.1]}))
     assert typo.code == 2 and "curiculum.tau is unknown" in typo.err
-
-
-@pytest.mark.parametrize(
-    ("space", "more", "steps"),
-    [
-        ({"objective.curriculum.steps": [2, 9, 5]}, CONSTANT, 12 + 10 + 7),
-        ({"train.steps": [7, 12]}, (), 12),
-        ({"train.steps": [10, 14]}, settings(train__schedule="wsd"), 14 + 5),
-    ],
-)
-def test_trials_that_begin_alike_share_those_steps_and_end_as_separate_runs_do(
-    bench, updates, space, more, steps
-):
-    command, ((key, values),) = (write_sweep(bench, space), *more, *settings(cadence__keep=1)), space.items()
-    plan, whole = bench.json("plan", *command), sum(values) if key == "train.steps" else 36
-    assert plan["saving"]["steps"] == whole - steps and plan["tokens"]["train"] == steps * 7 * 12
-    bench.json("sweep", *command, *LOCAL)
-    assert len(updates.taken) == steps and bench.json("registry", "verify")["damage"] == []
-    for value in values:
-        run, alone = (
-            f"search.steps_{value}.seed0",
-            bench.train(*more, "--set", f"{key}={value}", "--name", value),
-        )
-        assert weights_sha256(bench.weights(run)) == alone["weights_sha256"]
-        assert scalars(bench, run, "train/loss")[0][0] == bench.registry.get(run).history[0]["step"] == 2
-
-
-def test_trials_whose_tau_or_rate_depends_on_the_length_share_nothing(bench):
-    for space, changes in [
-        ({"objective.curriculum.steps": [2, 5]}, []),
-        ({"train.steps": [7, 9]}, ["train.schedule=cosine"]),
-    ]:
-        assert followers_of(trials_of(load_recipe(str(write_sweep(bench, space)), changes))) == {}
 
 
 def test_distillation_is_swept_from_one_teacher_and_ranked_at_equal_entropy(bench, updates):

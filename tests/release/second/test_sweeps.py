@@ -40,6 +40,8 @@ def test_a_grid_ends_as_it_would_have(sweep):
     today, release = go_on(sweep), ENDINGS[sweep]
     assert differences(trials_in(today), trials_in(release), FREE, TOLERANCE) == []
     assert today["winner"] == release["winner"]
+    # The release failed a judged trial whose coldest samples held nothing but end-of-text tokens.
+    assert len(trials_in(today)) == sum(len(place["trials"]) for place in today["places"])
 
 
 def test_a_search_keeps_the_points_that_it_had_chosen():
