@@ -79,7 +79,7 @@ class Run(Results):
         events: list[Any] = [each.event for each in self.journal.entries.values() if type(each.event) is kind]
         held_out = self.record.validation_data
         if kind is Checkpoint and self.record.packing_version == 1 and held_out and held_out.ref.mixture:
-            return [_with_weighed_bounds(event, held_out.ref.mixture) for event in events]
+            events = [_with_weighed_bounds(event, held_out.ref.mixture) for event in events]
         return events
 
     @functools.cached_property
