@@ -1,8 +1,10 @@
 """What is learnt from a chat or a pair, in every container."""
 
 import json
+import shutil
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import pyarrow
 import pyarrow.parquet
@@ -70,12 +72,22 @@ def test_every_wanted_answer_is_learnt_from_json_and_from_csv(bench, name):
 @pytest.mark.parametrize("name", ["chat-not-to-learn", "chat-columns", "chat-tools", "pairs-mixed"])
 def test_parquet_which_fills_absent_keys_with_nulls_gives_the_same(bench, name):
     records = [json.loads(line) for line in (INPUTS / f"{name}.jsonl").read_text().splitlines()]
-    path = bench.folder / "set" / "train.parquet"
-    path.parent.mkdir()
+    path = bench.folder / "a.parquet"
     pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(records)), path)
     assert learnt(bench, path) == LEARNT[name]
-    if name == "chat-not-to-learn":
-        assert learnt(bench, f"hub:{path.parent}") == LEARNT[name]
+
+
+@pytest.mark.parametrize("name", LEARNT)
+def test_what_datasets_makes_of_a_file_gives_the_same(bench, name):
+    """It stores turns that differ in their keys or types as Arrow's JSON."""
+    folder = bench.folder / "set"
+    folder.mkdir()
+    shutil.copyfile(INPUTS / f"{name}.jsonl", folder / "train.jsonl")
+    loaded = datasets.load_dataset(str(folder), split="train", cache_dir=str(bench.folder / "cache"))
+    loaded.to_parquet(bench.folder / "a.parquet")
+    loaded.save_to_disk(bench.folder / "saved")
+    for source in (f"hub:{folder}", bench.folder / "a.parquet", bench.folder / "saved"):
+        assert learnt(bench, source) == LEARNT[name], source
 
 
 def test_a_null_text_does_not_hide_the_chat_beside_it(bench):

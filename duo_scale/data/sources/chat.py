@@ -107,9 +107,9 @@ def _content(content: Any) -> str:
 def _text_of_part(part: Any) -> str:
     if isinstance(part, str):
         return part
-    fields = _without_nulls(part) if isinstance(part, dict | tuple) else {}
-    kind = str(fields.get("type", "text"))
-    text = fields.get("text", fields.get("value"))
+    fields = dict(part) if isinstance(part, dict | tuple) else {}
+    kind = str(fields.get("type") or "text")
+    text = fields.get("value") if fields.get("text") is None else fields["text"]
     if not kind.endswith("text") or not isinstance(text, str):
         raise RecordError(f"a turn has a part of the type {kind!r:.40} with no text. Remove it.")
     return text
@@ -191,4 +191,12 @@ def _without_nulls(value: Any) -> Any:
     """Arrow gives every object the keys of all the others in its column, with nulls as their values."""
     if isinstance(value, dict | tuple):
         return {key: _without_nulls(each) for key, each in dict(value).items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(each) for each in value]
+    if not isinstance(value, str | int | float | None):
+        # Arrow's JSON reader takes a string that looks like a date for one, and its spelling is then lost.
+        raise RecordError(
+            f"a tool or a call holds {value!s:.40} as a {type(value).__name__}, which JSON lacks. Give the "
+            "JSON file itself, or store `tools` and `arguments` as strings of JSON."
+        )
+    return value

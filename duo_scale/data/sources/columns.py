@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from duo_scale.config.source import Source
 from duo_scale.data.sources import records_v1
+from duo_scale.data.sources.arrow_json import holds_json, with_json_decoded
 from duo_scale.data.sources.chat import CHAT_EXTRAS, chat_prompt, decoded_chat, is_chat, read_chat
 from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, refusal, too_long
 from duo_scale.data.sources.records import Chat, Pair, Record, RecordError, require_within_limits
@@ -35,7 +36,7 @@ class Columns:
     """
 
     def __init__(self, source: Source, candidates: Sequence[Candidate], extras: Mapping[str, int]) -> None:
-        self._source = source
+        self.source = source
         self._candidates = candidates
         self._extras = extras
         chosen = [position for candidate in candidates for position in candidate.positions]
@@ -48,7 +49,7 @@ class Columns:
         candidate = next(filled, self._candidates[0])
         chosen = [row[position] for position in candidate.positions]
         extras = {extra: row[position] for extra, position in self._extras.items()}
-        if self._source.packing_version == 1 and (pair := self._chat_as_v1(candidate, chosen)):
+        if self.source.packing_version == 1 and (pair := self._chat_as_v1(candidate, chosen)):
             return pair
         try:
             if candidate.is_pair:
@@ -58,12 +59,12 @@ class Columns:
             _require_encodable(record)
         except RecursionError:
             raise RecordError("the record is nested too deeply.") from None
-        if self._source.packing_version > 1:
+        if self.source.packing_version > 1:
             require_within_limits(record)
         return record
 
     def _pair(self, values: list[Any], extras: Mapping[str, Any]) -> Pair | Chat:
-        if self._source.packing_version > 1:
+        if self.source.packing_version > 1:
             values = [decoded_chat(value, is_expected=False) for value in values]
         *prompts, response = values
         if not any(map(is_chat, values)) and all(_is_empty(extras.get(each)) for each in CHAT_EXTRAS):
@@ -83,7 +84,7 @@ class Columns:
             value = decoded_chat(value, is_expected=candidate.name in _CHAT_COLUMNS)
         if are_ids(value):
             return read_ids(value, {each: extras[each] for each in ID_EXTRAS if each in extras}, place)
-        if not self._source.holds_prompts:
+        if not self.source.holds_prompts:
             return read_chat([], value, extras) if is_chat(value) else to_text([value])
         if _is_empty(value) or (candidate.name == DEFAULT_COLUMN and not is_chat(value)):
             return to_text([value])
@@ -91,8 +92,8 @@ class Columns:
 
     def _may_spell_chat(self, candidate: Candidate) -> bool:
         """A corpus that is read from its column `text` by default may have any JSON among its documents."""
-        is_named = bool(self._source.columns) or candidate.name != DEFAULT_COLUMN
-        return is_named and self._source.packing_version > 1
+        is_named = bool(self.source.columns) or candidate.name != DEFAULT_COLUMN
+        return is_named and self.source.packing_version > 1
 
     def _chat_as_v1(self, candidate: Candidate, values: list[Any]) -> Pair | None:
         if candidate.name in _CHAT_COLUMNS and len(values) == 1:
@@ -230,7 +231,8 @@ def read_batches(
     row = 1
     try:
         for batch in batches:
-            for values in zip(*(_values(batch.column(names[at])) for at in columns.positions), strict=True):
+            arrays = [batch.column(names[at]) for at in columns.positions]
+            for values in zip(*(_values(array, columns.source) for array in arrays), strict=True):
                 yield columns.record(values, name, "row", row)
                 row += 1
     except RecordError as error:
@@ -240,7 +242,9 @@ def read_batches(
         raise refusal(name, row, cause, unit="row") from None
 
 
-def _values(array: Any) -> Iterable[Any]:
+def _values(array: Any, source: Source) -> Iterable[Any]:
+    if holds_json(array.type) and source.packing_version > 1:
+        return (with_json_decoded(value.as_py(), array.type) for value in array)
     try:
         return array.to_pylist()
     except UnicodeDecodeError:  # Go one by one, so that the error comes at its own row.
