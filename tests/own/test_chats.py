@@ -130,7 +130,7 @@ def test_a_file_of_prompts_is_laid_out_as_training_was():
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": [{"role": "user", "content": "a"}, {"role": "Ada", "content": "b"}]}, "If 'ada' is it"),
+        ({"messages": [*chat("a", "b", "c"), {"role": "Ada", "content": "d"}]}, "the role 'ada' is unknown"),
         ({"messages": chat([{"type": "image"}], "b")}, "a part of the type 'image'"),
         ({"messages": [{"role": "assistant", "content": "b", "weight": 0.5}]}, "the `weight` 0.5"),
         ({"messages": chat("a", "b"), "label": 0}, "may be a class or a verdict"),

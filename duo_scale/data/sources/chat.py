@@ -57,9 +57,8 @@ def read_chat(context: list[Any], turns: list[Any], extras: Mapping[str, Any]) -
         and place not in range(first_of_context, first_of_context + len(context))
         and _is_learnt(dict(given[place]))
     ]
-    roles = {message["role"] for message in messages}
-    if turns and "assistant" not in roles and (unknown := roles - set(_ROLES)):
-        raise RecordError(f"no turn has the role `assistant`. If {min(unknown)!r:.40} is it, rename it.")
+    if turns:
+        _require_known_answerer([message["role"] for message in messages])
     system = _system_turn(extras)
     # A system turn of the chat's own may already say the same.
     if system and system not in messages[:1]:
@@ -77,6 +76,16 @@ def chat_prompt(turns: list[Any], extras: Mapping[str, Any]) -> str:
     chat = read_chat(turns, [], {name: extras[name] for name in extras.keys() - {"label", "kto_tag"}})
     messages = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
     return as_prompt(messages, chat.tools)
+
+
+def _require_known_answerer(roles: list[str]) -> None:
+    """An unknown role is part of a prompt, unless it stands where an answer would."""
+    for before, role, after in zip([None, *roles[:-1]], roles, [*roles[1:], None], strict=True):
+        answers_user = before == "user" and after in ("user", None)
+        if role not in _ROLES and (answers_user or "assistant" not in roles):
+            raise RecordError(
+                f"the role {role!r:.40} is unknown. If it is the one to learn, rename it `assistant`."
+            )
 
 
 def _message(turn: dict[str, Any]) -> Message:
