@@ -119,6 +119,7 @@ def _prepare_sources(
     from duo_scale.data.packing_v1 import sources_as_v1
     from duo_scale.data.shards import MANIFEST, Manifest
     from duo_scale.data.tokenizer import OF_RUN
+    from duo_scale.storage.outputs import require_replaceable
     from duo_scale.storage.store import open_store
 
     with display() as report:
@@ -128,6 +129,7 @@ def _prepare_sources(
         signature, load = data.named_tokenizer(tokenizer, stored)
         plan = data.Preparation(data.Text(read), length, signature, load, eos_between_documents=eos)
         store.check(writable=True)
+        require_replaceable(store, MANIFEST, "a data set's", lambda start: Manifest.FORMAT.encode() in start)
         if (found := Manifest.find(store, MANIFEST)) and found.packing_version == 1:
             # Runs may be training on these rows, so the command that made them still finds them.
             plan = replace(plan, text=data.Text(sources_as_v1(read)))

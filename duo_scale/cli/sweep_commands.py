@@ -39,15 +39,16 @@ def sweep(
         raise UserError(
             "--out names a file for the winning recipe, and needs the command to wait for the sweep"
         )
+    from duo_scale.cli.winner_file import WinnerFile
     from duo_scale.pipeline.requests import SweepRequest
     from duo_scale.recipes.options import resolve_recipe
     from duo_scale.registry.sweeps import WINNER, SweepFolder
     from duo_scale.report.page import PAGE
     from duo_scale.report.ranking import rank
-    from duo_scale.storage.store import open_store
 
     resolved = resolve_recipe(recipe, overrides, workers, name, data, scale, root=root)
     with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
+        copy = WinnerFile(out, pipeline.registry.root) if out else None
         outcome = pipeline.run(SweepRequest.of(pipeline.registry, resolved))
     finished_tasks(outcome, as_json)
     registry = pipeline.registry
@@ -55,10 +56,9 @@ def sweep(
     ranking, winner = rank(folder, registry), None
     if ranking.winner:
         winner = folder.store.url_of(WINNER)
-        if out:
-            elsewhere = open_store(os.path.dirname(out) or ".")
-            elsewhere.write(os.path.basename(out), folder.store.read(WINNER))
-            winner = elsewhere.url_of(os.path.basename(out))
+        if copy:
+            copy.write(folder.store.read(WINNER))
+            winner = copy.url
     page = registry.root.url_of(PAGE)
     places = [f"Winning recipe  {winner}"] * bool(winner) + [f"Report          {page}"]
     curves = "Curves          duo-scale tensorboard" + (f" --root {shlex.quote(root)}" if root else "")

@@ -1,15 +1,18 @@
 """Writes the report: one page that needs no network, with its tables and its data beside it."""
 
+import functools
 from collections.abc import Sequence
 
 from duo_scale.errors import UserError
 from duo_scale.registry.catalog import Registry
 from duo_scale.runtime.collector import collector_paused
+from duo_scale.storage.outputs import require_replaceable
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store
 from duo_scale.version import code_version
 
 PAGE, MARKDOWN, CSV = "report.html", "report.md", "report.csv"
+_PAGE_TITLE = b"<title>duo-scale report</title>"
 # For each file beside the page: how its name ends, and how it begins.
 _BESIDE = {
     "markdown": (".md", "# duo-scale report"),
@@ -27,11 +30,18 @@ def files_of(page: str) -> dict[str, str]:
 
 
 def require_free(folder: Store, page: str) -> None:
-    """The user named only the page: --out README.html must not cost them their README.md."""
+    """Refuses to replace any file that is not a report's: --out README.html must not cost a README.md."""
     names = files_of(page)
-    for key, (_, start) in _BESIDE.items():
-        if folder.exists(names[key]) and not folder.read(names[key], (0, 100)).startswith(start.encode()):
-            raise UserError(f"{folder.url_of(names[key])} exists and is not a report; choose another --out")
+    require_replaceable(folder, page, "a report", lambda start: _PAGE_TITLE in start[:1000])
+    # Anyone's curves may begin as ours do, so they count as ours only beside the rest of a report.
+    has_report = folder.exists(page) or folder.exists(names["markdown"])
+
+    def is_own(key: str, start: bytes) -> bool:
+        _, beginning = _BESIDE[key]
+        return start.startswith(beginning.encode()) and (has_report or key != "curves")
+
+    for key in _BESIDE:
+        require_replaceable(folder, names[key], "a report", functools.partial(is_own, key))
 
 
 def write_report(
@@ -58,11 +68,13 @@ def write_report(
         stamp = digest([files, [(run.record.created, run.updated) for run in report.runs], code_version()])
         if all(map(folder.exists, names.values())) and stamp.encode() in folder.read(page, (0, 400)):
             return folder.url_of(page)
-        folder.write(names["curves"], spreadsheet.write_curves(report))
+        curves = spreadsheet.write_curves(report)
         from duo_scale.report.html import write_html
 
-    # The page holds the stamp, so it is written last.
-    files["report"] = write_html(report, stamp)
+    # Nothing is written until all of it is made. The page holds the stamp, so it is written last.
+    html = write_html(report, stamp)
     for key, content in files.items():
         folder.write(names[key], content.encode(errors="replace"))
+    folder.write(names["curves"], curves)
+    folder.write(page, html.encode(errors="replace"))
     return folder.url_of(page)

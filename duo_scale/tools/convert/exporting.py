@@ -1,6 +1,7 @@
 """A checkpoint of the registry, written out in the hub's layout."""
 
 import contextlib
+import glob
 import json
 import os
 import shutil
@@ -18,14 +19,23 @@ from duo_scale.recipes.components import build, method_of
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.links import lineage
 from duo_scale.registry.weights import read_weights, weights_sha256
+from duo_scale.storage.outputs import require_replaceable
 from duo_scale.storage.store import Store
 from duo_scale.tools.convert.card import model_card
-from duo_scale.tools.convert.hub import CODE, CONFIG, OWN_KEY, WEIGHTS, config_of, transformers_keys
+from duo_scale.tools.convert.hub import (
+    CODE,
+    CONFIG,
+    OWN_KEY,
+    UNFINISHED,
+    WEIGHTS,
+    config_of,
+    transformers_keys,
+)
 from duo_scale.tools.convert.layout import PREFIX, ROTARY, Own, OwnTokenizer, rotary_frequencies
 from duo_scale.tools.convert.vocabulary import tokenizer_files
 
-# In a bucket while an export is written, so that what a kill leaves there may be written over.
-_UNFINISHED = ".unfinished-export"
+_CARD = "README.md"
+_CARD_MARK = b"library_name: duo-scale"
 
 Files = dict[str, bytes]
 
@@ -66,12 +76,15 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
             {PREFIX + name: each for name, each in tensors.items()}, {"format": "pt"}
         ),
         **tokenizer_files(entry.run.tokenizer()),
-        "README.md": model_card(lineage(registry, entry), own, parameters, registry.root).encode(),
+        _CARD: model_card(lineage(registry, entry), own, parameters, registry.root).encode(),
         **({CODE.name: CODE.read_bytes()} if for_transformers else {}),
         # Last: without it the rest is not an export.
         CONFIG: json.dumps(for_transformers | config_of(own, shape, recipe.data.length), indent=1).encode(),
     }
-    _into_folder(out.local_path, files) if out.local_path else _into_bucket(out, files)
+    if out.local_path:
+        _into_folder(out, out.local_path, files)
+    else:
+        _into_bucket(out, files)
     return own
 
 
@@ -80,22 +93,52 @@ def _require_room(out: Store) -> None:
         raise UserError(f"{out.url} is a file; --out needs a folder")
     out.check()
     # Hidden files are not listed, so a fresh clone of a hub repository counts as empty.
-    if out.list("") and not out.exists(_UNFINISHED) and not _is_export(out):
-        raise UserError(f"{out.url} is not empty and is not an earlier export; choose another --out")
+    if out.list("") and not out.exists(UNFINISHED):
+        _require_unchanged_export(out)
+    require_replaceable(out, _CARD, "an export's model card", lambda start: _CARD_MARK in start)
 
 
-def _is_export(out: Store) -> bool:
+def _require_unchanged_export(out: Store) -> None:
+    """A model that transformers has trained further and saved still has our key in its config.json."""
     try:
-        return OWN_KEY in json.loads(out.read(CONFIG))
-    except (FileNotFoundError, ValueError, TypeError):
-        return False
+        exported = json.loads(out.read(CONFIG))[OWN_KEY]["weights_sha256"]
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        raise UserError(
+            f"{out.url} is not empty and is not an earlier export; choose another --out"
+        ) from None
+    if out.exists(WEIGHTS) and _sha256_of(out.read(WEIGHTS)) != exported:
+        raise UserError(
+            f"the weights in {out.url} have changed since they were exported, so they stay; "
+            "choose another --out"
+        )
 
 
-def _into_folder(folder: Path, files: Files) -> None:
+def _sha256_of(content: bytes) -> str | None:
+    try:
+        tensors = safetensors.torch.load(content)
+    except safetensors.SafetensorError:
+        return None
+    tensors.pop(PREFIX + ROTARY, None)
+    return weights_sha256({name.removeprefix(PREFIX): each.float() for name, each in tensors.items()})
+
+
+def _withdraw(out: Store) -> None:
+    """Makes an earlier export unloadable, so that no kill can leave it mixed with the new one."""
+    out.write(UNFINISHED, b"")
+    out.delete(CONFIG)
+    # Not every export has this file.
+    out.delete(CODE.name)
+
+
+def _into_folder(out: Store, folder: Path, files: Files) -> None:
     """Everything is on the disk before anything is replaced. Files that the user has added stay."""
     is_new = not os.path.exists(folder)
-    staging = (folder.parent if is_new else folder) / f".{uuid.uuid4().hex}.partial"
+    home = folder.parent if is_new else folder
+    staging = home / f".{folder.name:.100}.{uuid.uuid4().hex}.partial"
     try:
+        # What a killed export left is as large as the model.
+        for leftover in home.glob(f".{glob.escape(folder.name[:100])}.{'[0-9a-f]' * 32}.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
         staging.mkdir(parents=True)
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
@@ -108,8 +151,10 @@ def _into_folder(folder: Path, files: Files) -> None:
         if is_new:
             staging.rename(folder)
         else:
+            _withdraw(out)
             for name in files:
                 os.replace(staging / name, folder / name)
+            out.delete(UNFINISHED)
     except OSError as error:
         raise StoreError(f"cannot write {folder}: {error.strerror}") from None
     finally:
@@ -117,15 +162,15 @@ def _into_folder(folder: Path, files: Files) -> None:
 
 
 def _into_bucket(out: Store, files: Files) -> None:
-    """A bucket cannot rename, so an earlier export is withdrawn first rather than mixed with this one."""
-    out.write(_UNFINISHED, b"")
+    """A bucket cannot rename, so its files are written in place."""
     try:
-        out.delete(CONFIG)
+        _withdraw(out)
         for name, content in files.items():
             out.write(name, content)
     except BaseException:
         with contextlib.suppress(DuoScaleError):
-            for name in reversed(files):
-                out.delete(name)
+            if not out.exists(CONFIG):
+                for name in reversed(files):
+                    out.delete(name)
         raise
-    out.delete(_UNFINISHED)
+    out.delete(UNFINISHED)

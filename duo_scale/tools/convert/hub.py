@@ -17,6 +17,8 @@ from duo_scale.tools.convert.lightning import read_checkpoint
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# This file is there while an export is written, so that what a kill leaves may be written over.
+UNFINISHED = ".unfinished-export"
 OWN_KEY = "duo_scale"
 # Copied into an export, and never imported here.
 CODE = Path(__file__).with_name("modeling_duo_scale.py")
@@ -81,6 +83,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_model(path: Path, averaged: bool) -> Found:
     """A folder, or one file of it, or a checkpoint. What a file is, its content decides."""
     file = _weights_in(path) if path.is_dir() else _weights_in(path.parent) if path.name == CONFIG else path
+    if (file.parent / UNFINISHED).exists() and not (file.parent / CONFIG).exists():
+        raise UserError(f"the export to {file.parent} was cut short; run that export again")
     if file.name.endswith(".index.json"):
         return _with_config(_read_safetensors(_shards(file)), file.parent)
     if not _start_of(file).startswith(b"PK\x03\x04"):
