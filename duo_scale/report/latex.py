@@ -1,5 +1,8 @@
 """The report's tables as LaTeX, in a document that compiles as it is."""
 
+import functools
+import re
+import unicodedata
 from collections.abc import Iterator
 
 from pylatexenc.latexencode import unicode_to_latex
@@ -7,11 +10,14 @@ from pylatexenc.latexencode import unicode_to_latex
 from duo_scale.report.sections import Report
 from duo_scale.report.table import Cell, Table
 
-TITLE = "% duo-scale report. A table needs the packages booktabs, graphicx and amssymb."
+TITLE = "% duo-scale report. A table needs the packages booktabs, graphicx, amssymb and fontenc with T1."
 _PREAMBLE = r"""\documentclass{article}
+\usepackage[T1]{fontenc}
 \usepackage[margin=2cm]{geometry}
 \usepackage{amssymb,booktabs,graphicx}
 \begin{document}"""
+# Latin and Greek letters and common signs. pylatexenc spells many others with commands of rarer packages.
+_TYPESETTABLE = re.compile("[ -ňŊ-žα-ωΓΔΘΛΞΠΣΦΨΩ–—‘’“”†‡•…‰€←→∞≈≠≤≥‖′∈√∝]")
 
 
 def write_latex(report: Report) -> str:
@@ -21,11 +27,21 @@ def write_latex(report: Report) -> str:
 
 def _escape(text: str) -> str:
     """In braces, as a row that began with [ or * would be read as an option of the line break before it."""
-    line = "".join(each if each.isprintable() else " " for each in text.replace("−", "–"))
-    line = unicode_to_latex(line, unknown_char_policy="unihex", unknown_char_warning=False).replace(
-        "|", r"$|$"
-    )
+    line = "".join(map(_character, unicodedata.normalize("NFC", text).replace("−", "–")))
     return f"{{{line}}}" if line.startswith(("[", "*")) else line
+
+
+@functools.cache
+def _character(character: str) -> str:
+    """A character that pdflatex has no font for is written as its code point."""
+    if not character.isprintable():
+        return " "
+    if character == "|":
+        return "$|$"
+    code_point = f"{{[U+{ord(character):04X}]}}"
+    if not _TYPESETTABLE.fullmatch(character):
+        return code_point
+    return unicode_to_latex(character, unknown_char_policy=lambda _: code_point, unknown_char_warning=False)
 
 
 def _table(about: str, table: Table) -> Iterator[str]:
