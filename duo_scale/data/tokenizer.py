@@ -14,6 +14,8 @@ import tokenizers
 from duo_scale.config.choice import unless
 from duo_scale.data.chat_template import ChatTemplate
 from duo_scale.data.downloads import download_pretrained
+from duo_scale.data.numerals import is_numerals, refuse_words
+from duo_scale.data.slow_tokenizers import fast_form
 from duo_scale.errors import DownloadError, UserError, first_line
 from duo_scale.storage.records import Blob, Part, digest
 from duo_scale.storage.store import Store, open_store
@@ -74,6 +76,8 @@ def _parse(definition: str, literal: bool = False) -> Any:
     # BPE dropout skips merges at random, with no seed, and a text must always give the same tokens.
     if isinstance(backend.model, tokenizers.models.BPE):
         backend.model.dropout = None
+    if is_numerals(backend):
+        refuse_words(backend)
     return backend
 
 
@@ -106,6 +110,11 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest([self.vocabulary(), self.bos, self.eos])
+
+    @functools.cached_property
+    def takes_only_ids(self) -> bool:
+        """Whether it only stands in for the tokenizer that an imported model lacked."""
+        return is_numerals(_parse(self.definition))
 
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
@@ -150,6 +159,12 @@ class Tokenizer:
         except Exception as error:
             if (word := self._unencodable(texts)) is None:
                 raise
+            if self.takes_only_ids:
+                raise UserError(
+                    f"the model was imported with no tokenizer, so it takes token ids and cannot read "
+                    f"{word[:_LONGEST_QUOTE]!r}. Give ids below {self.size}, or import it again with "
+                    "--tokenizer"
+                ) from None
             raise UserError(
                 f"the tokenizer {self.name} cannot encode {word[:_LONGEST_QUOTE]!r} ({first_line(error)}); "
                 "take it out of the text, or use a tokenizer that can spell it"
@@ -360,4 +375,4 @@ def _from_transformers(name: str, add_padding: bool) -> tuple[Any, dict[str, Any
     # As in the paper, where this makes GPT-2's vocabulary 50258.
     if add_padding and loaded.pad_token is None:
         loaded.add_special_tokens({"pad_token": _PADDING})
-    return loaded.backend_tokenizer, settings
+    return loaded.backend_tokenizer if loaded.is_fast else fast_form(loaded), settings

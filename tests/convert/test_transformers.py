@@ -1,5 +1,6 @@
 """An export in transformers, against the network that it was made from."""
 
+import json
 import sys
 
 import pytest
@@ -57,6 +58,18 @@ def test_the_transformer_generates_as_it_scores_with_padding(bench, mixing):
     result = theirs.generate(tokens[:2, :4], attention_mask=present, **options)
     alone = ours(result.sequences[:1, 2:-1]).at(slice(1, None))
     torch.testing.assert_close(torch.stack(result.logits)[:, 0], alone, atol=1e-4, rtol=0)
+
+
+def test_the_tokenizer_gives_generate_just_what_it_takes(bench):
+    theirs, _, _ = exported(bench, "ar", 0)
+    out = bench.folder / "out"
+    # transformers 4 goes by this key, and without it adds token_type_ids.
+    names = json.loads((out / "tokenizer_config.json").read_text())["model_input_names"]
+    inputs = transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)(
+        "the", return_tensors="pt"
+    )
+    assert names == list(inputs) == ["input_ids", "attention_mask"]
+    assert theirs.generate(**inputs, max_new_tokens=1).shape[1] == inputs["input_ids"].shape[1] + 1
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from pathlib import Path
 import tokenizers
 
 from duo_scale.data.chat_template import ChatTemplate
+from duo_scale.data.numerals import numerals
 from duo_scale.data.tokenizer import Tokenizer, is_trained, load_pretrained
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
@@ -26,7 +27,7 @@ _VOCABULARIES = (DEFINITION, "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (*_VOCABULARIES, _SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
 _PUBLISHED = {50258: "openai-community/gpt2", 30522: "google-bert/bert-base-uncased"}
-_END_OF_TEXT, _PADDING, _MASK = "<|endoftext|>", "[PAD]", "[MASK]"
+_PADDING = "[PAD]"
 
 
 def choose_tokenizer(
@@ -52,7 +53,7 @@ def choose_tokenizer(
         readings = _readings(_PUBLISHED[size])
     else:
         log.warning(
-            "%s has no tokenizer, so its tokens are spelt as their numbers and any other word is read as 0. "
+            "%s has no tokenizer, so it takes only token ids, and its tokens are spelt as their numbers. "
             "To read and write text, import it with --tokenizer.",
             source,
         )
@@ -116,17 +117,9 @@ def _exported(file: Path, own: OwnTokenizer) -> Tokenizer:
 
 
 def _numerals(size: int, has_mask: bool) -> Tokenizer:
-    """Inside, 0 has an end-of-text's usual name, by which a recipe can load the file as its tokenizer."""
     if size < 2 + has_mask:
         raise UserError(f"a vocabulary of {size} is too small for a model")
-    words = [_END_OF_TEXT, *map(str, range(1, size - has_mask))]
-    model = tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, _END_OF_TEXT)
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    spelling = [tokenizers.decoders.Replace(_END_OF_TEXT, "0"), tokenizers.decoders.WordPiece(cleanup=False)]
-    backend.decoder = tokenizers.decoders.Sequence(spelling)
-    backend.add_special_tokens([_MASK] * has_mask)
-    return Tokenizer(f"numerals:{size}", backend.to_str(), 0, 0)
+    return Tokenizer(f"numerals:{size}", numerals(size, has_mask).to_str(), 0, 0)
 
 
 def _template_for_transformers(template: ChatTemplate, bos: str) -> str | list[dict[str, str]]:
@@ -147,6 +140,8 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     tokens = {id: token for token, id in vocabulary.items()}
     settings: dict[str, object] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
+        # transformers 4 would add token_type_ids, which its generate refuses.
+        "model_input_names": ["input_ids", "attention_mask"],
         "bos_token": tokens[tokenizer.bos],
         "eos_token": tokens[tokenizer.eos],
         # With none named, loading the folder in a recipe would add one and change the vocabulary.
@@ -159,4 +154,8 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     if tokenizer.chat_template:
         settings = tokenizer.chat_template.special_tokens | settings
         settings["chat_template"] = _template_for_transformers(tokenizer.chat_template, tokens[tokenizer.bos])
-    return {DEFINITION: tokenizer.definition.encode(), _SETTINGS: json.dumps(settings, indent=1).encode()}
+    definition = tokenizer.definition
+    if tokenizer.takes_only_ids:
+        # As an earlier release stored it, transformers would read any word as 0.
+        definition = numerals(tokenizer.size, has_mask=tokenizer.mask < tokenizer.size).to_str()
+    return {DEFINITION: definition.encode(), _SETTINGS: json.dumps(settings, indent=1).encode()}
