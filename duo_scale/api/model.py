@@ -25,7 +25,7 @@ from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World
 from duo_scale.storage.store import open_root
-from duo_scale.tasks.drawing import draw, spelt
+from duo_scale.tasks.drawing import cut_off, draw, spelt
 from duo_scale.tasks.items import scorer_of, warn_of_cuts
 from duo_scale.tasks.networks import load_network, method_in
 
@@ -34,6 +34,8 @@ from duo_scale.tasks.networks import load_network, method_in
 class Sample:
     text: str
     tokens: list[int]
+    # Whether it is an answer that ran out of room before it ended.
+    cut_off: bool = False
 
 
 class _Rows:
@@ -101,7 +103,7 @@ class Model:
         self, settings: Sampling, watch: Callable[[torch.Tensor], None] = lambda row: None
     ) -> list[Sample]:
         drawn = draw(self._network, self._run, settings, self._rows_at_once, self._world, watch=watch)
-        return list(map(Sample, drawn.texts, drawn.tokens))
+        return list(map(Sample, drawn.texts, drawn.tokens, cut_off(drawn.tokens, settings, self._run)))
 
     def encode(self, text: str) -> list[int]:
         """The text as a row: BOS, its tokens and EOS."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from duo_scale.config.environment import redact
 from duo_scale.errors import CredentialsError, DuoScaleError, StoppedError, StoreError, WorkerLostError
 from duo_scale.registry.launches import Stage
 from duo_scale.registry.sweeps import SweepFolder
@@ -64,7 +65,7 @@ def explain(error: Exception, who: str) -> DuoScaleError:
         if nccl_cause := _NCCL_CAUSE.search(text):
             gist = f"{gist}: {nccl_cause[1]}"
         return WorkerLostError(f"{who} lost a peer, its GPU or its disk: {gist}")
-    return DuoScaleError(f"{who} crashed:\n{''.join(traceback.format_exception(error))}")
+    return DuoScaleError(redact(f"{who} crashed:\n{''.join(traceback.format_exception(error))}"))
 
 
 def fail_trial(stage: Stage, crash: Exception, *passed_on: type[DuoScaleError]) -> None:

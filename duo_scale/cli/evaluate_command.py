@@ -46,6 +46,7 @@ def evaluate(
 ) -> None:
     """Estimate a model's perplexity bound, or give an autoregressive model's perplexity."""
     from duo_scale.config.recipe import Scoring
+    from duo_scale.config.validation import validate
     from duo_scale.data.shards import Dataset
     from duo_scale.evaluation.bound import perplexity, spell_perplexity
     from duo_scale.pipeline.evaluation import scoring_request
@@ -54,7 +55,9 @@ def evaluate(
     from duo_scale.tasks.evaluation_specs import EvaluateTask, HfScoreTask
 
     resources = resolve_resources(overrides, workers)
-    settings = Scoring(protocol=protocol.value, draws=draws, rows=rows, seed=seed)
+    settings = validate(
+        Scoring, {"protocol": protocol.value, "draws": draws, "rows": rows, "seed": seed}, "evaluate"
+    )
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
         request = scoring_request(pipeline.registry, ref, data, eos, rows_of, settings, resources)

@@ -21,6 +21,7 @@ from duo_scale.cli import (
     sweep_commands,
     train_commands,
 )
+from duo_scale.config.environment import redact
 from duo_scale.errors import DuoScaleError, StoppedError, WorkerLostError
 from duo_scale.runtime.display import printable
 from duo_scale.runtime.processes import torchrun_rank
@@ -98,5 +99,5 @@ def main() -> None:
     except DuoScaleError as error:
         can_go_on = isinstance(error, StoppedError | WorkerLostError)
         advice = "; run the same command to go on" if can_go_on else ""
-        print(printable(f"duo-scale: {error}{advice}"), file=sys.stderr)
+        print(printable(redact(f"duo-scale: {error}{advice}")), file=sys.stderr)
         sys.exit(error.exit_code)

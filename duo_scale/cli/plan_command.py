@@ -78,6 +78,7 @@ def plan(
     """Show a recipe's tasks, tokens, storage, GPU memory and GPU hours. Needs no GPU and no network."""
     from duo_scale.config.recipe import HarnessSettings, ItemScoring
     from duo_scale.config.site import load_site
+    from duo_scale.config.validation import validate
     from duo_scale.recipes.options import resolve_recipe
     from duo_scale.tools.plan.pace import Pace
     from duo_scale.tools.plan.plan import make_plan
@@ -85,10 +86,9 @@ def plan(
 
     resolved = resolve_recipe(recipe, overrides, workers, name, data, scale, baselines, root=root)
     slurm = load_site(site, overrides or []).slurm
+    harness = validate(HarnessSettings, {"draws": draws, "shots": shots, "limit": limit}, "plan")
     asked = [Questions(url, read_pairs(url), ItemScoring(draws=draws)) for url in score or ()]
-    asked += [
-        of_harness(task, HarnessSettings(draws=draws, shots=shots, limit=limit)) for task in lm_eval or ()
-    ]
+    asked += [of_harness(task, harness) for task in lm_eval or ()]
     measured = None if pace is None else Pace.read(pace)
     registry = o.open_registry(root)
     made = make_plan(resolved, registry, gpu, gpus_per_node, utilisation, price, slurm, asked, measured)

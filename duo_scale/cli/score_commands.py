@@ -55,17 +55,19 @@ def score(
 ) -> None:
     """Give log p(response | prompt) for each item of a file, as JSON Lines."""
     from duo_scale.config.recipe import ItemScoring
+    from duo_scale.config.validation import validate
     from duo_scale.evaluation.items import by_pair, grouped
     from duo_scale.pipeline.scoring import Examiner
     from duo_scale.recipes.options import resolve_resources
 
+    settings = validate(ItemScoring, {"draws": draws, "seed": seed}, "score")
     pairs = read_pairs(data, column=column, prompt_column=prompt_column, response_column=response_column)
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
         examiner = Examiner(
             pipeline, pipeline.registry.resolve(ref).ref, resolve_resources(overrides, workers)
         )
-        found = by_pair(items := grouped(pairs), examiner.score(items, ItemScoring(draws=draws, seed=seed)))
+        found = by_pair(items := grouped(pairs), examiner.score(items, settings))
     if is_bound := not examiner.is_causal:
         print(_BOUND_NOTE, file=sys.stderr)
     for prompt, response in pairs:
@@ -93,10 +95,12 @@ def lm_eval(
 ) -> None:
     """Run tasks of lm-evaluation-harness on a model, and store the results for the report."""
     from duo_scale.config.recipe import HarnessSettings
+    from duo_scale.config.validation import validate
     from duo_scale.pipeline.scoring import Examiner
     from duo_scale.recipes.options import resolve_resources
 
-    settings = HarnessSettings(draws=draws, steps=steps, seed=seed, shots=shots, limit=limit)
+    wanted = {"draws": draws, "steps": steps, "seed": seed, "shots": shots, "limit": limit}
+    settings = validate(HarnessSettings, wanted, "lm-eval")
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
         examiner = Examiner(

@@ -11,6 +11,13 @@ _CREDENTIALS = re.compile(
     re.IGNORECASE,
 )
 
+# The context in which a record is validated as it is read back. What a user gives has none.
+STORED = "stored"
+
+
+def is_stored(info: ValidationInfo) -> bool:
+    return info.context == STORED
+
 
 class Settings(BaseModel):
     """Frozen, and refusing unknown keys: a typing mistake must not cost a run."""
@@ -29,9 +36,13 @@ class Settings(BaseModel):
         return value
 
 
+def has_credentials(url: str) -> bool:
+    return _CREDENTIALS.search(url) is not None
+
+
 def without_credentials(url: str) -> str:
     """URLs end up in manifests and logs, so they may not carry secrets."""
-    if _CREDENTIALS.search(url):
+    if has_credentials(url):
         raise ValueError(
             "the URL holds a password, token or signature, which would be written to manifests and logs; "
             "pass credentials through the environment instead"

@@ -3,9 +3,10 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, model_validator
 
 from duo_scale.config.base import Settings
+from duo_scale.config.secrets import without_secrets
 
 # A plug-in's file, folder or module, and the SHA-256 of its code.
 PLUGIN_REF = re.compile(r"([^@/\\\x00]+)@([0-9a-f]{64})")
@@ -40,7 +41,9 @@ class Choice(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_kind(cls, value: Any) -> Any:
+    def _from_kind_without_secrets(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, dict):
+            return without_secrets(value, (str(value.get("kind", "")),), info)
         return {"kind": value} if isinstance(value, str) else value
 
 

@@ -10,8 +10,11 @@ PATIENCE_VARIABLE = "DUO_SCALE_STORE_PATIENCE"
 STALL_VARIABLE = "DUO_SCALE_STALL_SECONDS"
 CHECKSUM_VARIABLE = "AWS_REQUEST_CHECKSUM_CALCULATION"
 SECRET_NAME = re.compile(r"(SECRET|SECRET_ACCESS_KEY|SECRET_KEY|TOKEN|PASSWORD|API_KEY|ACCESS_KEY_ID)$")
+# A secret in a component's settings is moved into a variable whose name begins so.
+SECRET_PREFIX = "DUO_SCALE_SECRET_"
 # Anything shorter would match ordinary words.
 _SHORTEST_SECRET = 8
+_NOTED_SECRETS: set[str] = set()
 
 
 def number(variable: str, default: float, unit: str) -> float:
@@ -34,9 +37,16 @@ def stall_seconds() -> float:
     return number(STALL_VARIABLE, 180, "seconds")
 
 
+def note_secret(value: str) -> None:
+    """Has `redact` take this value out too, whatever its variable is called."""
+    _NOTED_SECRETS.add(value)
+
+
 def secret_values() -> list[str]:
-    secrets = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
-    return [value for value in secrets if len(value) >= _SHORTEST_SECRET]
+    """The longest come first, as one may hold another."""
+    names = (name for name in os.environ if SECRET_NAME.search(name) or name.startswith(SECRET_PREFIX))
+    secrets = _NOTED_SECRETS | {os.environ[name] for name in names}
+    return sorted((value for value in secrets if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 
 def redact(text: str) -> str:

@@ -10,11 +10,23 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     model_validator,
 )
 
-from duo_scale.config.base import Settings, Url
+from duo_scale.config.base import Settings, Url, is_stored
 from duo_scale.config.choice import Choice, MethodChoice, NetworkChoice, PluginRef, unless
+from duo_scale.config.limits import (
+    MOST_SAMPLED_TOKENS,
+    MOST_SAMPLES,
+    MOST_SHOTS,
+    Draws,
+    NewTokens,
+    SampleCount,
+    SampleSteps,
+    at_most,
+)
+from duo_scale.config.secrets import WITHOUT_SECRETS
 from duo_scale.config.source import HoldOut, Source
 from duo_scale.config.sweep import Sweep
 from duo_scale.config.training import Curriculum, Distillation, Optimization
@@ -79,7 +91,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_list)]
-Choices = Annotated[tuple[Choice, ...], BeforeValidator(_as_list)]
+Choices = Annotated[tuple[Choice, ...], WITHOUT_SECRETS, BeforeValidator(_as_list)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Variations = dict[Annotated[str, AfterValidator(_run_name)], dict[str, Any]]
@@ -106,8 +118,8 @@ class Data(Settings):
 
 
 class Sampling(Settings):
-    steps: PositiveInt
-    count: PositiveInt
+    steps: SampleSteps
+    count: SampleCount
     seed: NonNegativeInt = 0
     prompt: str = ""
     # Text with gaps to fill: {5} stands for five tokens.
@@ -120,7 +132,7 @@ class Sampling(Settings):
     prompts: tuple[TextOrTurns, ...] = unless(())
     temperature: Temperature = unless(1.0)
     # Drawn after the given text, by a sliding window if need be. None fills one row.
-    new_tokens: PositiveInt | None = unless(None)
+    new_tokens: NewTokens | None = unless(None)
 
     @property
     def rows(self) -> int:
@@ -142,26 +154,26 @@ class Sampling(Settings):
 
 class Scoring(Settings):
     protocol: Protocol = "paper"
-    draws: PositiveInt = 1
+    draws: Draws = 1
     rows: PositiveInt | None = None
     seed: NonNegativeInt = 0
 
 
 class ItemScoring(Settings):
-    draws: int = Field(default=128, ge=2)
+    draws: Draws = Field(default=128, ge=2)
     seed: NonNegativeInt = 0
     # Also find out whether sampling at temperature 0, in this many steps, gives each response.
-    greedy_steps: PositiveInt | None = None
+    greedy_steps: SampleSteps | None = None
 
 
 class HarnessSettings(Settings):
     """How lm-eval's tasks are put to a model."""
 
-    draws: int = Field(default=128, ge=2)
-    steps: PositiveInt = 32
+    draws: Draws = Field(default=128, ge=2)
+    steps: SampleSteps = 32
     seed: NonNegativeInt = 0
     # None for each task's own number of examples, and for all its documents.
-    shots: NonNegativeInt | None = None
+    shots: Annotated[NonNegativeInt, at_most(MOST_SHOTS)] | None = None
     limit: PositiveInt | None = None
 
     @property
@@ -175,7 +187,7 @@ class Frontier(Settings):
     temperatures: tuple[Temperature, ...] = ()
     nuclei: tuple[TopP, ...] = ()
     # By default, all of `sample_steps`.
-    sample_steps: tuple[PositiveInt, ...] = ()
+    sample_steps: tuple[SampleSteps, ...] = ()
 
     @property
     def points(self) -> list[dict[str, float]]:
@@ -193,9 +205,9 @@ class Frontier(Settings):
 class Evaluation(Settings):
     """What `reproduce` measures once the models exist."""
 
-    draws: PositiveInt = 1
-    sample_steps: tuple[PositiveInt, ...] = (8, 16, 32, 64, 128, 256, 512, 1024)
-    samples: PositiveInt = 800
+    draws: Draws = 1
+    sample_steps: tuple[SampleSteps, ...] = (8, 16, 32, 64, 128, 256, 512, 1024)
+    samples: SampleCount = 800
     # Scores the samples: a Hugging Face name or folder, an autoregressive run, or OWN_JUDGE.
     judge: Annotated[Url, Field(min_length=1)] | None = DEFAULT_JUDGE
     # Trains OWN_JUDGE for this long, as a run of its own and not as the baseline.
@@ -220,13 +232,15 @@ class Cadence(Settings):
     validation_rows: PositiveInt = 4096
     # With each validation: batches for the gradient's variance, and samples for TensorBoard.
     variance_batches: NonNegativeInt | None = None
-    sample_texts: NonNegativeInt | None = None
+    sample_texts: Annotated[NonNegativeInt, at_most(MOST_SAMPLES)] | None = None
     # Steps near the start of each launch that the first worker records a profiler trace of.
     trace_steps: NonNegativeInt = 0
     # Kept besides the best checkpoint and any teacher: the last few, and a milestone every so many steps.
     keep: PositiveInt = 3
     keep_every: PositiveInt = 100_000
     callbacks: Choices = unless(())
+    # A run is stopped after this many validations in a row that are worse than guessing. None never stops it.
+    patience: Annotated[int, Field(ge=2)] | None = unless(3)
 
     @model_validator(mode="after")
     def _a_variance_needs_two(self) -> Self:
@@ -276,11 +290,13 @@ class Recipe(Settings):
     evaluate: Evaluation = Evaluation()
     cadence: Cadence = Cadence()
     resources: Resources = Resources()
-    sweep: Sweep | None = None
+    sweep: Annotated[Sweep | None, WITHOUT_SECRETS] = None
     # Other methods that `reproduce` trains and evaluates in the same way.
     baselines: Annotated[tuple[Baseline, ...], BeforeValidator(_baseline_list)] = ()
     # Further runs, each named after its key, with these changes to this recipe. They share its judge.
-    variations: Annotated[Variations, BeforeValidator(_without_nulls)] = Field(default_factory=dict)
+    variations: Annotated[Variations, WITHOUT_SECRETS, BeforeValidator(_without_nulls)] = Field(
+        default_factory=dict
+    )
 
     def name_with(self, suffix: str, longest_stem: int) -> str:
         """A baseline's kind stays last, so that owt-mdlm and the baselines of owt come to the same name."""
@@ -308,6 +324,21 @@ class Recipe(Settings):
             *(each for stage in stages for each in (stage.optimizer, stage.schedule)),
         )
         return sorted({choice.plugin for choice in choices if choice.plugin})
+
+    @model_validator(mode="after")
+    def _samples_fit_in_memory(self, info: ValidationInfo) -> Self:
+        """Otherwise they would be refused only after all the training."""
+        counts = {
+            "evaluate.samples": self.evaluate.samples if self.evaluate.sample_steps else 0,
+            "cadence.sample_texts": self.cadence.sample_texts or 0,
+        }
+        for key, count in counts.items():
+            if count * self.data.length > MOST_SAMPLED_TOKENS and not is_stored(info):
+                raise ValueError(
+                    f"{key}: {count:,} samples of {self.data.length:,} tokens are over the limit of "
+                    f"{MOST_SAMPLED_TOKENS:,} tokens in all"
+                )
+        return self
 
     @model_validator(mode="after")
     def _is_a_known_version(self) -> Self:

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from duo_scale.config.base import Settings
 from duo_scale.config.choice import Choice, unless
+from duo_scale.config.limits import SampleSteps
 
 
 class Axis(Settings):
@@ -60,7 +61,7 @@ class Rank(Settings):
     metric: Choice | None = None
     best: Literal["lowest", "highest"] = "lowest"
     # By default the fewest of `evaluate.sample_steps`.
-    sample_steps: PositiveInt | None = None
+    sample_steps: SampleSteps | None = None
 
     @property
     def needs_samples(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from duo_scale.config.limits import MOST_PROMPT_CHARACTERS
 from duo_scale.config.turns import TextOrTurns
 from duo_scale.data.examples import encode_examples, prompt_ending
 from duo_scale.data.tokenizer import Tokenizer
@@ -19,7 +20,9 @@ Item = tuple[TextOrTurns, tuple[TextOrTurns, ...]]
 def grouped(pairs: Sequence[tuple[str, str]]) -> list[Item]:
     """Gathers each prompt's choices. A text with no prompt is an item of its own."""
     items = dict[tuple[str, str], dict[str, None]]()
-    for prompt, response in pairs:
+    for number, (prompt, response) in enumerate(pairs, 1):
+        if len(prompt) + len(response) > MOST_PROMPT_CHARACTERS:
+            raise UserError(f"item {number} is over the limit of {MOST_PROMPT_CHARACTERS:,} characters")
         items.setdefault((prompt, "" if prompt else response), {})[response] = None
     return [(prompt, tuple(responses)) for (prompt, _), responses in items.items()]
 

@@ -23,7 +23,7 @@ from duo_scale.pipeline.evaluation import (
 from duo_scale.pipeline.metric_samples import require_enough_real_text, require_enough_samples
 from duo_scale.pipeline.requests import DistillRequest, ReproduceRequest, Request, SweepRequest, runs_in
 from duo_scale.pipeline.sweep_decisions import SweepDecisions
-from duo_scale.recipes.components import traits_of
+from duo_scale.recipes.components import suits, traits_of
 from duo_scale.recipes.plugins import supply
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
@@ -51,6 +51,8 @@ def check_request(request: Request, registry: Registry) -> None:
         run = registry.get(request.subject)
         for settings in request.draws if isinstance(request, JudgeRequest) else [request.settings]:
             conditioning_rows(settings, run)
+        if isinstance(request, JudgeRequest) and is_hf_model(request.judge):
+            _require_text(run)
     elif isinstance(request, ItemsRequest):
         require_scorable(registry.get(request.subject).record)
     elif isinstance(request, SweepRequest):
@@ -60,6 +62,8 @@ def check_request(request: Request, registry: Registry) -> None:
             raise UserError("this recipe is a sweep; run `duo-scale sweep`, or pass --set sweep=null")
         if isinstance(request, DistillRequest):
             _check_distillable(request.recipe)
+        if isinstance(request, ReproduceRequest):
+            _require_samplers_used(request)
         for name, task in request.runs.items():
             if existing := registry.find(name):
                 require_same_settings(existing.record, task.recipe, task.round)
@@ -76,7 +80,10 @@ def check_request(request: Request, registry: Registry) -> None:
         if not isinstance(request, JudgeRequest):
             _require_lasting(judge)
     if isinstance(request, ReproduceRequest) and request.given:
-        _require_lasting(registry.resolve(request.given.ref))
+        given = registry.resolve(request.given.ref)
+        _require_lasting(given)
+        if request.judge and is_hf_model(request.judge):
+            _require_text(given.run)
 
 
 def plugins_needed(request: Request, registry: Registry) -> list[str]:
@@ -123,6 +130,25 @@ def _require_parent(run: Run, request: Request, registry: Registry) -> None:
         raise UserError(
             f"{error}. Restore it, or choose another --name, or delete what was made from it: {folders}"
         ) from None
+
+
+def _require_samplers_used(request: ReproduceRequest) -> None:
+    recipes = [task.recipe for task in request.runs.values()]
+    if request.given:
+        recipes.append(request.given.recipe)
+    for sampler in request.recipe.evaluate.samplers:
+        if not any(suits(sampler, recipe) for recipe in recipes):
+            raise UserError(
+                f"the sampler {sampler.kind} suits no method of this recipe; take it out of evaluate.samplers"
+            )
+
+
+def _require_text(run: Run) -> None:
+    if run.tokenizer().takes_only_ids:
+        raise UserError(
+            f"{run.name} has no tokenizer, so its samples are ids, which a judge of text cannot read. "
+            "Import the model again with --tokenizer"
+        )
 
 
 def _require_lasting(entry: Entry) -> None:

@@ -269,7 +269,7 @@ def _student_recipe(teacher: Entry, recipe: Recipe, name: str | None) -> Recipe:
         name = teacher.run.name if teacher.finished else teacher.ref.replace("@", "-")
         name += f"-{recipe.scale}" if recipe.scale not in (None, teacher.run.record.recipe.scale) else ""
     trained = teacher.run.record.recipe
-    if recipe.data.length != trained.data.length:
+    if recipe.data.length < trained.data.length:
         log.warning(
             "%s learnt rows of %d tokens, and is asked to teach rows of %d. To match it, set data.length.",
             teacher.ref,

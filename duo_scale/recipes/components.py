@@ -27,8 +27,10 @@ import duo_scale.training.schedules  # noqa: F401
 from duo_scale.config.base import Settings
 from duo_scale.config.choice import Choice, shortened
 from duo_scale.config.components import NOT_A_SETTING, REGISTERED, Component
+from duo_scale.config.environment import redact
 from duo_scale.config.overrides import IF_KNOWN
 from duo_scale.config.recipe import Recipe
+from duo_scale.config.secrets import with_secrets
 from duo_scale.config.training import Curriculum
 from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
@@ -76,7 +78,13 @@ def class_of(role: Role[C], choice: Choice) -> type[C]:
 
 def build(role: Role[C], choice: Choice, **given: Any) -> C:
     component = class_of(role, choice)
-    return component(**dict(validate(_schema(component), choice.settings, choice.kind)), **given)
+    settings = _usable(choice.settings, choice.plugin)
+    return component(**dict(validate(_schema(component), settings, choice.kind)), **given)
+
+
+def _usable(settings: dict[str, Any], plugin: str | None) -> dict[str, Any]:
+    """Only code that the user has named is given variables. Someone else's record must not read them."""
+    return with_secrets(settings) if plugin else settings
 
 
 def omitted_defaults(role: Role[Component], choice: Choice) -> dict[str, Any]:
@@ -101,12 +109,15 @@ def choose(role: Role[Component], choice: Chosen, plugins: Sequence[str], subjec
     inherited = {
         name: value for name, value in settings.pop(IF_KNOWN, {}).items() if name in schema.model_fields
     }
-    checked = validate(schema, inherited | settings, subject, within=(key,))
+    given = inherited | settings
+    usable = _usable(given, origin)
+    references = {name: value for name, value in given.items() if value != usable[name]}
+    checked = validate(schema, usable, subject, within=(key,))
     try:
         component(**dict(checked))
     except ValueError as error:
-        raise UserError(f"{subject}: {key}: {error}") from None
-    return type(choice)(kind=choice.kind, plugin=origin, **checked.model_dump(mode="json"))
+        raise UserError(f"{subject}: {key}: {redact(str(error))}") from None
+    return type(choice)(kind=choice.kind, plugin=origin, **checked.model_dump(mode="json") | references)
 
 
 @functools.cache

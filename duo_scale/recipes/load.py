@@ -1,6 +1,5 @@
 """Reading a recipe: a packaged name or YAML file, what it extends, and overrides."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,11 +10,9 @@ from duo_scale.config.recipe import BASELINES, QUOTED, Baseline, Recipe
 from duo_scale.config.yaml_files import MAX_DEPTH, Tree, read_mapping
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
-from duo_scale.recipes.components import omitted_defaults, suits
+from duo_scale.recipes.components import omitted_defaults
 from duo_scale.recipes.finetuning import under_init_from
 from duo_scale.recipes.resolve import plugins_named, resolve
-
-log = logging.getLogger(__name__)
 
 PACKAGED = Path(__file__).parent / "packaged"
 # What a variation may change: its runs must be scored on the same rows.
@@ -41,10 +38,6 @@ def load_recipe(
     if not tree.get("cadence", {}).keys() & {"checkpoint_every", "checkpoint_minutes"}:
         cadence = recipe.cadence.model_copy(update={"checkpoint_minutes": _default_minutes(recipe)})
         recipe = recipe.model_copy(update={"cadence": cadence})
-    for sampler in recipe.evaluate.samplers:
-        members = [recipe, *(baseline_of(recipe, kind) for kind in recipe.baselines), *variations_of(recipe)]
-        if not recipe.sweep and not any(suits(sampler, member) for member in members):
-            log.warning("The sampler %s suits no method of this recipe, and will not be used.", sampler.kind)
     return recipe
 
 

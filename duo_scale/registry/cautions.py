@@ -10,16 +10,22 @@ from duo_scale.registry.records import RunRecord, spell_left_out
 from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, Run
 
 # A few rows give a noisy bound, and a network that has learnt nothing yet stands right at the limit.
-_STANDARD_ERRORS, _NATS = 2, 0.25
+_STANDARD_ERRORS = 2
+MARGIN_NATS = 0.25
+
+
+def guessing_nll(row: dict[str, float], record: RunRecord) -> float:
+    """Returns what guessing uniformly would score in the row's validation."""
+    return math.log(record.tokenizer.size) * row.get(VALIDATION_PADDING, 1)
 
 
 def blow_up_in(row: dict[str, float], record: RunRecord) -> str | None:
     """Says so if the row's validation is clearly worse than guessing uniformly."""
     nll = row.get(VALIDATION_METRIC, 0)
-    guessing = math.log(record.tokenizer.size) * row.get(VALIDATION_PADDING, 1)
+    guessing = guessing_nll(row, record)
     # The error grows with the loss, so a blow-up would hide in its own. Take that of a network that guesses.
     stderr = row.get("validation_stderr", 0) * guessing / max(nll, guessing)
-    if nll - _STANDARD_ERRORS * stderr <= guessing + _NATS:
+    if nll - _STANDARD_ERRORS * stderr <= guessing + MARGIN_NATS:
         return None
     return (
         f"{record.name} is worse than guessing at step {row['step']:.0f}: its validation gives {nll:.3g} "

@@ -7,6 +7,7 @@ from typing import Any
 
 from duo_scale.config.choice import shortened
 from duo_scale.config.recipe import Recipe
+from duo_scale.config.secrets import is_reference
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.errors import UserError
 from duo_scale.registry.records import DataPin, RunRecord
@@ -110,5 +111,5 @@ def _changes(old: Any, new: Any, path: str) -> Iterator[str]:
         # A file that is only renamed is the same code.
         if old.partition("@")[2] != new.partition("@")[2]:
             yield f"{path} was {shortened(old)} and is now {shortened(new)}"
-    elif old != new:
+    elif old != new and not (is_reference(old) and is_reference(new)):
         yield f"{path} was {old} and is now {new}"

@@ -274,6 +274,23 @@ class SampleResult(Result):
     frames: tuple[tuple[int, list[str]], ...] = unless(())
 
 
+class DrawnRow(Part):
+    """A sample's tokens so far, and the network calls that they took. Tokens still to be drawn are −1."""
+
+    tokens: list[int]
+    network_calls: int
+
+
+class PartialSamples(Record):
+    """Some of the samples of a request that has not finished, by their numbers."""
+
+    FORMAT: ClassVar[str] = "duo-scale/partial-samples"
+    INDENT: ClassVar[None] = None
+
+    precision: str
+    rows: dict[int, DrawnRow]
+
+
 class QualityResult(Result):
     """Generative perplexity: a judge's loss on the samples that `settings` gives."""
 

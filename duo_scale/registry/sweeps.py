@@ -7,7 +7,7 @@ from duo_scale.config.environment import redact
 from duo_scale.config.recipe import RUN_NAME, Recipe
 from duo_scale.config.sweep import Sweep
 from duo_scale.config.trial import Choices, Trial
-from duo_scale.errors import DuoScaleError, NonFiniteError
+from duo_scale.errors import DivergedError, DuoScaleError
 from duo_scale.registry.run import Run
 from duo_scale.storage.records import Record, digest
 from duo_scale.storage.store import Store
@@ -161,7 +161,7 @@ class SweepFolder:
 
     def note_failure(self, run: str, launch: str, error: DuoScaleError) -> None:
         failure = TrialFailure(
-            launch=launch, message=redact(str(error)), is_final=isinstance(error, NonFiniteError)
+            launch=launch, message=redact(str(error)), is_final=isinstance(error, DivergedError)
         )
         self.store.write(f"failures/{run}.json", failure.encode())
 

@@ -46,6 +46,9 @@ class Windows:
                 [text[0], *text[start : start + batch.length - 2]]
                 for text, start in zip(self.texts, self._current, strict=True)
             ]
+            # A request that goes on after a stop has drawn its first windows already.
+            if not any(FREE in row for row in rows):
+                continue
             length = max(map(len, rows)) if self._is_causal else batch.length
             for row in rows:
                 while row[-1] == FREE:

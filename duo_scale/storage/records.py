@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
+from duo_scale.config.base import STORED
 from duo_scale.errors import DamagedError, UnknownFormatError
 from duo_scale.storage.store import Store
 
@@ -70,7 +71,8 @@ class Record(Part):
                 f"{cls.VERSION}; upgrade duo-scale"
             )
         try:
-            return cls.model_validate(document if version == cls.VERSION else cls.upgrade(document, version))
+            current = document if version == cls.VERSION else cls.upgrade(document, version)
+            return cls.model_validate(current, context=STORED)
         except ValidationError as error:
             field = ".".join(str(part) for part in error.errors()[0]["loc"])
             raise UnknownFormatError(

@@ -2,6 +2,7 @@
 
 import re
 
+from duo_scale.config import limits
 from duo_scale.config.recipe import Sampling
 from duo_scale.data.examples import encode_prompts
 from duo_scale.data.shards import Dataset
@@ -12,7 +13,7 @@ from duo_scale.sampling.base import FREE
 from duo_scale.sampling.windows import overlap
 
 # The space before a gap belongs to the gap's first token.
-_PIECE = re.compile(r"(\{\{|\}\})| ?\{([1-9][0-9]{0,5})\}|([{}])|(.)", re.DOTALL)
+_PIECE = re.compile(r"(\{\{|\}\})| ?\{([1-9][0-9]{0,99})\}|([{}])|(.)", re.DOTALL)
 
 
 def require_conditional(method: MethodTraits, data: Dataset) -> None:
@@ -33,6 +34,7 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
         raise UserError(
             "an autoregressive model can neither infill nor take a greedy tail; try a prompt or top-p"
         )
+    _require_within_limits(settings, run.record.recipe.data.length)
     if not (settings.prompt or settings.prompts or settings.infill):
         return [[run.record.tokenizer.bos] if settings.new_tokens else []] * settings.count
     tokenizer, length = run.tokenizer(), run.record.recipe.data.length
@@ -48,7 +50,35 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
         rows = tokenizer.encode([tokenizer.without_bos_and_eos(each, at_end=False) for each in prompts])
     if run.record.trained_on_pairs:
         _require_room(rows, settings, length)
+    _require_few_enough(settings.count * sum(map(len, rows)))
     return [[tokenizer.bos, *tokens] for tokens in rows for _ in range(settings.count)]
+
+
+def _require_within_limits(settings: Sampling, length: int) -> None:
+    """Refuses too large a request before any of it is tokenized or laid out."""
+    texts = settings.prompts or (settings.prompt or settings.infill,)
+    for number, text in enumerate(texts, 1):
+        if len(text) > limits.MOST_PROMPT_CHARACTERS:
+            raise UserError(
+                f"prompt {number} is over the limit of {limits.MOST_PROMPT_CHARACTERS:,} characters"
+            )
+    if sum(map(len, texts)) > limits.MOST_CHARACTERS_OF_PROMPTS:
+        raise UserError(
+            f"the prompts are over the limit of {limits.MOST_CHARACTERS_OF_PROMPTS:,} characters in all; "
+            "answer them in parts"
+        )
+    gaps = sum(gap for gap, _ in _pieces(settings.infill)[1]) if settings.infill else 0
+    if (drawn := gaps + (settings.new_tokens or 0)) > limits.MOST_NEW_TOKENS:
+        raise UserError(f"{drawn:,} tokens to draw are over the limit of {limits.MOST_NEW_TOKENS:,} a sample")
+    _require_few_enough(settings.rows * max(length, drawn))
+
+
+def _require_few_enough(tokens: int) -> None:
+    if tokens > limits.MOST_SAMPLED_TOKENS:
+        raise UserError(
+            f"the samples would hold {tokens:,} tokens, over the limit of {limits.MOST_SAMPLED_TOKENS:,}; "
+            "draw them in parts, with other seeds or fewer prompts"
+        )
 
 
 def _fits(tokens: int, settings: Sampling, length: int) -> bool:

@@ -1,7 +1,7 @@
 """Drawing samples from a network, on any number of workers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.models.network import Network
 from duo_scale.recipes.components import sampler_of
-from duo_scale.registry.records import MethodTraits
+from duo_scale.registry.records import DrawnRow, MethodTraits
 from duo_scale.registry.run import Run
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import FREE, SampleBatch
@@ -58,10 +58,13 @@ def draw(
     world: World,
     advance: Callable[[int, int], None] = lambda done, total: None,
     watch: Callable[[Tensor], None] = lambda row: None,
+    earlier: Mapping[int, DrawnRow] | None = None,
+    keep: Callable[[dict[int, DrawnRow]], None] = lambda rows: None,
 ) -> Drawn:
     """Every worker gets all the samples. Each has noise of its own, whichever worker draws it.
 
-    `watch` gets the first sample's row after each network call.
+    `watch` gets the first sample's row after each network call. `keep` gets this worker's rows after each
+    batch or window. Given those as `earlier`, a later call draws only what is left.
     """
     method, tokenizer, length = method_in(run.record), run.tokenizer(), run.record.recipe.data.length
     sampler, given = sampler_of(method, settings.sampler), conditioning_rows(settings, run)
@@ -84,24 +87,43 @@ def draw(
         if state is None:
             raise UserError(f"the sampler {sampler.kind} must yield token ids of the shape [rows, length]")
 
+    earlier = earlier or {}
+
+    def numbers_of(turn: int) -> range:
+        first = (turn * world.size + world.rank) * size
+        return range(first, first + size)
+
+    def is_drawn(turn: int) -> bool:
+        return all(number in earlier and FREE not in earlier[number].tokens for number in numbers_of(turn))
+
     def work() -> Iterator[None]:
         for turn in range(turns):
-            first = (turn * world.size + world.rank) * size
-            starts = [(texts or given)[min(index, len(given) - 1)] for index in range(first, first + size)]
-            indices = torch.arange(first, first + size, device=world.device)
+            numbers = numbers_of(turn)
+            calls[turn] = min(earlier[each].network_calls if each in earlier else 0 for each in numbers)
+            if is_drawn(turn):
+                finished.update((number, earlier[number].tokens) for number in numbers)
+                continue
+            starts = [(texts or given)[min(number, len(given) - 1)] for number in numbers]
+            indices = torch.arange(numbers.start, numbers.stop, device=world.device)
             whole = sample_batch(method, settings, indices, length, starts, stop)
             windows = Windows(whole, method.is_causal) if texts else None
+            if windows:
+                for number in earlier.keys() & numbers:
+                    windows.texts[number - numbers.start] = list(earlier[number].tokens)
             for batch in windows or [whole]:
                 for state in denoise(batch, turn):  # noqa: B007
                     yield
                 state = batch.impose(state)
                 if windows:
                     windows.take(state)
-            finished.update(enumerate(windows.texts if windows else state.tolist(), first))
+                drawn = dict(zip(numbers, windows.texts if windows else state.tolist(), strict=True))
+                finished.update(drawn)
+                keep({at: DrawnRow(tokens=row, network_calls=calls[turn]) for at, row in drawn.items()})
 
     rounds = len(window_starts(max(texts, key=len), length)) if texts else 1
     usual = sample_batch(method, settings, torch.arange(1), length)
-    world.in_step(work(), turns * rounds * sampler.calls(usual), advance)
+    turns_left = sum(not is_drawn(turn) for turn in range(turns))
+    world.in_step(work(), turns_left * rounds * sampler.calls(usual), advance)
     finished = {index: row for share in world.gather(finished) for index, row in share.items()}
     rows = shown = [finished[index] for index in range(settings.rows)]
     if stop is not None:
@@ -113,6 +135,16 @@ def draw(
     is_chat = stop is not None and run.record.trained_on_pairs
     decoded = [decode_answer(row, tokenizer) if is_chat else tokenizer.decode(row) for row in shown]
     return Drawn(decoded, rows, max(world.gather(max(calls))))
+
+
+def cut_off(rows: list[list[int]], settings: Sampling, run: Run) -> list[bool]:
+    """Says of each of `draw`'s rows whether it is an answer that ran out of room before it ended."""
+    if not are_answers(settings, run):
+        return [False] * len(rows)
+    # An answer is padded with EOS. The last token of a single row is always one, so it shows nothing.
+    is_single_row = long_texts(conditioning_rows(settings, run), settings, run) is None
+    last = -2 if is_single_row else -1
+    return [row[last] != run.record.tokenizer.eos for row in rows]
 
 
 def _answer(row: list[int], prompt: list[int], stop: int) -> list[int]:

@@ -88,9 +88,8 @@ def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool
         require_same_network(task.recipe, entry)
         if task.recipe.start_from:
             _require_continuable(task, entry)
-    elif is_new and (fault := blow_up(entry.run, entry.checkpoint.step)):
-        advice = lower_rate_advice(entry.run.record, registry)
-        raise DivergedError(f"{fault}. It is not distilled. {advice}")
+    elif task.round == 1 and is_new:
+        _require_fit_to_teach(entry, task.recipe, registry)
     elif task.round > 1 and is_new:
         _reopen_if_damaged(entry)
     # The first teacher is the model as it is evaluated. A frozen one is then replaced by the student itself.
@@ -98,6 +97,18 @@ def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool
     which: WeightSet = "model" if replaced else "ema"
     sha256 = entry_sha256(entry, which)
     return Parent(run=entry.run.name, step=entry.checkpoint.step, weights=which, weights_sha256=sha256)
+
+
+def _require_fit_to_teach(teacher: Entry, recipe: Recipe, registry: Registry) -> None:
+    """Later rounds need no such check, as a student that has diverged does not finish."""
+    record = teacher.run.record
+    if recipe.cadence.patience and (fault := blow_up(teacher.run, teacher.checkpoint.step)):
+        raise DivergedError(f"{fault}. It is not distilled. {lower_rate_advice(record, registry)}")
+    if recipe.data.length > record.recipe.data.length:
+        raise UserError(
+            f"{teacher.ref} learnt rows of {record.recipe.data.length} tokens, and cannot teach rows of "
+            f"{recipe.data.length}; add --set data.length={record.recipe.data.length}"
+        )
 
 
 def lower_rate_advice(record: RunRecord, registry: Registry) -> str:

@@ -1,9 +1,13 @@
 """The task that draws samples from a checkpoint."""
 
+import logging
+
 import numpy as np
 from torch import Tensor
 
+from duo_scale.errors import StoppedError
 from duo_scale.evaluation.metrics import Entropy, Samples, mean_and_stderr
+from duo_scale.registry.partial_samples import PartialSampleStore
 from duo_scale.registry.records import SampleResult
 from duo_scale.registry.run import Run
 from duo_scale.runtime.progress import Progress
@@ -12,6 +16,8 @@ from duo_scale.tasks.drawing import draw, spelt
 from duo_scale.tasks.evaluation_specs import SampleTask
 from duo_scale.tasks.networks import load_network
 from duo_scale.version import code_version
+
+log = logging.getLogger(__name__)
 
 # What is kept of the first sample's making, for the report.
 _FRAMES, _FRAME_TOKENS = 24, 64
@@ -23,12 +29,28 @@ def sample(task: SampleTask, context: Context) -> None:
     network, sha256 = load_network(entry, world.device, numerics)
     rows_at_once = task.resources.rows_at_once(entry.run.record.recipe.data.length)
     name, states = f"sample {task.title}", list[Tensor]()
+    is_animated = settings.is_unconditioned and not entry.run.record.method.is_causal
+    key = world.on_leader(lambda: task.key(entry))
+    partial = PartialSampleStore(entry.run.store, key, numerics.precision)
+    earlier = world.on_leader(partial.read)
+    if earlier and world.is_leader:
+        begun = sum(number < settings.rows for number in earlier)
+        log.info("Going on with %d of the %d samples drawn or begun.", begun, settings.rows)
+    if is_animated:
+        # Its frames were not kept, so the first batch is drawn again.
+        earlier.pop(0, None)
 
     def watch(row: Tensor) -> None:
-        if settings.is_unconditioned and not entry.run.record.method.is_causal:
+        if is_animated:
             states.append(row[:_FRAME_TOKENS].clone())
 
-    drawn = draw(network, entry.run, settings, rows_at_once, world, context.advancing(name), watch)
+    advance = context.advancing(name)
+    try:
+        drawn = draw(network, entry.run, settings, rows_at_once, world, advance, watch, earlier, partial.add)
+    except StoppedError:
+        # All workers stop at the same call, and none may leave before the others have saved.
+        world.on_all(partial.save)
+        raise
     entropy, stderr = mean_and_stderr(Entropy(), Samples(drawn.texts, drawn.tokens))
     result = SampleResult(
         step=entry.checkpoint.step,
@@ -41,9 +63,8 @@ def sample(task: SampleTask, context: Context) -> None:
         frames=_frames(states, entry.run),
         **vars(drawn),
     )
-    world.on_leader(
-        lambda: entry.run.add_result(task.key(entry), result, lambda old: task.is_right(old, entry))
-    )
+    world.on_leader(lambda: entry.run.add_result(key, result, lambda old: task.is_right(old, entry)))
+    world.on_leader(partial.delete)
     context.report(Progress(name, 1, 1, {"entropy": f"{result.entropy:.3f}"}))
 
 

@@ -12,7 +12,7 @@ from duo_scale.config.training import Optimization
 from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
-from duo_scale.errors import DamagedError, NonFiniteError, StoreError, UserError
+from duo_scale.errors import DamagedError, DivergedError, NonFiniteError, StoreError, UserError
 from duo_scale.methods.base import Batch, Objective
 from duo_scale.methods.prompts import Prompted, PromptedNetwork
 from duo_scale.models.dit import Denoiser
@@ -20,10 +20,12 @@ from duo_scale.models.network import Network
 from duo_scale.recipes.components import build
 from duo_scale.registry import retention
 from duo_scale.registry.catalog import Entry
-from duo_scale.registry.cautions import blow_up
+from duo_scale.registry.cautions import blow_up, blow_up_in
 from duo_scale.registry.links import parent_of
 from duo_scale.registry.records import Launched
+from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.registry.weights import finish, finish_untrained, read_weights
+from duo_scale.runtime.hardware import Numerics
 from duo_scale.runtime.rates import peak_rate
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.networks import load_network, method_in
@@ -36,6 +38,7 @@ from duo_scale.training import checkpoints
 from duo_scale.training.bandwidth import log_bandwidth
 from duo_scale.training.callbacks import Callback, GradientVariance
 from duo_scale.training.checkpoints import Checkpointer
+from duo_scale.training.divergence import DivergenceWatch
 from duo_scale.training.loop import Loop
 from duo_scale.training.monitor import Monitor
 from duo_scale.training.optimizers import Optimizer
@@ -78,6 +81,8 @@ class Training:
                 loop.run(batches, min(last_step, self._task.until or last_step))
         except NonFiniteError as error:
             raise NonFiniteError(f"{error}. {self._world.on_leader(self._last_good_checkpoint)}") from None
+        except DivergedError as error:
+            raise DivergedError(f"{error}. {self._world.on_leader(self._way_on_from_blow_up)}") from None
         if state.step == last_step:
             self._world.on_leader(lambda: finish(Entry(self._run, self._run.checkpoints[-1])))
 
@@ -106,6 +111,15 @@ class Training:
             logger.publish()
         throughput, callbacks = self._throughput(state), self._callbacks()
         log_bandwidth(world, state.gradient_bytes, throughput.least_step_seconds)
+        validate = Validation(
+            self._run, self._recipe, state, objective, data, validation, share, world, callbacks
+        )
+        divergence = DivergenceWatch(
+            self._run.record,
+            self._recipe.cadence,
+            world.on_leader(lambda: [row for row in self._run.history if VALIDATION_METRIC in row]),
+            lambda: validate.bound_of(self._starting_network()),
+        )
         loop = Loop(
             state=state,
             objective=objective,
@@ -116,9 +130,8 @@ class Training:
                 self._run, world, throughput, self._context.report, logger, self._context.watchdog, callbacks
             ),
             checkpointer=checkpointer,
-            validate=Validation(
-                self._run, self._recipe, state, objective, data, validation, share, world, callbacks
-            ),
+            validate=validate,
+            divergence=divergence,
             should_stop=self._context.should_stop,
         )
         with RowStream(data, batch, self._seed, share.lanes, state.step) as stream:
@@ -161,6 +174,16 @@ class Training:
         elif (published := pretrained_in(self._recipe)) and not self._task.round:
             network.load_state_dict(starting_weights(published, self._context.registry.root))
         return network
+
+    def _starting_network(self) -> Network:
+        """Returns the network as the run began, whole and ready to be scored."""
+        self._context.watchdog.expect(f"a validation of the start of {self._run.name}")
+        with torch.random.fork_rng(devices=[]):
+            network = self._initial_network()
+        weights = read_weights(self._parent_entry()) if self._run.record.first_step else network.state_dict()
+        device = self._world.device
+        numerics = Numerics.choose(device, self._recipe.resources.precision, "none")
+        return network.for_inference(weights, device, numerics)
 
     def _initial_state(self) -> TrainState:
         network = self._initial_network()
@@ -219,6 +242,20 @@ class Training:
                 retention.remove(self._run, removal)
         except (StoreError, DamagedError, UserError) as error:
             log.warning("Old checkpoints stay for now: %s.", error)
+
+    def _way_on_from_blow_up(self) -> str:
+        """Names only a checkpoint that was validated, as the damage may have come at any step after one."""
+        run = self._run
+        validated = [each for each in run.checkpoints if VALIDATION_METRIC in each.metrics]
+        good = [each.step for each in validated if not blow_up_in(each.metrics, run.record)]
+        ways = [
+            f"The last good checkpoint is {run.name}@{good[-1]}" if good else "No good checkpoint was saved",
+            lower_rate_advice(run.record, self._context.registry),
+        ]
+        if good and not self._task.round:
+            ways.append(f"Adding --set start_from={run.name}@{good[-1]} keeps the steps up to there")
+        ways.append("To go on with this run all the same, add --set cadence.patience=null")
+        return ". ".join(ways)
 
     def _last_good_checkpoint(self) -> str:
         run = self._run

@@ -14,6 +14,7 @@ from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.evaluation.bound import estimate_bound, weighed, weighed_score
 from duo_scale.methods.base import Objective
+from duo_scale.models.network import Network
 from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, VALIDATION_ROWS, Run
 from duo_scale.runtime.world import World
 from duo_scale.tasks.drawing import draw
@@ -46,15 +47,19 @@ class Validation:
 
     def __call__(self) -> tuple[dict[str, float], list[str]]:
         # Gradients come first, while the EMA is still sharded.
-        return {**self._callback_figures(), **self._bound()}, self._texts()
+        return {**self._callback_figures(), **self._bound(self.state.ema)}, self._texts()
 
     @property
     def _rows_at_once(self) -> int:
         return self.recipe.resources.rows_at_once(self.recipe.data.length)
 
-    def _bound(self) -> dict[str, float]:
+    def bound_of(self, network: Network) -> float:
+        """Returns what other weights would score in this validation."""
+        return self._bound(network)[VALIDATION_METRIC]
+
+    def _bound(self, model: Network) -> dict[str, float]:
         """At τ = 0 with no window, on the same rows and noise for every run, so that runs can be compared."""
-        settings, model = Scoring(rows=self.recipe.cadence.validation_rows), self.state.ema
+        settings = Scoring(rows=self.recipe.cadence.validation_rows)
         bound = method_in(self.run.record).bound("paper")
         data, record = self.validation, self.run.record
         scored = [part.sample(settings.rows) for part in data.parts]

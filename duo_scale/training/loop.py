@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from duo_scale.config.recipe import Cadence
 from duo_scale.config.training import Optimization
-from duo_scale.errors import DuoScaleError, StoppedError
+from duo_scale.errors import DivergedError, DuoScaleError, StoppedError
 from duo_scale.methods.base import Batch, Objective
 from duo_scale.runtime.world import World
 from duo_scale.training.agreement import Agreement
 from duo_scale.training.checkpoints import Checkpointer
+from duo_scale.training.divergence import DivergenceWatch
 from duo_scale.training.monitor import Monitor, Validate
 from duo_scale.training.state import TrainState
 
@@ -26,12 +27,15 @@ class Loop:
     monitor: Monitor
     checkpointer: Checkpointer
     validate: Validate
+    divergence: DivergenceWatch
     should_stop: Callable[[], bool]
 
     def run(self, batches: Iterator[list[Batch]], last_step: int) -> None:
         """Train to `last_step`. Asked to stop sooner, it saves within a few steps and raises StoppedError."""
         try:
             self.monitor.show(self.state.step, now=True)
+            # The same command, run again, must not train on where it was stopped for this.
+            self._stop_if_diverged()
             saved_at, agreement = time.monotonic(), Agreement(self.world)
             while self.state.step < last_step:
                 self.monitor.expect("a step")
@@ -78,10 +82,17 @@ class Loop:
                 self.monitor.expect("a validation")
             rate = self.settings.lr * self.state.rate_factor(step - 1)
             settings = {"lr": rate, **self.objective.describe(step - 1)}
-            self.monitor.log(step, settings, self.validate if validating else None)
+            self.divergence.add(self.monitor.log(step, settings, self.validate if validating else None))
         if saving:
             if not self.state.is_finite():
                 raise self.monitor.non_finite("network", step)
             self.checkpointer.save(self.state, self.monitor.take_rows(), milestone)
         self.monitor.show(step, now=is_last or stopping)
+        if validating:
+            self._stop_if_diverged()
         return saving
+
+    def _stop_if_diverged(self) -> None:
+        if fault := self.divergence.fault():
+            self.checkpointer.wait()
+            raise DivergedError(fault)

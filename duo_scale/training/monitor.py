@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
@@ -10,6 +11,7 @@ from multiprocessing.pool import ThreadPool
 import torch
 from torch import Tensor
 
+from duo_scale.config.environment import redact
 from duo_scale.errors import DuoScaleError, NonFiniteError, SupersededError
 from duo_scale.registry.cautions import blow_up_in
 from duo_scale.registry.run import VALIDATION_METRIC, Run
@@ -61,8 +63,8 @@ class Monitor:
     def add_step(self, loss_and_norm: Tensor) -> None:
         self._steps.append(loss_and_norm)
 
-    def log(self, step: int, settings: dict[str, float], validate: Validate | None) -> None:
-        """Make one row of the steps since the last. Every worker must call it."""
+    def log(self, step: int, settings: dict[str, float], validate: Validate | None) -> dict[str, float]:
+        """Makes one row of the steps since the last, and returns it. Every worker must call it."""
         losses, norms = self._world.total(torch.stack(self._steps)).T
         speed = self._throughput.figures(len(self._steps), max(self._world.gather(self._throughput.waited)))
         for what, values in (("loss", losses), ("gradient", norms)):
@@ -96,9 +98,12 @@ class Monitor:
             try:
                 callback.on_log(self._run.name, dict(row))
             except Exception:
-                log.warning("The callback %s failed at step %d.", callback.kind, step, exc_info=True)
+                # A tracker's error may quote its key.
+                cause = redact(traceback.format_exc().rstrip())
+                log.warning("The callback %s failed at step %d.\n%s", callback.kind, step, cause)
         self._steps = []
         self._throughput.restart()
+        return row
 
     def _publish(self, logger: TensorBoardLogger) -> None:
         if not self._unpublished:

@@ -77,7 +77,10 @@ def test_best_compares_only_bounds_of_the_same_rows_and_pruning_keeps_each_best(
 def test_a_run_that_is_worse_than_guessing_says_so_everywhere_and_is_not_distilled(bench, reproduced):
     outcome = bench.run("reproduce", bench.recipe, "--on", "local", *settings(train__lr=1000))
     words = "tiny is worse than guessing at step 12"
-    assert outcome.code == 1 and "uniform guessing 5.65. It is not distilled" in outcome.err
+    assert outcome.code == 1 and "uniform guessing 5.65. No good checkpoint was saved" in outcome.err
+    assert (
+        "It is not distilled" in bench.run("distill", bench.recipe, "--teacher", "tiny", "--on", "local").err
+    )
     assert bench.registry.names() == ["tiny"] and "--set train.lr=100," in outcome.err
     assert words in bench.run("logs").out and words in bench.json("status")["runs"][0]["warnings"][0]
     bench.json("evaluate", "tiny")

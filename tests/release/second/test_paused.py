@@ -47,3 +47,15 @@ def test_a_file_that_was_edited_is_still_noticed(run, file):
     Path(file).write_text("".join(lines[3:]))
     status, _, err = probes.run(PAUSED[run])
     assert status == 2 and run in err, err
+
+
+def test_a_key_that_the_release_stored_is_neither_shown_nor_copied():
+    def holders():
+        files = (path for path in probes.ROOT.rglob("*") if path.is_file())
+        return {path for path in files if b"a-made-up-key" in path.read_bytes()}
+
+    before = holders()
+    for command in (PAUSED["plugged"], "registry show plugged --json", "status --json", "report plugged"):
+        status, out, err = probes.run(command)
+        assert status == 0 and "a-made-up-key" not in out + err, command
+    assert before and holders() <= before

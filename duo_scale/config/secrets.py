@@ -1,0 +1,91 @@
+"""Keeps the secrets in components' settings out of everything that is stored or shown.
+
+A setting of the form env:NAME stands for that environment variable, and is read only when its component is
+built. A secret that is written out is moved into a variable as soon as it is read, so no recipe holds one.
+"""
+
+import os
+import re
+from typing import Any
+
+from pydantic import BeforeValidator, ValidationInfo
+
+from duo_scale.config.base import has_credentials, is_stored
+from duo_scale.config.environment import SECRET_PREFIX, note_secret, secret_values
+from duo_scale.errors import UserError
+
+_REFERENCE = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)")
+_ALWAYS_SECRET = re.compile(
+    r"(api|access|secret|private|auth|license|licence|subscription|account|wandb)_?key(_?id)?$"
+    r"|(api|access|auth|bearer|bot|refresh|session|secret|hf|hub|github|slack|wandb)_?token$"
+    r"|(secret|password|passwd|passphrase|credential|authorization|webhook(_?url)?|dsn)s?$",
+    re.IGNORECASE,
+)
+# A token may also be one of a vocabulary, and a key may be a figure's. So these go by their value too.
+_SOMETIMES_SECRET = re.compile(r"(token|key|auth)s?$", re.IGNORECASE)
+_OPAQUE = re.compile(r"(?=.*[0-9-])[\w.:/+=~-]{12,}|[A-Za-z_]{24,}")
+_SHORTEST_KEY = 16
+
+# The secrets that earlier releases wrote into records, by variable. They stay in this process.
+_FOUND_IN_RECORDS: dict[str, str] = {}
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if not value or is_reference(value):
+        return False
+    if _ALWAYS_SECRET.search(name) or (_SOMETIMES_SECRET.search(name) and _OPAQUE.fullmatch(value)):
+        return True
+    return has_credentials(value) or (len(value) >= _SHORTEST_KEY and value in secret_values())
+
+
+def without_secrets(tree: Any, path: tuple[str, ...], info: ValidationInfo, name: str = "") -> Any:
+    """Returns the settings with a reference in place of each secret. Its variable is named by its path."""
+    if isinstance(tree, dict):
+        # A sweep lists the values of a setting one level down.
+        return {
+            key: without_secrets(value, (*path, str(key)), info, name if key == "values" else str(key))
+            for key, value in tree.items()
+        }
+    if isinstance(tree, list | tuple):
+        items = (without_secrets(each, (*path, str(at)), info, name) for at, each in enumerate(tree))
+        return type(tree)(items)
+    if not (isinstance(tree, str) and _is_secret(name, tree)):
+        return tree
+    variable = SECRET_PREFIX + re.sub(r"[^A-Za-z0-9]+", "_", "_".join(path)).upper()
+    note_secret(tree)
+    if is_stored(info):
+        _FOUND_IN_RECORDS[variable] = tree
+    else:
+        # Local workers and SLURM's jobs inherit it.
+        os.environ[variable] = tree
+    return f"env:{variable}"
+
+
+def _field_without_secrets(tree: Any, info: ValidationInfo) -> Any:
+    return without_secrets(tree, (str(info.field_name),), info)
+
+
+# This marks a field that holds the settings of several components, or changes to them.
+WITHOUT_SECRETS = BeforeValidator(_field_without_secrets)
+
+
+def with_secrets(tree: Any) -> Any:
+    """Returns the settings with the value of each variable that they refer to."""
+    if isinstance(tree, dict):
+        return {key: with_secrets(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)(map(with_secrets, tree))
+    if not is_reference(tree):
+        return tree
+    variable = tree.removeprefix("env:")
+    if not (value := os.environ.get(variable) or _FOUND_IN_RECORDS.get(variable)):
+        raise UserError(
+            f"a plug-in's setting is {tree}, and that variable is not set. Export it before the command "
+            "and, on a Ray cluster, before `ray start` on every node"
+        )
+    note_secret(value)
+    return value

@@ -1,0 +1,96 @@
+"""Deciding from a run's validations that it has diverged, although its loss is finite."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+from duo_scale.config.recipe import Cadence
+from duo_scale.registry.cautions import MARGIN_NATS, blow_up_in, guessing_nll
+from duo_scale.registry.records import RunRecord
+from duo_scale.registry.run import VALIDATION_METRIC
+
+Row = dict[str, float]
+
+# Training that does not lower the validation's bound may loosen it, by up to this factor.
+_LOOSENESS = 2
+# A run is recovering while each validation is below this share of the one before.
+_RECOVERY = 0.99
+
+
+class DivergenceWatch:
+    """Every worker has one, and gives it the same rows.
+
+    Being worse than guessing is not enough: a pretrained network may begin so, and so does a loose bound.
+    A run that has never been better is therefore compared with its starting weights. `measure_start` gives
+    their bound, and is called only then, by all workers at once.
+    """
+
+    def __init__(
+        self, record: RunRecord, cadence: Cadence, history: Iterable[Row], measure_start: Callable[[], float]
+    ) -> None:
+        self._record = record
+        self._cadence = cadence
+        self._start = functools.cache(measure_start)
+        # A student begins as its teacher, which was not worse than guessing.
+        self._has_been_good = record.round is not None
+        # The latest validations, as far back as they are all worse than guessing.
+        self._streak: list[Row] = []
+        for row in history:
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        step = row["step"]
+        # The validation at a pause does not count, so that pausing a run cannot change its fate.
+        is_regular = step % self._cadence.validate_every == 0 or step == self._record.last_step
+        if VALIDATION_METRIC not in row or not is_regular:
+            return
+        if blow_up_in(row, self._record):
+            self._streak.append(row)
+        else:
+            self._streak = []
+            self._has_been_good = True
+
+    def fault(self) -> str | None:
+        """Says why the run must not go on, or must not count as finished."""
+        patience = self._cadence.patience
+        if patience is None or not self._streak:
+            return None
+        last = self._streak[-1]
+        if last["step"] == self._record.last_step:
+            has_diverged = self._is_damaged(last)
+        else:
+            has_diverged = self._stays_damaged(patience) or self._has_stalled(2 * patience)
+        return blow_up_in(last, self._record) if has_diverged else None
+
+    def _stays_damaged(self, validations: int) -> bool:
+        if len(self._streak) < validations:
+            return False
+        before, last = (row[VALIDATION_METRIC] for row in self._streak[-2:])
+        return last > _RECOVERY * before and all(map(self._is_damaged, self._streak[-validations:]))
+
+    def _has_stalled(self, validations: int) -> bool:
+        """Whether a run that began worse than guessing has stopped improving before it got better."""
+        bounds = [row[VALIDATION_METRIC] for row in self._streak if not self._is_loose(row)]
+        if len(bounds) <= validations or bounds[-1] < bounds[-2]:
+            return False
+        return min(bounds[-validations:]) >= min(bounds[:-validations])
+
+    def _is_damaged(self, row: Row) -> bool:
+        factor = _LOOSENESS if self._is_loose(row) else 1
+        nll = row[VALIDATION_METRIC]
+        if nll <= factor * guessing_nll(row, self._record):
+            return False
+        return self._has_been_good or nll > factor * self._start() + MARGIN_NATS
+
+    def _is_loose(self, row: Row) -> bool:
+        """Whether the bound says little at that step, because training minimised something else."""
+        record = self._record
+        if record.method.process == "gaussian":
+            return True
+        # What distillation or a curriculum minimises must then be in order itself.
+        if row["loss"] > guessing_nll(row, record):
+            return False
+        curriculum = record.recipe.curriculum
+        is_in_curriculum = curriculum is not None and row["step"] <= min(
+            curriculum.steps, record.last_step - 1
+        )
+        return record.round is not None or is_in_curriculum
