@@ -50,7 +50,7 @@ def prepare(
     root: o.Root = None,
     overrides: o.Overrides = None,
     format: Annotated[
-        str | None, _reading("text, json, jsonl, csv, tsv, parquet, arrow, npy or bin.")
+        str | None, _reading("text, json, jsonl, csv, tsv, parquet, arrow, npy, bin or fasta.")
     ] = None,
     column: Annotated[
         list[str] | None,
@@ -64,6 +64,10 @@ def prepare(
     encoding: Annotated[str | None, _reading("For files that are not Unicode, such as cp1252.")] = None,
     delimiter: Annotated[str | None, _reading("What separates a table's columns.")] = None,
     header: Annotated[bool | None, _reading("Whether a table's first row names its columns.")] = None,
+    quoting: Annotated[bool | None, _reading("Whether quotes enclose a table's fields, or are text.")] = None,
+    skip_lines: Annotated[
+        int | None, _reading("How many lines, such as a title, stand above a table.")
+    ] = None,
     documents: Annotated[
         str | None, _reading("A document of plain text: line (default), paragraph or file.")
     ] = None,

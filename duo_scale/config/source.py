@@ -6,7 +6,15 @@ import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, StrictInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from duo_scale.config.base import Settings, Url
 from duo_scale.config.choice import unless
@@ -14,13 +22,14 @@ from duo_scale.config.choice import unless
 HUB = "hub:"
 BUILTIN = "builtin:"
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "npy", "bin"]
+Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "npy", "bin", "fasta"]
 Dtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 Columns = str | StrictInt | tuple[str | StrictInt, ...] | None
 Documents = Literal["line", "paragraph", "file"]
 Detokenizer = Literal["wikitext", "ptb", "lm1b", "lambada", "scientific-papers"]
 
-_FILE_OPTIONS = ("format", "encoding", "delimiter", "header", "documents", "member", "dtype")
+_TABLE_OPTIONS = ("delimiter", "header", "quoting", "skip_lines")
+_FILE_OPTIONS = ("format", "encoding", *_TABLE_OPTIONS, "documents", "member", "dtype")
 _HUB_OPTIONS = ("subset", "revision")
 _COLUMN_OPTIONS = ("column", "prompt_column", "response_column")
 # These say how a source is used, and change none of its documents.
@@ -64,6 +73,10 @@ class Source(Settings):
     response_column: str | StrictInt | None = unless(None)
     # Of the token ids in a .bin file.
     dtype: Dtype | None = unless(None)
+    # Whether quotes enclose a table's fields, or are text.
+    quoting: bool | None = unless(None)
+    # The lines above a table.
+    skip_lines: NonNegativeInt = unless(0)
     weight: PositiveFloat | None = unless(None)
     hold_out: HoldOut | None = unless(None)
 

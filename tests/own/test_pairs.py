@@ -59,7 +59,7 @@ def test_pairs_give_the_same_rows_however_they_are_saved(bench):
         [write_records(folder / "c.jsonl", [{"conversations": each} for each in shared])],
         [write_records(folder / "d.jsonl", [{"prompt": [q], "completion": [a]} for q, a in chats])],
         [folder / "excel.csv"],
-        [folder / "titled.csv"],
+        [folder / "titled.csv", "--skip-lines", 1],
         [write_records(folder / "e.jsonl", [{"messages": json.dumps(each)} for each in chats])],
         [folder / "chat.parquet"],
         [folder / "bare.csv", "--prompt-column", 1, "--response-column", 2],

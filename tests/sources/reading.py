@@ -1,10 +1,14 @@
 """Short ways to read a source, shared by these tests."""
 
+from pathlib import Path
+
 import pytest
 
 from duo_scale.config.source import Source
 from duo_scale.data.sources import Corpus
 from duo_scale.errors import UserError
+
+INPUTS = Path(__file__).parent / "inputs"
 
 
 def corpus(url, **options):

@@ -34,10 +34,21 @@ def test_every_frame_is_read(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 @pytest.mark.parametrize("zeros", [1, 4, 200_000])
-def test_zeros_may_pad_any_frame(tmp_path, suffix, zeros):
+def test_zeros_after_a_frame_never_hide_the_next(tmp_path, suffix, zeros):
     frames = b"".join(COMPRESSORS[suffix](part) + bytes(zeros) for part in (TEXT[:1001], TEXT[1001:]))
-    assert texts(write(tmp_path / f"a.txt.{suffix}", frames)) == LINES
-    assert "damaged or truncated" in refusal(write(tmp_path / f"a.txt.{suffix}", frames + b"junk"))
+    path = write(tmp_path / f"a.txt.{suffix}", frames)
+    if suffix == "gz":
+        assert texts(path) == LINES
+    else:
+        assert "damaged or truncated" in refusal(path)
+    assert "damaged or truncated" in refusal(write(path, frames + b"junk"))
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("size", [100, 2**16])
+def test_a_damaged_last_frame_is_refused_however_short(tmp_path, suffix, size):
+    packed = COMPRESSORS[suffix](TEXT[:size]) + b"?" + COMPRESSORS[suffix](b"last")[1:]
+    assert "damaged or truncated" in refusal(write(tmp_path / f"a.txt.{suffix}", packed))
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)

@@ -16,18 +16,33 @@ from tests.sources.reading import refusal, texts, write
         "id|TEXT \n1|a, b\n2|c\n",
         "sep=:\nid:text\n1:a, b\n2:c\n",
         'id, text\n1, "a, b"\n2, c\n',
+        'id, text,\n1, "a, b",\n2, c,\n',
+        '"id"; "text"\n"1"; "a, b"\n"2"; "c"\n',
         '\n,,\nid,text,\n1,"a, b",\n,,\n  \n2,c,\n\n',
-        "last, first, middle;text\nx, y, z;a, b\nx, y, z;c\n",
+        '"last, first";text\nx, y;a, b\nx, y;c\n',
         'text\n"a, b"\nc\n',
-        'Survey answers (spring)\n\nid,text\n1,"a, b"\n2,c\n',
-        '"Spring" survey, by text;;\n;;\nid;text;score\n1;a, b;0\n2;c;0\n',
-        "# Exported: 2024-03-26\n# Source: survey\nid\ttext\n1\ta, b\n2\tc\n",
         '"long\nname",text\n1,"a, b"\n2,c\n',
     ],
 )
-@pytest.mark.parametrize("name", ["a.CSV", "a.tsv"])
-def test_dialects_give_the_same_documents(tmp_path, name, content):
-    assert texts(write(tmp_path / name, content)) == ["a, b", "c"]
+def test_dialects_give_the_same_documents(tmp_path, content):
+    assert texts(write(tmp_path / "a.CSV", content)) == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "option", "value"),
+    [
+        ("a.csv", "last, first, middle;text\nx, y, z;a, b\nx, y, z;c\n", "delimiter", ";"),
+        ("a.tsv", 'id,text\n1,"a, b"\n2,c', "delimiter", ","),
+        ("a.csv", 'Survey answers (spring)\n\nid,text\n1,"a, b"\n2,c\n', "skip_lines", 1),
+        ("a.csv", '"Spring" survey, by text;;\n;;\nid;text;score\n1;a, b;0\n2;c;0\n', "skip_lines", 2),
+        ("a.tsv", "# Exported: 2024-03-26\n# Source: survey\nid\ttext\n1\ta, b\n2\tc\n", "skip_lines", 2),
+        ("a.tsv", 'id\ttext\n1\t"a, b"\n2\tc\n', "quoting", True),
+    ],
+)
+def test_a_refusal_names_the_option_that_reads_the_table(tmp_path, name, content, option, value):
+    path = write(tmp_path / name, content)
+    assert f"(recipe key `{option}`)" in refusal(path)
+    assert texts(path, **{option: value}) == ["a, b", "c"]
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
@@ -43,12 +58,6 @@ def test_reads_back_what_a_csv_writer_wrote(tmp_path, delimiter, quoting):
         assert texts(write(tmp_path / "a.csv", saved.getvalue())) == documents
 
 
-def test_skipped_title_lines_are_logged_once(tmp_path, caplog):
-    path = write(tmp_path / "a.csv", "\nSurvey\nSpring\n\nid,text\n1,a\n")
-    assert texts(path) == texts(path) == ["a"]
-    assert caplog.messages == [f"{path}: taking line 5 as the header, and skipping 'Survey', 'Spring'."]
-
-
 def test_cells_stay_text(tmp_path):
     cells = ["007", "NA", "null", "1e5", "TRUE", " padded ", "back\\slash", '5" nail', "x" * 1_000_000]
     assert texts(write(tmp_path / "a.csv", "id,text\n" + "".join(f"1,{cell}\n" for cell in cells))) == cells
@@ -62,7 +71,10 @@ def test_tables_without_a_header(tmp_path):
     assert "from 1 to 3" in refusal(path, column=4)
     assert "from 1 to 3" in refusal(path, header=False)
     assert texts(write(path, "one\ntwo\n"), header=False) == ["one", "two"]
-    assert texts(write(path, "1;a, b\n2;c\n"), column=2) == ["a, b", "c"]
+    assert texts(write(path, "1;a\n2;b, c\n"), column=2) == ["a", "b, c"]
+    assert texts(write(path, '1,"a, ""b"", c"\n2, d\n'), column=2) == ['a, "b", c', " d"]
+    assert texts(write(path, "1, a\n2, b\n"), column=2) == [" a", " b"]
+    assert texts(write(path, '1, "a, b"\n2, c\n'), column=2) == ["a, b", "c"]
 
 
 def test_ambiguity_is_settled_by_an_option(tmp_path):
@@ -81,15 +93,23 @@ def test_ambiguity_is_settled_by_an_option(tmp_path):
 )
 def test_tsv_written_without_quoting_keeps_its_quotes(tmp_path, cells):
     rows = "".join(f"1\t{cell}\n" for cell in cells)
-    assert texts(write(tmp_path / "a.tsv", "id\ttext\n" + rows)) == cells
-    assert texts(write(tmp_path / "a.tsv", rows), column=2) == cells
+    for content, options in (("id\ttext\n" + rows, {}), (rows, {"column": 2})):
+        path = write(tmp_path / "a.tsv", content)
+        assert "--no-quoting" in refusal(path, **options)
+        assert texts(path, quoting=False, **options) == cells
 
 
 def test_tsv_that_reads_both_ways(tmp_path):
     path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"a\n2\tb"\n')
-    assert "line 2: a quote" in refusal(path)
-    assert texts(path, format="tsv") == ['"a', 'b"']
-    assert texts(path, format="csv") == ["a\n2\tb"]
+    assert "line 2: a field starts with a quote" in refusal(path)
+    assert "line 2: a field starts with a quote" in refusal(path, format="tsv")
+    assert texts(path, quoting=False) == ['"a', 'b"']
+    assert texts(path, quoting=True) == texts(path, format="csv") == ["a\n2\tb"]
+
+
+def test_tsv_that_reads_one_way_needs_no_option(tmp_path):
+    assert texts(write(tmp_path / "a.tsv", 'a, b\ttext\n1\ta 5" nail, "bent"\n')) == ['a 5" nail, "bent"']
+    assert texts(write(tmp_path / "a.tsv", '"id"\t"text"\n"1"\t"a ""b"""\n')) == ['a "b"']
 
 
 @pytest.mark.parametrize(
@@ -101,15 +121,15 @@ def test_tsv_that_reads_both_ways(tmp_path):
         ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote opened in this row is never closed"),
         ('id,text\n1,"a\n2,"b"\n', "line 2: a quote in this row is unclosed"),
         ("id,body\n1,a\n", "line 1: there is no column 'text' among 'id', 'body'"),
-        ("My export, May\n\nid,text\n1,a\n", "If line 3 is the header"),
-        ("My export\nid,text\nnumber,text\n1,a\n", "If line 2 is the header"),
+        ("My export, May\n\nid,text\n1,a\n", "--skip-lines"),
+        ("My export\nid,text\nnumber,text\n1,a\n", "--skip-lines"),
         ("id,kind\n1,text\n2,image\n", "no column 'text' among 'id', 'kind'"),
         (",kind\n0,text\n1,image\n", "no column 'text' among '', 'kind'"),
         ("word\nimage\ntext\nsound\n", "no column 'text' among 'word'"),
         ("sentence\nFirst one.\nText, images\nThe last, one.\n", "no column 'text' among 'sentence'"),
         ("sentence\nfirst one\ntext, images\nthe last, one\n", "no column 'text' among 'sentence'"),
         ("sentence\nFirst one.\nText;images\nlast;one\n", "no column 'text' among 'sentence'"),
-        ("My export\n\nid,text\n1,a\n2\n", "line 5: this row has 1 field"),
+        ("\n\nid,text\n1,a\n2\n", "line 5: this row has 1 field"),
     ],
 )
 def test_broken_tables_name_their_line(tmp_path, content, cause):

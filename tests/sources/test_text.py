@@ -2,8 +2,9 @@ import codecs
 
 import pytest
 
-from duo_scale.data.sources import json_records
-from tests.sources.reading import corpus, refusal, texts, write
+from duo_scale.data.packing_v1 import SourceV1
+from duo_scale.data.sources import Corpus, json_records
+from tests.sources.reading import INPUTS, corpus, refusal, texts, write
 
 DOCUMENTS = [" A café, 表 and 🙂. ", 'She said "hi".']
 SAMPLES = {
@@ -100,6 +101,53 @@ def test_refuses_what_is_not_text(tmp_path, content, cause):
 )
 def test_prose_that_starts_with_the_word_text_is_no_table(tmp_path, lines):
     assert texts(write(tmp_path / "a.txt", "\n".join(lines))) == lines
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", "|", ", "])
+@pytest.mark.parametrize("title", ["", "Molecules\n\n"])
+def test_a_table_is_refused_whatever_its_columns_are_called(tmp_path, delimiter, title):
+    table = (INPUTS / "table.txt").read_text().replace(",", delimiter)
+    path = write(tmp_path / "a.txt", title + table)
+    kind = "tsv" if delimiter == "\t" else "csv"
+    assert f"looks like a table. Pass `--format {kind}`" in refusal(path)
+    found = texts(path, format=kind, column="smiles", skip_lines=title.count("\n"))
+    assert found == ["CCO", "CC(=O)O", "c1ccccc1", "CCN"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1,CCO,46.07\n2,CCN,45.08\n3,CO,32.04\n",
+        'question,answer\n"Why, then?",Because.\nWho?,"Me, I think."\n',
+        "Good day, all.\tBonjour.\nThanks.\tMerci.\nYes.\tOui.\n",
+        "name, city\n" + "Ann, Paris\n" * 9,
+    ],
+)
+def test_tables_without_a_header_or_without_numbers_are_refused(tmp_path, content):
+    assert "looks like a table" in refusal(write(tmp_path / "a.txt", content))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Well, it rained.", "Later, it stopped.", "Then, we left."] * 10,
+        ["Roses are red,", "violets are blue,", "and so on,"],
+        ["\tAn indented line.", "\tAnother.", "\tA third."],
+        ["Some 1,000 came.", "Then 2,500 left.", "It cost 3,000."],
+        ["On May 5, 1990", "On June 6, 1991", "On July 7, 1992"],
+        ["int a = 1;", "int b = 2;", "int c = 3;"],
+        ["He came; he saw.", "She left; it rained.", "We ate; we slept."],
+        ["One,two and a typo.", "A line.", "Another line."],
+        ["> A quotation", "and its answer"],
+        ["> Really?", "Yes"],
+    ],
+)
+def test_prose_with_as_many_marks_in_each_line_is_text(tmp_path, lines):
+    assert texts(write(tmp_path / "a.txt", "\n".join(lines))) == lines
+
+
+def test_packing_version_1_still_reads_a_table_as_text():
+    assert len(list(Corpus([SourceV1(url=str(INPUTS / "table.txt"))]))) == 5
 
 
 def test_a_flood_of_blank_lines_is_refused(tmp_path):

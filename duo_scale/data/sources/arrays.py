@@ -36,18 +36,21 @@ def read_npy(stream: io.BufferedReader, name: str) -> Iterator[TokenIds]:
         )
     if len(sizes) < 2 or not count:
         yield from _flat(stream, name, dtype, count)
-        return
-    if by_columns:
-        rows = iter(_take(stream, name, dtype, count).reshape(sizes, order="F"))
     else:
-        rows = (_take(stream, name, dtype, sizes[1]) for _ in range(sizes[0]))
-    yield from (TokenIds(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+        if by_columns:
+            rows = iter(take(stream, name, dtype, count).reshape(sizes, order="F"))
+        else:
+            rows = (take(stream, name, dtype, sizes[1]) for _ in range(sizes[0]))
+        yield from (TokenIds(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+    require_end(stream, name, "its header")
 
 
-def read_bin(stream: io.BufferedReader, name: str, dtype: str | None) -> Iterator[TokenIds]:
+def read_bin(stream: io.BufferedReader, name: str, dtype: str | None, size: int | None) -> Iterator[TokenIds]:
     head, count = stream.peek(), None
     if declared := _HEADERS.get(int.from_bytes(head[:4], "little")):
-        dtype, count = declared, int(_take(stream, name, np.dtype("<i4"), _HEADER_BYTES // 4)[2])
+        count = int(take(stream, name, np.dtype("<u4"), _HEADER_BYTES // 4)[2])
+        # Scripts derived from llm.c's also put ids of 32 bits behind the header for 16.
+        dtype = "uint32" if size == _HEADER_BYTES + 4 * count else declared
     elif dtype is None:
         halves = np.frombuffer(head[: len(head) // 4 * 4], "<u2").reshape(-1, 2)
         # Wider ids would pass for valid ones, with zeros between them.
@@ -57,19 +60,34 @@ def read_bin(stream: io.BufferedReader, name: str, dtype: str | None) -> Iterato
                 f"{option('dtype', 'uint32')}."
             )
     yield from _flat(stream, name, np.dtype(dtype or "uint16").newbyteorder("<"), count)
+    require_end(stream, name, "its header")
 
 
 def _flat(stream: io.BufferedReader, name: str, dtype: np.dtype, count: int | None) -> Iterator[TokenIds]:
     offset = 0
-    while stream.peek() if count is None else offset < count:
-        values = _take(stream, name, dtype, None if count is None else min(_CHUNK_IDS, count - offset))
+    for values in chunks(stream, name, dtype, count):
         yield TokenIds(values, name, offset)
         offset += len(values)
 
 
-def _take(stream: io.BufferedReader, name: str, dtype: np.dtype, count: int | None) -> np.ndarray:
-    """Exactly `count` ids or, with None, up to a chunk of them."""
-    content = stream.read((count or _CHUNK_IDS) * dtype.itemsize)
+def chunks(stream: io.BufferedReader, name: str, dtype: np.dtype, count: int | None) -> Iterator[np.ndarray]:
+    """Exactly `count` numbers or, with None, all that are left."""
+    if count is None:
+        while stream.peek():
+            yield take(stream, name, dtype, None)
+    else:
+        for start in range(0, count, _CHUNK_IDS):
+            yield take(stream, name, dtype, min(_CHUNK_IDS, count - start))
+
+
+def take(stream: io.BufferedReader, name: str, dtype: np.dtype, count: int | None) -> np.ndarray:
+    """Exactly `count` numbers or, with None, up to a chunk of them."""
+    content = stream.read((_CHUNK_IDS if count is None else count) * dtype.itemsize)
     if len(content) % dtype.itemsize or len(content) < (count or 0) * dtype.itemsize:
         raise damaged(name, f"read as {dtype.name}, it ends too soon")
     return np.frombuffer(content, dtype)
+
+
+def require_end(stream: io.BufferedReader, name: str, witness: str) -> None:
+    if stream.peek():
+        raise damaged(name, f"it holds more ids than {witness} lists, as when files are joined with `cat`")

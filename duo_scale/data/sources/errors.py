@@ -9,6 +9,8 @@ MAX_BLANK_LINES = 2_000_000  # In a row. A spreadsheet has half as many rows.
 # Text shrinks some 3 to 10 times. Up to ALWAYS_UNPACKED bytes, any ratio will do.
 MAX_RATIO = 200
 ALWAYS_UNPACKED = 64 * 2**20
+# A row of Parquet or Arrow counts as this much besides its values, since even an empty one takes time.
+ROW_BYTES = 32
 
 
 def option(name: str, example: str = "") -> str:
@@ -31,8 +33,12 @@ def damaged(name: str, cause: object) -> UserError:
     return UserError(f"{name} is damaged or truncated ({cause}). Copy or download it again.")
 
 
+def most_unpacked(packed: int) -> int:
+    return max(ALWAYS_UNPACKED, MAX_RATIO * packed)
+
+
 def refuse_bomb(name: str, unpacked: int, packed: int) -> None:
-    if unpacked > max(ALWAYS_UNPACKED, MAX_RATIO * packed):
+    if unpacked > most_unpacked(packed):
         raise UserError(
             f"{name} unpacks to more than the limit of {MAX_RATIO} times its size ({packed:,} bytes give "
             f"{unpacked:,}), so it is mostly repetition. If that is meant, give the text uncompressed."

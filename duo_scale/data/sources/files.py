@@ -1,15 +1,18 @@
 """The files of a source, one after another."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from duo_scale.config.source import Source
 from duo_scale.data.downloads import download
+from duo_scale.data.sources import formats_v1
 from duo_scale.data.sources.formats import SourceFile, needs_seeking, read_entry
-from duo_scale.data.sources.locate import File, locate
+from duo_scale.data.sources.locate import File, beside, locate
 from duo_scale.data.sources.records import Record
 from duo_scale.data.sources.saved import data_files
 from duo_scale.errors import DownloadError, DuoScaleError, SourceMissingError, StoreError, UserError
@@ -22,7 +25,10 @@ class FileReader:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._files = data_files(locate(source.url), source, _read_whole)
+        files = data_files(locate(source.url), source, _read_whole)
+        self._indexes = {} if formats_v1.ignores_indexes(source) else _indexes(files)
+        index_urls = {index.url for index in self._indexes.values()}
+        self._files = [file for file in files if file.url not in index_urls]
         sizes = [file.size for file in self._files]
         self._size = None if None in sizes else sum(filter(None, sizes))
         self._finished_bytes = 0
@@ -31,7 +37,7 @@ class FileReader:
         self.file_number = 0
 
     def identity(self) -> dict[str, Any]:
-        return {"files": [file.stamp() for file in self._files]}
+        return {"files": [file.stamp() for file in (*self._files, *self._indexes.values())]}
 
     def records(self) -> Iterator[Record]:
         self._finished_bytes = 0
@@ -40,6 +46,8 @@ class FileReader:
             entry = SourceFile(
                 file.label, file.name, file.in_folder, len(self._files) == 1, file.size or sys.maxsize
             )
+            if index := self._indexes.get(file.url):
+                entry = entry._replace(open_index=partial(_open_buffered, index))
             self._open = _OpenFile(file, seeks=needs_seeking(file.name, self._source))
             with closing(self._open):
                 yield from read_entry(io.BufferedReader(self._open), entry, self._source)
@@ -53,6 +61,24 @@ class FileReader:
 
     def size(self) -> int | None:
         return self._size
+
+
+def _indexes(files: list[File]) -> dict[str, File]:
+    """Megatron's .idx for each .bin that has one, by the URL of the .bin."""
+    listed = {file.path: file for file in files}
+    indexes = {}
+    for file in files:
+        stem, suffix = os.path.splitext(file.path)
+        if suffix == ".bin":
+            # A folder's listing is complete, but a name or a glob may leave the index out.
+            index = listed.get(f"{stem}.idx") or (None if file.in_folder else beside(file, ".idx"))
+            if index:
+                indexes[file.url] = index
+    return indexes
+
+
+def _open_buffered(file: File) -> io.BufferedReader:
+    return io.BufferedReader(_OpenFile(file, seeks=False))
 
 
 def _read_whole(file: File) -> bytes:
@@ -84,7 +110,10 @@ class _OpenFile(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._handle.seek(offset, whence)
+        position = self._handle.seek(offset, whence)
+        if position == 0:  # A reader that has checked the file now begins to read it.
+            self.bytes_read = 0
+        return position
 
     def tell(self) -> int:
         return self._handle.tell()

@@ -9,18 +9,21 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import IO, NamedTuple, get_args
 
 from duo_scale.config.source import Format, Source
 from duo_scale.data.sources import compression
 from duo_scale.data.sources.arrays import read_bin, read_npy
-from duo_scale.data.sources.arrow import ARROW_FILE, read_arrow, read_parquet
+from duo_scale.data.sources.arrow import read_arrow, read_parquet
+from duo_scale.data.sources.arrow_layout import ARROW_FILE
 from duo_scale.data.sources.decoding import marked_encoding, read_lines, read_long_lines
 from duo_scale.data.sources.errors import damaged, listing, option, refuse_bomb
+from duo_scale.data.sources.fasta import read_fasta
 from duo_scale.data.sources.json_records import read_json
 from duo_scale.data.sources.locate import is_litter
+from duo_scale.data.sources.megatron import OpenIndex, read_megatron
 from duo_scale.data.sources.plain import read_plain
 from duo_scale.data.sources.records import Record
 from duo_scale.data.sources.tables import read_table
@@ -32,6 +35,7 @@ _FORMATS: dict[str, Format] = {
     ".csv": "csv", ".tsv": "tsv", ".tab": "tsv",
     ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow", ".ipc": "arrow",
     ".npy": "npy", ".bin": "bin",
+    ".fasta": "fasta", ".fa": "fasta", ".fas": "fasta", ".faa": "fasta", ".fna": "fasta", ".ffn": "fasta",
 }  # fmt: skip
 
 
@@ -44,10 +48,12 @@ class SourceFile(NamedTuple):
     alone: bool  # The only file of its source.
     size: int  # At most this many bytes on the disk hold it.
     in_zip: bool = False
+    open_index: OpenIndex | None = None  # For a .bin that has Megatron's .idx beside it.
 
 
 def needs_seeking(name: str, source: Source) -> bool:
-    return bool(source.member) or source.format == "parquet" or _suffix(name) in (".zip", ".parquet", ".pq")
+    kind = source.format or _FORMATS.get(_suffix(name))
+    return bool(source.member) or kind in ("parquet", "arrow") or _suffix(name) == ".zip"
 
 
 def read_entry(stream: io.BufferedReader, entry: SourceFile, source: Source) -> Iterator[Record]:
@@ -71,11 +77,17 @@ def read_entry(stream: io.BufferedReader, entry: SourceFile, source: Source) -> 
         return _read_arrow(stream, entry, source)
     if kind == "npy":
         return read_npy(stream, entry.label)
+    if kind == "bin" and entry.open_index:
+        return read_megatron(stream, entry.label, entry.open_index)
     if kind == "bin":
-        return read_bin(stream, entry.label, source.dtype)
+        return read_bin(
+            stream, entry.label, source.dtype, entry.size if is_bare and not entry.in_zip else None
+        )
     _refuse_mixed_encodings(head, entry, source.encoding)
     if kind in ("json", "jsonl"):
-        return read_json(stream, entry.label, source)
+        return read_json(stream, entry.label, source, by_lines=kind == "jsonl")
+    if kind == "fasta":
+        return read_fasta(stream, entry.label, source.encoding)
     # A de-tokeniser's rules need the whole document.
     has_no_limit = kind == "text" and source.documents == "line" and not source.detokenizer
     lines = (read_long_lines if has_no_limit else read_lines)(stream, entry.label, source.encoding)
@@ -94,6 +106,10 @@ def _format_of(entry: SourceFile, head: bytes, source: Source) -> Format:
     suffix = _suffix(entry.name)
     if suffix in (".tar", ".tgz") or head[257:263] == b"ustar\0":
         raise UserError(f"{entry.label} is a tar archive. Unpack it, and name its folder instead.")
+    if suffix == ".idx" and not source.format:
+        raise UserError(
+            f"{entry.label} is an index. Name the .bin that it belongs to, and keep both together."
+        )
     if kind := source.format or _FORMATS.get(suffix):
         return kind
     if head.startswith(b"PAR1\x15"):
@@ -121,8 +137,10 @@ def _refuse_mixed_encodings(head: bytes, entry: SourceFile, encoding: str | None
 
 def _read_arrow(stream: io.BufferedReader, entry: SourceFile, source: Source) -> Iterator[Record]:
     is_file = stream.peek().startswith(ARROW_FILE)
-    with _seekable(stream, entry) if is_file else nullcontext(stream) as file:
-        yield from read_arrow(file, entry.label, source, entry.size, is_file)
+    with _seekable(stream, entry) as file:
+        size = min(file.seek(0, io.SEEK_END), entry.size)
+        file.seek(0)
+        yield from read_arrow(file, entry.label, source, size, is_file)
 
 
 def _read_parquet(stream: IO[bytes], entry: SourceFile, source: Source) -> Iterator[Record]:
@@ -140,10 +158,13 @@ def _read_zip(stream: IO[bytes], entry: SourceFile, source: Source) -> Iterator[
             packed = min(sum(member.compress_size for member in members), entry.size)
             refuse_bomb(label, sum(member.file_size for member in members), packed)
             alone = entry.alone and len(members) == 1
+            names = set(archive.namelist())
             for member in members:
                 label = f"{member.filename} in {entry.label}"
                 if member.flag_bits & 1:
                     raise UserError(f"{label} is encrypted. Unpack the zip with its password.")
+                if member.filename.endswith(".bin") and f"{member.filename[:-4]}.idx" in names:
+                    raise UserError(f"{label} has an index, which is not read from a zip. Unpack the zip.")
                 name, size = os.path.basename(member.filename), min(member.compress_size, packed)
                 inner = SourceFile(label, name, not source.member, alone, size, in_zip=True)
                 with archive.open(member) as content:

@@ -83,6 +83,20 @@ def locate(url: str) -> list[File]:
     return sorted(files, key=lambda file: file.path)
 
 
+def beside(file: File, suffix: str) -> File | None:
+    """The file that differs from this one only in its extension, if there is one."""
+    stem, old = os.path.splitext(file.path)
+    if file.filesystem is None:
+        return _local_file(stem + suffix, False) if os.path.isfile(stem + suffix) else None
+    try:
+        # The URL of a file inside an archive goes on with the archive's.
+        return locate(suffix.join(file.url.rsplit(old, 1)))[0]
+    except SourceMissingError as error:
+        if isinstance(error.__cause__, DownloadError):  # A server that is down does not say what it lacks.
+            raise
+        return None
+
+
 def _hub_hint(url: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", url) or re.search(r"\.[a-zA-Z]\w*$", url):
         return ""
