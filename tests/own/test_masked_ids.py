@@ -83,6 +83,10 @@ def test_labels_that_are_not_the_ids_are_refused(bench):
 
 def test_bos_parts_the_documents_of_a_flat_file(bench, tokenizer):
     np.array([BOS, 1, 2, BOS, 3, EOS, BOS, 4], "<u2").tofile(bench.folder / "a.bin")
+    # llm.c's layout for Llama 3: a header, then ids of 32 bits.
+    np.array([20240801, 7, 7, *[0] * 253, BOS, 1, 2, BOS, 3, BOS, 4], "<u4").tofile(bench.folder / "b.bin")
+    shard = prepared(bench, bench.folder / "b.bin", tokenizer=tokenizer, length=3)
     data = prepared(bench, bench.folder / "a.bin", tokenizer=tokenizer, length=3)
+    assert shard.fingerprint == data.fingerprint
     assert stream(data) == [1, 2, EOS, 3, EOS, 4, EOS]
     assert (data.manifest.documents, data.manifest.blank_documents) == (3, 0)

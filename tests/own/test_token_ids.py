@@ -8,6 +8,7 @@ import pyarrow.feather
 import pytest
 
 from tests.own.preparing import prepared, refusal, write_records
+from tests.sources.test_id_files import write_megatron
 from tests.workbench import sentences, settings
 
 EOS = 256
@@ -41,6 +42,7 @@ def test_token_ids_give_the_rows_of_their_text_however_they_are_saved(bench):
         *([folder / name, "--column", "input_ids"] for name in ("a.parquet", "a.csv", "a.jsonl")),
         *([folder / name] for name in (*(f"{each}.npy" for each in arrays), "shards", "a.bin.gz", "llm.bin")),
         [folder / "wide.bin", "--dtype", "uint32"],
+        [write_megatron(folder / "indexed", "<i4", [[ids[:3], ids[3:]] for ids in IDS])],
     ]
     expected = prepared(bench, bench.text)
     for source in sources:

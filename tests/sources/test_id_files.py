@@ -18,11 +18,11 @@ DOCUMENTS = [[[5, 6, 7]], [[8], [9, 10]], [], [[11, 0]]]
 EXPECTED = [[5, 6, 7], [8, 9, 10], [], [11, 0]]
 
 
-def write_megatron(prefix, dtype="<u2"):
-    sequences = [np.array(sentence, dtype) for document in DOCUMENTS for sentence in document]
+def write_megatron(prefix, dtype="<u2", documents=DOCUMENTS):
+    sequences = [np.array(sentence, dtype) for document in documents for sentence in document]
     lengths = np.array([len(each) for each in sequences], "<i4")
     pointers = np.cumsum([0, *(each.nbytes for each in sequences[:-1])], dtype="<i8")
-    boundaries = np.cumsum([0, *map(len, DOCUMENTS)], dtype="<i8")
+    boundaries = np.cumsum([0, *map(len, documents)], dtype="<i8")
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, CODES[dtype], len(lengths), len(boundaries))
     write(prefix.with_suffix(".idx"), header + lengths.tobytes() + pointers.tobytes() + boundaries.tobytes())
     return write(prefix.with_suffix(".bin"), b"".join(each.tobytes() for each in sequences))

@@ -169,10 +169,6 @@ def require_whole_characters(text: str) -> None:
         raise RecordError(f"the text holds {half}. Remove or complete it.") from None
 
 
-def wanted_columns(source: Source) -> tuple[str, ...]:
-    return source.columns or (DEFAULT_COLUMN,)
-
-
 def loosely(name: str) -> str:
     return name.strip().casefold()
 
