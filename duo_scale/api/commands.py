@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from duo_scale.config.recipe import Protocol, Scale, Scoring
+from duo_scale.config.recipe import MAX_TOO_LONG, Protocol, Scale, Scoring
 from duo_scale.config.site import load_site
 from duo_scale.config.validation import validate
 from duo_scale.data.shards import Dataset
@@ -91,6 +91,7 @@ def evaluate(
     rows: int | None = None,
     rows_of: str | None = None,
     eos: bool = True,
+    max_too_long: float = MAX_TOO_LONG,
     seed: int = 0,
     plugins: Sequence[Location] = (),
     overrides: Overrides = (),
@@ -108,7 +109,9 @@ def evaluate(
     with _pipeline(root, on, site, changes) as pipeline:
         for plugin in plugins:
             supply(plugin)
-        request = scoring_request(pipeline.registry, ref, _path(data), eos, rows_of, settings, resources)
+        request = scoring_request(
+            pipeline.registry, ref, _path(data), eos, rows_of, settings, resources, max_too_long
+        )
         task, *_ = pipeline.run(request).tasks
     assert isinstance(task, EvaluateTask | HfScoreTask)
     result = task.result(pipeline.registry)

@@ -1,5 +1,6 @@
 """A checkpoint in this process: load it, sample from it, and score text."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -9,7 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from duo_scale.config.recipe import HarnessSettings, ItemScoring, Protocol, Resources, Sampling, Scoring
+from duo_scale.config.recipe import (
+    MAX_TOO_LONG,
+    FormChoice,
+    HarnessSettings,
+    ItemScoring,
+    Protocol,
+    Resources,
+    Sampling,
+    Scoring,
+)
 from duo_scale.config.validation import validate
 from duo_scale.data.packing import frame
 from duo_scale.diffusion.noise import derive_seed
@@ -24,9 +34,10 @@ from duo_scale.registry.records import ItemScore
 from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World
-from duo_scale.storage.store import open_root
+from duo_scale.storage.store import Store, open_root
 from duo_scale.tasks.drawing import cut_off, draw, spelt
-from duo_scale.tasks.items import scorer_of, warn_of_cuts
+from duo_scale.tasks.forms import FormChooser
+from duo_scale.tasks.items import framing_of, require_few_cuts, scorer_of
 from duo_scale.tasks.networks import load_network, method_in
 
 
@@ -50,7 +61,8 @@ class _Rows:
 class Model:
     """A checkpoint's averaged weights and its tokenizer. Get one from `load`: the constructor is private."""
 
-    def __init__(self, entry: Entry, device: str, plugins: Sequence[str] = ()) -> None:
+    def __init__(self, entry: Entry, root: Store, device: str, plugins: Sequence[str] = ()) -> None:
+        self._root = root
         self._plugins = plugins
         self.ref = entry.ref
         self.length = entry.run.record.recipe.data.length
@@ -83,11 +95,12 @@ class Model:
         sampler: str | dict[str, Any] | None = None,
         temperature: float = 1.0,
         new_tokens: int | None = None,
+        form: FormChoice = "auto",
     ) -> list[Sample]:
         """The samples that `duo-scale sample` gives for the same settings."""
         wanted = {"steps": steps, "count": count, "prompt": prompt, "prompts": prompts, "infill": infill}
         wanted |= {"seed": seed, "top_p": top_p, "temperature": temperature, "greedy_tail": greedy_tail}
-        return self._draw(self._sampling(sampler, new_tokens=new_tokens, **wanted))
+        return self._draw(self._sampling(sampler, form, new_tokens=new_tokens, **wanted))
 
     def denoise(self, *, steps: int = 32, **options: Any) -> list[Sample]:
         """The row of one sample after each network call. The options are those of `sample`, but `count`."""
@@ -95,9 +108,14 @@ class Model:
         self._draw(self._sampling(steps=steps, count=1, **options), lambda row: rows.append(row.tolist()))
         return [Sample("".join(spelt(row, self._tokenizer, self._run.record.method)), row) for row in rows]
 
-    def _sampling(self, sampler: str | dict[str, Any] | None = None, **wanted: Any) -> Sampling:
+    def _sampling(
+        self, sampler: str | dict[str, Any] | None = None, form: FormChoice = "auto", **wanted: Any
+    ) -> Sampling:
         chosen = choose_sampler(sampler, self._run.record.recipe, self._plugins)
-        return validate(Sampling, {**wanted, "sampler": chosen}, "sample")
+        return self._forms(form).for_sampling(validate(Sampling, {**wanted, "sampler": chosen}, "sample"))
+
+    def _forms(self, form: FormChoice) -> FormChooser:
+        return FormChooser.of(self._run.record, self._root, form)
 
     def _draw(
         self, settings: Sampling, watch: Callable[[torch.Tensor], None] = lambda row: None
@@ -135,7 +153,14 @@ class Model:
         return torch.where(row[:, None] == self.mask, p, torch.nn.functional.one_hot(row, size))
 
     def score_each(
-        self, texts: Sequence[str], *, prompts: str | Sequence[str] = "", draws: int = 128, seed: int = 0
+        self,
+        texts: Sequence[str],
+        *,
+        prompts: str | Sequence[str] = "",
+        draws: int = 128,
+        seed: int = 0,
+        form: FormChoice = "auto",
+        max_too_long: float = MAX_TOO_LONG,
     ) -> list[Score]:
         """A strict bound for each text on its own: after its prompt, or after the one prompt of them all."""
         texts = [texts] if isinstance(texts, str) else list(texts)
@@ -143,31 +168,47 @@ class Model:
         if len(prompts) != len(texts):
             raise UserError(f"there are {len(prompts)} prompts for {len(texts)} texts")
         items = grouped(pairs := list(zip(prompts, texts, strict=True)))
-        found = by_pair(
-            items, self._score(items, validate(ItemScoring, {"draws": draws, "seed": seed}, "score"))
+        settings = self._forms(form).for_scoring(
+            validate(ItemScoring, {"draws": draws, "seed": seed}, "score")
         )
+        require_few_cuts(framing_of(self._run, settings.form), max_too_long, items, "these texts")
+        found = by_pair(items, self._score(items, settings))
         scores = [found[pair] for pair in pairs]
         if empty := [number for number, each in enumerate(scores, 1) if not each.tokens]:
             raise UserError(f"text {empty[0]} has no tokens to score")
         return [
-            Score(-each.log_likelihood / each.tokens, each.stderr / each.tokens, each.tokens)
+            Score(
+                -each.log_likelihood / each.tokens,
+                each.stderr / each.tokens,
+                each.tokens,
+                tokens_cut=each.tokens_cut,
+            )
             for each in scores
         ]
 
     def _score(self, items: list[Item], settings: ItemScoring) -> list[list[ItemScore]]:
-        scores = scorer_of(self._network, self._run, settings, self._rows_at_once, self._world)(items)
-        warn_of_cuts(scores)
-        return scores
+        return scorer_of(self._network, self._run, settings, self._rows_at_once, self._world)(items)
 
-    def for_lm_eval(self, *, draws: int = 128, steps: int = 32, seed: int = 0) -> Any:
+    def for_lm_eval(
+        self,
+        *,
+        draws: int = 128,
+        steps: int = 32,
+        seed: int = 0,
+        form: FormChoice = "auto",
+        max_too_long: float = MAX_TOO_LONG,
+    ) -> Any:
         """This model as `lm_eval.simple_evaluate` takes it. A diffusion model's likelihoods are bounds."""
         require_extra("lm_eval")
         from duo_scale.evaluation.harness import Adapter
 
         settings = validate(HarnessSettings, {"draws": draws, "steps": steps, "seed": seed}, "lm-eval")
+        forms = self._forms(form).fixed()
+        settings = forms.for_harness(settings)
         return Adapter(
-            lambda items: self._score(items, settings.scoring),
-            lambda sampling: [each.text for each in self._draw(sampling)],
+            lambda items: self._score(items, forms.for_scoring(settings.scoring)),
+            lambda sampling: [each.text for each in self._draw(forms.for_sampling(sampling))],
+            functools.partial(require_few_cuts, framing_of(self._run, settings.form), max_too_long),
             settings,
         )
 
@@ -221,4 +262,5 @@ def load(
     plugins: Sequence[str | os.PathLike[str]] = (),
 ) -> Model:
     """`ref` is RUN, RUN@STEP or RUN@best. `root` defaults to DUO_SCALE_ROOT, and then to ./duo-store."""
-    return Model(Registry(open_root(root)).resolve(ref), device, [supply(each) for each in plugins])
+    registry = Registry(open_root(root))
+    return Model(registry.resolve(ref), registry.root, device, [supply(each) for each in plugins])

@@ -35,6 +35,7 @@ def evaluate(
         Option(metavar="RUN", help="Score a causal model on the very rows that this run is scored on."),
     ] = None,
     eos: o.Eos = True,
+    max_too_long: o.MaxTooLong = 0.01,
     seed: o.Seed = 0,
     plugins: o.Plugins = None,
     root: o.Root = None,
@@ -60,7 +61,9 @@ def evaluate(
     )
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
-        request = scoring_request(pipeline.registry, ref, data, eos, rows_of, settings, resources)
+        request = scoring_request(
+            pipeline.registry, ref, data, eos, rows_of, settings, resources, max_too_long
+        )
         (task, *parts), registry = pipeline.run(request).tasks, pipeline.registry
     assert isinstance(task, EvaluateTask | HfScoreTask)
     result, what = task.result(registry), "perplexity"

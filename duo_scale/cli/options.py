@@ -40,6 +40,24 @@ ResourceOverrides = Annotated[
     list[str] | None, Option("--set", metavar="resources.KEY=VALUE", help="Repeatable.")
 ]
 Seed = Annotated[int, Option(min=0, help="Decides the noise.")]
+
+
+class FormOption(StrEnum):
+    auto = "auto"
+    text = "text"
+    pair = "pair"
+
+
+Form = Annotated[
+    FormOption,
+    Option(help="Give a prompt as text to go on with, or as a pair's. auto goes by model and item."),
+]
+MaxTooLong = Annotated[
+    float,
+    Option(
+        min=0, max=1, metavar="SHARE", help="Go on even if this share of the examples does not fit a row."
+    ),
+]
 Eos = Annotated[bool, Option(help="Put an EOS after each document of text. Zero-shot evaluation does not.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Name = Annotated[str | None, Option(metavar="RUN", help="The run's name.", show_default="the recipe's")]

@@ -43,6 +43,7 @@ def prepare(
     ] = None,
     length: Annotated[int | None, Option(min=3, help="Tokens in a row, with its BOS and EOS.")] = None,
     eos: o.Eos = True,
+    max_too_long: o.MaxTooLong = 0.01,
     recipe: Annotated[
         str | None, Option(help="Instead of all the above: prepare this recipe's data and judge in the root.")
     ] = None,
@@ -86,6 +87,7 @@ def prepare(
 ) -> None:
     """Tokenize text and pack it into shards. After a kill, the same command goes on where it was."""
     from duo_scale.backends.ray.pool import RayPool
+    from duo_scale.config.recipe import MAX_TOO_LONG
     from duo_scale.config.source import Source
     from duo_scale.data.encoding import ProcessPool
     from duo_scale.recipes.options import resolve_recipe
@@ -96,11 +98,13 @@ def prepare(
     reading = {name: value for name, value in given.items() if value not in (None, ())}
     # On one machine, Ray would add only its start-up time.
     pool: Pool = RayPool(workers) if on == PoolOption.ray else ProcessPool(workers or available_cores())
+    if recipe and max_too_long != MAX_TOO_LONG:
+        raise UserError(f"with --recipe, write --max-too-long as --set data.max_too_long={max_too_long:g}")
     if recipe and not (sources or out or tokenizer or length or reading or not eos):
         _prepare_recipe(resolve_recipe(recipe, overrides, scale=scale, root=root), root, pool, as_json)
     elif sources and out and tokenizer and length and not (recipe or overrides or scale):
         read = [{"url": url, **reading} for url in sources]
-        _prepare_sources(read, out, tokenizer, length, eos, root, pool, as_json)
+        _prepare_sources(read, out, tokenizer, length, eos, max_too_long, root, pool, as_json)
     else:
         raise UserError(
             "give SOURCE... with --out, --tokenizer and --length, or else --recipe, with any --set or --scale"
@@ -113,6 +117,7 @@ def _prepare_sources(
     tokenizer: str,
     length: int,
     eos: bool,
+    max_too_long: float,
     root: str | None,
     pool: "Pool",
     as_json: bool,
@@ -123,6 +128,7 @@ def _prepare_sources(
     from duo_scale.data.packing_v1 import sources_as_v1
     from duo_scale.data.shards import MANIFEST, Manifest
     from duo_scale.data.tokenizer import OF_RUN
+    from duo_scale.data.too_long import require_few_too_long
     from duo_scale.storage.outputs import require_replaceable
     from duo_scale.storage.store import open_store
 
@@ -138,7 +144,11 @@ def _prepare_sources(
             # Runs may be training on these rows, so the command that made them still finds them.
             plan = replace(plan, text=data.Text(sources_as_v1(read)))
             log.info("An earlier release packed %s. To read the files anew, choose another --out.", store.url)
-        prepared = data.prepare(plan, store, pool, report)
+
+        def check(rows: "Dataset") -> None:
+            require_few_too_long([(rows, plan.text.corpus)], max_too_long, "--max-too-long ", pool)
+
+        prepared = data.prepare(plan, store, pool, report, check=check)
     o.emit(as_json, *_describe(prepared))
 
 
@@ -153,7 +163,7 @@ def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: b
         splits = artifacts.splits(recipe, recipe.name, [recipe.name])
         zero_shot = {f"zero_shot.{name}": ref for name, ref in artifacts.zero_shot(recipe, splits).items()}
         if judge := ReproduceRequest(recipe=recipe).judge:
-            artifacts.judge_if_any(judge)
+            artifacts.judge_if_any(judge, recipe)
         refs = {"train": splits.train, "validation": splits.validation, **zero_shot}
         parts = {
             name: {f"{name}.{each.name}": each.ref for each in ref.mixture} for name, ref in refs.items()

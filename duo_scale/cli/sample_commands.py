@@ -39,12 +39,15 @@ def _sampling(entry: "Entry", sampler: str | None, plugins: list[str], **wanted:
 
 def _manner(entry: "Entry", result: "SampleResult") -> tuple[dict[str, Any], str]:
     """How the samples were drawn, as JSON and in words."""
+    from duo_scale.tasks.conditioning import asks_as_pair
     from duo_scale.tasks.networks import method_in
 
     settings = result.settings
     sampler = str(settings.sampler or method_in(entry.run.record).sampler.kind)
     value = {"sampler": sampler, **settings.model_dump(include={"top_p", "greedy_tail", "seed"})}
     value["temperature"] = settings.temperature
+    if not settings.is_unconditioned:
+        value["form"] = "pair" if asks_as_pair(settings, entry.run) else "text"
     return (
         value | result.model_dump(include={"network_calls", "precision"}),
         f"{sampler} sampler{' with a greedy tail' * settings.greedy_tail}, top-p {settings.top_p:g}, "
@@ -87,6 +90,7 @@ def sample(
         int | None,
         Option(min=1, help="Tokens to draw after the prompt, by a sliding window.", show_default="one row"),
     ] = None,
+    form: o.Form = o.FormOption.auto,
     watch: Annotated[
         bool, Option("--watch", help="Show one sample being denoised. It is not stored.")
     ] = False,
@@ -109,6 +113,7 @@ def sample(
     from duo_scale.pipeline.evaluation import SampleRequest
     from duo_scale.recipes.options import resolve_resources
     from duo_scale.tasks.evaluation_specs import SampleTask
+    from duo_scale.tasks.forms import FormChooser
 
     resources = resolve_resources(overrides, workers)
     wanted = {"count": count, "prompt": prompt, "infill": infill, "seed": seed, "top_p": top_p}
@@ -125,14 +130,18 @@ def sample(
             raise UserError(
                 "--watch shows one sample here: leave out --count, --prompts, --workers, --on and --json"
             )
-        entry, loaded = o.open_registry(root).resolve(ref), o.load_plugins(plugins)
-        o.emit(False, None, watching.watch(entry, _sampling(entry, sampler, loaded, **wanted), resources))
+        registry = o.open_registry(root)
+        entry, loaded = registry.resolve(ref), o.load_plugins(plugins)
+        forms = FormChooser.of(entry.run.record, registry.root, form.value)
+        settings = forms.for_sampling(_sampling(entry, sampler, loaded, **wanted))
+        o.emit(False, None, watching.watch(entry, settings, resources))
         return
     wanted["prompts"] = asked = _read_prompts(prompts, column)
     with open_pipeline(root, on, site, overrides) as pipeline:
         entry, loaded = pipeline.registry.resolve(ref), o.load_plugins(plugins)
-        settings = _sampling(entry, sampler, loaded, **wanted)
-        if entry.run.record.trained_on_pairs and not (prompt or asked or infill):
+        forms = FormChooser.of(entry.run.record, pipeline.registry.root, form.value)
+        settings = forms.for_sampling(_sampling(entry, sampler, loaded, **wanted))
+        if forms.usual == "pair" and not (prompt or asked or infill):
             log.warning("%s was trained to answer; give --prompt or --prompts.", entry.ref)
         outcome = pipeline.run(SampleRequest(ref=entry.ref, settings=settings, resources=resources))
     registry, (task,) = pipeline.registry, outcome.tasks

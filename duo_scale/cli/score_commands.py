@@ -45,6 +45,8 @@ def score(
     prompt_column: Annotated[list[str] | None, Option(help="The field that holds the prompt.")] = None,
     response_column: Annotated[str | None, Option(help="The field that holds the response.")] = None,
     draws: Draws = 128,
+    form: o.Form = o.FormOption.auto,
+    max_too_long: o.MaxTooLong = 0.01,
     seed: o.Seed = 0,
     plugins: o.Plugins = None,
     root: o.Root = None,
@@ -56,7 +58,7 @@ def score(
     """Give log p(response | prompt) for each item of a file, as JSON Lines."""
     from duo_scale.config.recipe import ItemScoring
     from duo_scale.config.validation import validate
-    from duo_scale.evaluation.items import by_pair, grouped
+    from duo_scale.evaluation.items import by_pair, form_of, grouped
     from duo_scale.pipeline.scoring import Examiner
     from duo_scale.recipes.options import resolve_resources
 
@@ -65,13 +67,20 @@ def score(
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
         examiner = Examiner(
-            pipeline, pipeline.registry.resolve(ref).ref, resolve_resources(overrides, workers)
+            pipeline,
+            pipeline.registry.resolve(ref).ref,
+            resolve_resources(overrides, workers),
+            form.value,
+            max_too_long,
         )
-        found = by_pair(items := grouped(pairs), examiner.score(items, settings))
+        items = grouped(pairs)
+        found = by_pair(items, examiner.score(items, settings, data))
     if is_bound := not examiner.is_causal:
         print(_BOUND_NOTE, file=sys.stderr)
+    forms = by_pair(items, [[form_of(item, examiner.framing.form)] * len(item[1]) for item in items])
     for prompt, response in pairs:
         figures = found[prompt, response].model_dump(exclude={"is_greedy"})
+        figures["form"] = forms[prompt, response]
         o.emit(True, {"prompt": prompt, "response": response, **figures, "is_bound": is_bound}, "")
 
 
@@ -84,6 +93,8 @@ def lm_eval(
     limit: Limit = None,
     draws: Draws = 128,
     steps: Annotated[int, Option(min=1, help="Sampling steps, for answers and for the greedy test.")] = 32,
+    form: o.Form = o.FormOption.auto,
+    max_too_long: o.MaxTooLong = 0.01,
     seed: o.Seed = 0,
     plugins: o.Plugins = None,
     root: o.Root = None,
@@ -104,22 +115,28 @@ def lm_eval(
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
         examiner = Examiner(
-            pipeline, pipeline.registry.resolve(ref).ref, resolve_resources(overrides, workers)
+            pipeline,
+            pipeline.registry.resolve(ref).ref,
+            resolve_resources(overrides, workers),
+            form.value,
+            max_too_long,
         )
         results = examiner.run_harness(tasks, settings)
     rows = [
-        (each.task, metric, *map(o.figure, figures), each.documents or "-", each.shots or 0)
+        (each.task, metric, *map(o.figure, figures), each.documents or "-", each.shots or 0, each.prompts_cut)
         for each in results
         for metric, figures in each.metrics.items()
     ]
-    is_bound, shown = not examiner.is_causal, {"task_version", "shots", "documents", "metrics", "precision"}
+    is_bound = not examiner.is_causal
+    shown = {"task_version", "shots", "documents", "metrics", "precision", "prompts_cut"}
     o.emit(
         as_json,
         {
             "ref": examiner.ref,
             "is_bound": is_bound,
+            "form": examiner.usual_form,
             "tasks": {each.task: each.model_dump(include=shown) for each in results},
         },
-        o.table(("task", "metric", "value", "stderr", "documents", "shots"), rows)
+        o.table(("task", "metric", "value", "stderr", "documents", "shots", "prompts cut"), rows)
         + f"\n{_BOUND_NOTE}" * is_bound,
     )

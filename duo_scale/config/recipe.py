@@ -45,6 +45,12 @@ FRONTIER_POINTS = 3
 
 Protocol = Literal["paper", "strict"]
 Scale = Literal["tiny", "small"]
+# How a model is given a prompt: as text to go on with, or as the first half of a pair.
+Form = Literal["text", "pair"]
+FormChoice = Literal["auto", Form]
+# The share of examples that may be left out, or of prompts that may be cut, unless more is asked for.
+MAX_TOO_LONG = 0.01
+Share = Annotated[float, Field(ge=0, le=1)]
 _Compared = Literal[
     "ar", "mdlm", "sedd-absorb", "d3pm-absorb", "udlm", "sedd-uniform", "d3pm-uniform", "plaid"
 ]
@@ -105,6 +111,7 @@ class Data(Settings):
     # Used when `validation` is empty: how much of the end of each file of `train` is kept aside.
     hold_out: HoldOut = 0.05
     tokenizer: Url
+    max_too_long: Share = unless(MAX_TOO_LONG)
     length: int = Field(ge=3)
 
     @model_validator(mode="after")
@@ -133,6 +140,8 @@ class Sampling(Settings):
     temperature: Temperature = unless(1.0)
     # Drawn after the given text, by a sliding window if need be. None fills one row.
     new_tokens: NewTokens | None = unless(None)
+    # None for a pair if the model has learnt any, and otherwise text.
+    form: Form | None = unless(None)
 
     @property
     def rows(self) -> int:
@@ -164,6 +173,8 @@ class ItemScoring(Settings):
     seed: NonNegativeInt = 0
     # Also find out whether sampling at temperature 0, in this many steps, gives each response.
     greedy_steps: SampleSteps | None = None
+    # As in Sampling. With auto, each item is scored in the form that it has.
+    form: FormChoice | None = unless(None)
 
 
 class HarnessSettings(Settings):
@@ -175,6 +186,7 @@ class HarnessSettings(Settings):
     # None for each task's own number of examples, and for all its documents.
     shots: Annotated[NonNegativeInt, at_most(MOST_SHOTS)] | None = None
     limit: PositiveInt | None = None
+    form: Form | None = unless(None)
 
     @property
     def scoring(self) -> ItemScoring:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,12 +17,11 @@ from duo_scale.data.packing_v1 import tokenizer_as_v1
 from duo_scale.data.shards import MANIFEST, Dataset, Manifest
 from duo_scale.data.sources import Corpus, Document, Pair
 from duo_scale.data.tokenizer import StoredTokenizer, Tokenizer
+from duo_scale.data.too_long import needed_length
 from duo_scale.errors import UserError
 from duo_scale.runtime.progress import Progress, ProgressSink, ignore_progress
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store, require_no_credentials
-
-log = logging.getLogger(__name__)
 
 _DOCUMENTS_PER_REPORT = 500
 
@@ -132,11 +130,20 @@ def named_tokenizer(name: str, stored: StoredTokenizer | None = None) -> tuple[A
 
 
 def prepare(
-    plan: Preparation, store: Store, pool: Pool, report: ProgressSink, shard_tokens: int = SHARD_TOKENS
+    plan: Preparation,
+    store: Store,
+    pool: Pool,
+    report: ProgressSink,
+    shard_tokens: int = SHARD_TOKENS,
+    check: Callable[[Dataset], None] = lambda data: None,
 ) -> Dataset:
-    """Makes the data set, resumes making it, or finds it finished. Its rows depend on `plan` alone."""
+    """Makes the data set, resumes making it, or finds it finished. Its rows depend on `plan` alone.
+
+    `check` may refuse new rows before they are committed, which leaves the folder free for others.
+    """
     if not store.exists(MANIFEST):
         manifest = _pack(plan, store, pool, report, shard_tokens)
+        check(Dataset(store, manifest))
         if store.create(MANIFEST, manifest.encode()):
             _remove_leftovers(store, plan.key)
     manifest = Manifest.read(store, MANIFEST)
@@ -190,12 +197,12 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
     dropped = packer.finish()
     subject = (f"the {plan.side[0]} part of " if plan.side else "") + ", ".join(plan.text.names)
     too_long = tally.documents - packer.rows if tally.are_pairs else 0
-    if too_long:
-        left_out = f"{too_long:,} of the {tally.documents:,} examples in {subject} are too long"
-        left_out += f" for a row of {plan.length} tokens"
-        if not packer.rows:
-            raise UserError(f"{left_out}; raise the length")
-        log.warning("%s, and are left out. A greater length would keep them.", left_out)
+    if too_long and not packer.rows:
+        needed = needed_length(plan.text.corpus, tokenizer, plan.length, pool)
+        raise UserError(
+            f"{too_long:,} of the {tally.documents:,} examples in {subject} are too long for a row of "
+            f"{plan.length} tokens. A data.length of {needed} would keep them all"
+        )
     if not packer.rows:
         raise UserError(
             f"{subject} has {dropped} tokens, too few for one row of length {plan.length}; "

@@ -139,6 +139,11 @@ class Dataset:
         return any(part.manifest.pairs for part in self.parts)
 
     @property
+    def pair_share(self) -> float:
+        shares = zip(self.parts, self.shares, strict=True)
+        return float(sum(share for part, share in shares if part.manifest.pairs))
+
+    @property
     def has_several_files(self) -> bool:
         return (self.manifest.files or 1) > 1
 

@@ -3,32 +3,68 @@
 import contextlib
 import math
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import lm_eval
 from lm_eval.api.model import LM
+from lm_eval.api.utils import maybe_delimit
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
 
-from duo_scale.config.recipe import HarnessSettings, Sampling
+from duo_scale.config.recipe import Form, HarnessSettings, Sampling
+from duo_scale.config.turns import as_prompt
 from duo_scale.config.validation import validate
 from duo_scale.errors import DuoScaleError, UserError, first_line
 from duo_scale.evaluation.items import Item, by_pair, grouped
 from duo_scale.registry.records import ItemScore
 
 _BOOTSTRAP_ROUNDS = 1000
+_HEEDED = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
+# Settings of other backends, with the values at which they do nothing.
+_NEUTRAL: dict[str, tuple[float, ...]] = {
+    "num_beams": (1,),
+    "num_return_sequences": (1,),
+    "repetition_penalty": (1,),
+    "length_penalty": (1,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "no_repeat_ngram_size": (0,),
+    "min_new_tokens": (0,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "typical_p": (1,),
+}
+# These narrow a draw, and so change nothing where the likeliest token is taken.
+_NARROWING = {"top_k", "min_p", "typical_p"}
 
 
-def scored_pair(request: Any) -> tuple[str, str]:
-    return ("", request.args[0]) if request.request_type == "loglikelihood_rolling" else request.args
+def scored_pair(request: Any, form: Form | None = None) -> tuple[str, str]:
+    """lm-eval joins a choice to its context with white space, which is no part of a pair's response."""
+    if request.request_type == "loglikelihood_rolling":
+        return "", request.args[0]
+    prompt, response = request.args
+    return prompt, (response.lstrip() or response) if form == "pair" and prompt else response
 
 
 def sampling_for(options: dict[str, Any], prompts: Sequence[str], settings: HarnessSettings) -> Sampling:
-    """The samples that a task's `generation_kwargs` ask for."""
+    """Returns the samples that a task's `generation_kwargs` ask for, and refuses what it cannot heed."""
     asked = normalize_gen_kwargs(options)
+    is_greedy = not asked["do_sample"] or asked.get("top_k") == 1
+    ignorable = _HEEDED | _NARROWING if is_greedy else _HEEDED
+    unheeded = [
+        f"{name}: {value}"
+        for name, value in asked.items()
+        if name not in ignorable and value is not None and value not in _NEUTRAL.get(name, ())
+    ]
+    if unheeded:
+        raise UserError(
+            f"the task's generation_kwargs ask for {', '.join(unheeded)}, which duo-scale's samplers lack. "
+            f"Run a copy of the task that keeps to {', '.join(sorted(_HEEDED))}"
+        )
     wanted = {"prompts": prompts, "new_tokens": asked["max_gen_toks"], "temperature": 0}
-    if asked["do_sample"]:
+    if not is_greedy:
         wanted |= {"temperature": asked.get("temperature", 1), "top_p": asked.get("top_p", 1)}
     return validate(
         Sampling, {"steps": settings.steps, "count": 1, "seed": settings.seed, **wanted}, "the task"
@@ -36,19 +72,61 @@ def sampling_for(options: dict[str, Any], prompts: Sequence[str], settings: Harn
 
 
 class Adapter(LM):
-    """For a diffusion model, each log-likelihood is a Monte Carlo estimate of a lower bound."""
+    """For a diffusion model, each log-likelihood is a Monte Carlo estimate of a lower bound.
+
+    `count_cuts` is given a task's items and its name before they are scored, and may refuse them.
+    """
 
     def __init__(
         self,
         score: Callable[[list[Item]], list[list[ItemScore]]],
         answer: Callable[[Sampling], list[str]],
+        count_cuts: Callable[[list[Item], str], int],
         settings: HarnessSettings,
     ) -> None:
         super().__init__()
-        self._score, self._answer, self._settings = score, answer, settings
+        self._score = score
+        self._answer = answer
+        self._count_cuts = count_cuts
+        self._settings = settings
+        # By task.
+        self.prompts_cut = Counter[str]()
+
+    @property
+    def tokenizer_name(self) -> str:
+        """lm-eval names its cache of laid-out chats by this."""
+        return "duo-scale"
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Makes few-shot examples the earlier turns of a chat, which is laid out later as in training.
+
+        A task's description and the start of an answer stay in the question, where plain text has them.
+        """
+        if self._settings.form != "pair":
+            raise UserError('apply_chat_template needs a model of pairs, or for_lm_eval(form="pair")')
+        turns = [dict(turn) for turn in chat_history]
+        if turns[0]["role"] == "system":
+            description = turns.pop(0)["content"]
+            turns[0]["content"] = description + turns[0]["content"]
+        if turns[-1]["role"] == "assistant":
+            start = turns.pop()["content"]
+            turns[-1]["content"] = maybe_delimit(turns[-1]["content"], start)
+        for answer in turns[1::2]:
+            answer["content"] = answer["content"].lstrip()
+        return as_prompt(turns)
+
+    def _note_cuts(self, requests: list[Any], pairs: list[tuple[str, str]]) -> None:
+        by_task = defaultdict[str, list[tuple[str, str]]](list)
+        for request, pair in zip(requests, pairs, strict=True):
+            by_task[request.task_name].append(pair)
+        for task, own in by_task.items():
+            self.prompts_cut[task] += self._count_cuts(grouped(own), f"the task {task}")
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        pairs = [*map(scored_pair, requests)]
+        pairs = [scored_pair(request, self._settings.form) for request in requests]
+        self._note_cuts(requests, pairs)
         found = by_pair(items := grouped(pairs), self._score(items))
         return [(found[pair].log_likelihood, bool(found[pair].is_greedy)) for pair in pairs]
 
@@ -60,11 +138,19 @@ class Adapter(LM):
         groups, answers = dict[tuple[str, str], list[int]](), dict[int, str]()
         for number, request in enumerate(requests):
             groups.setdefault((request.task_name, repr(request.args[1])), []).append(number)
-        for numbers in groups.values():
-            options, prompts = requests[numbers[0]].args[1], [requests[each].args[0] for each in numbers]
-            texts = self._answer(sampling_for(options, prompts, self._settings))
-            for number, text in zip(numbers, texts, strict=True):
-                answers[number] = postprocess_generated_text(text, options.get("until"), None)
+        draws = [
+            sampling_for(
+                requests[numbers[0]].args[1], [requests[at].args[0] for at in numbers], self._settings
+            )
+            for numbers in groups.values()
+        ]
+        # A pair's prompt is never cut. A text's is if it leaves no room for one more character.
+        if self._settings.form != "pair":
+            self._note_cuts(requests, [(each.args[0], each.args[0].rstrip()[-1:]) for each in requests])
+        for numbers, sampling in zip(groups.values(), draws, strict=True):
+            until = requests[numbers[0]].args[1].get("until")
+            for number, text in zip(numbers, self._answer(sampling), strict=True):
+                answers[number] = postprocess_generated_text(text, until, None)
         return [answers[number] for number in range(len(requests))]
 
 
@@ -109,6 +195,8 @@ def run_tasks(adapter: Adapter, names: Sequence[str], settings: HarnessSettings)
             limit=settings.limit,
             bootstrap_iters=_BOOTSTRAP_ROUNDS,
             log_samples=False,
+            apply_chat_template=settings.form == "pair",
+            fewshot_as_multiturn=settings.form == "pair",
         )
     for task, figures in found["results"].items():
         # A key is METRIC,FILTER or METRIC_stderr,FILTER.
@@ -125,7 +213,13 @@ def run_tasks(adapter: Adapter, names: Sequence[str], settings: HarnessSettings)
             "shots": found["n-shot"].get(task),
             "documents": figures.get("sample_len"),
             "metrics": metrics,
+            "prompts_cut": _prompts_cut(task, found.get("group_subtasks", {}), adapter.prompts_cut),
         }
+
+
+def _prompts_cut(name: str, members: dict[str, list[str]], by_task: Counter[str]) -> int:
+    """A group's count is that of its tasks together."""
+    return by_task[name] + sum(_prompts_cut(each, members, by_task) for each in members.get(name, ()))
 
 
 def _finite(value: Any) -> float | None:

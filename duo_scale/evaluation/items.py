@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from duo_scale.config.limits import MOST_PROMPT_CHARACTERS
-from duo_scale.config.turns import TextOrTurns
+from duo_scale.config.recipe import Form, FormChoice
+from duo_scale.config.turns import TextOrTurns, Turns
 from duo_scale.data.examples import encode_examples, prompt_ending
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.diffusion.noise import derive_seed
@@ -36,6 +37,18 @@ def by_pair(items: Sequence[Item], values: Sequence[Sequence[T]]) -> dict[tuple[
     }
 
 
+def form_of(item: Item, choice: FormChoice) -> Form:
+    """By itself, an item is text that goes on if white space joins its halves, and no chat."""
+    prompt, responses = item
+    if not prompt:
+        return "text"
+    if choice != "auto":
+        return choice
+    is_chat = any(isinstance(each, Turns) for each in (prompt, *responses))
+    is_joined = prompt.endswith(" ") or any(response[:1].isspace() for response in responses)
+    return "text" if is_joined and not is_chat else "pair"
+
+
 class Row(NamedTuple):
     """The response's tokens are scored, and those around them are given."""
 
@@ -64,13 +77,21 @@ class Framing:
     tokenizer: Tokenizer
     length: int
     is_causal: bool
-    trained_on_pairs: bool
+    form: FormChoice
 
     def __call__(self, item: Item) -> list[Layout]:
         prompt, responses = item
-        return list(
-            (self._as_pairs if self.trained_on_pairs and prompt else self._as_text)(prompt, responses)
-        )
+        lay_out = self._as_pairs if form_of(item, self.form) == "pair" else self._as_text
+        return list(lay_out(prompt, responses))
+
+    def needed_length(self, item: Item) -> int:
+        """Returns the length of a row that would hold the whole prompt, which is its own if this one does."""
+        cut = [layout for layout in self(item) if layout.tokens_cut]
+        if not cut:
+            return self.length
+        if form_of(item, self.form) == "pair":
+            return self.length + cut[0].tokens_cut
+        return max(each.tokens_cut + len(each.rows[0].before) + each.tokens + 1 for each in cut)
 
     def _as_pairs(self, prompt: str, responses: Sequence[str]) -> Iterator[Layout]:
         bos, eos = self.tokenizer.bos, self.tokenizer.eos

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 
 from duo_scale.config.recipe import Data, Recipe
-from duo_scale.config.source import Source, portable
+from duo_scale.config.source import HUB, Source, portable
 from duo_scale.config.trial import Choices
-from duo_scale.data.encoding import Pool
+from duo_scale.data.encoding import Pool, ProcessPool
 from duo_scale.data.packing_v1 import packed_as_v1, sources_as_v1
 from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
 from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_scored, plan_splits
 from duo_scale.data.tokenizer import OF_RUN, TokenizerInfo
+from duo_scale.data.too_long import require_few_too_long
 from duo_scale.errors import SourceMissingError, StoreError, UserError
 from duo_scale.evaluation.hf_model import copy_model
 from duo_scale.registry.catalog import Entry, Registry, run_of
@@ -42,6 +43,10 @@ def judging_run(ref: str, registry: Registry) -> Entry:
 def _pins(record: RunRecord) -> tuple[DataPin, DataPin]:
     assert record.train_data and record.validation_data
     return record.train_data, record.validation_data
+
+
+def _is_remote(url: str) -> bool:
+    return url.startswith(HUB) or "://" in url.removeprefix("file://")
 
 
 def _file_names(data: Data) -> list[str]:
@@ -76,9 +81,19 @@ class Artifacts:
         train, validation = (self._make(each) for each in planned)
         for each in (train, validation):
             require_same_tokenizer(each, train.manifest.tokenizer, "the training data")
-        return Splits(
-            train=planned[0].ref, validation=planned[1].ref, packing_version=data.train[0].packing_version
+        version = data.train[0].packing_version
+        # A run that an earlier release began goes on, whatever it leaves out.
+        self._require_few_too_long(
+            planned, data.max_too_long if version > 1 else 1, "--set data.max_too_long="
         )
+        return Splits(train=planned[0].ref, validation=planned[1].ref, packing_version=version)
+
+    def _require_few_too_long(self, planned: Sequence[PlannedData], allowed: float, option: str) -> None:
+        parts = [part for each in planned for part in each.parts or [each]]
+        sets = [
+            (self._make(part), part.preparation.text.corpus if part.preparation else None) for part in parts
+        ]
+        require_few_too_long(sets, allowed, option, self.pool or ProcessPool(1))
 
     def data_to_read(self, recipe: Recipe, earlier_run: str, runs: Iterable[str]) -> Data:
         """Returns the recipe's data with the packing rules that apply to it.
@@ -128,20 +143,34 @@ class Artifacts:
         return next(filter(None, (self.text_in(part.ref) for part in ref.mixture)), None)
 
     def zero_shot(self, recipe: Recipe, splits: Splits) -> dict[str, DataRef]:
-        """Returns the sets that can be had. One that has gone from the web must not hold up the training."""
+        """Returns the sets that can be had.
+
+        One that has gone from the web must not hold up the training, and none may stop a run that has begun.
+        Any other fault is the user's to mend.
+        """
         train, sets = Dataset.open(self.registry.root, splits.train), {}
         for name, sources in recipe.evaluate.zero_shot.items():
             if sources is None:
                 continue
-            if splits.packing_version == 1:
-                sources = sources_as_v1(sources)
+            is_v1 = splits.packing_version == 1
             try:
                 sets[name] = self.to_score(
-                    sources, train.store, train.manifest.tokenizer, train.length, eos_between_documents=False
+                    sources_as_v1(sources) if is_v1 else sources,
+                    train.store,
+                    train.manifest.tokenizer,
+                    train.length,
+                    eos_between_documents=False,
+                    max_too_long=1 if is_v1 else recipe.data.max_too_long,
+                    option="--set data.max_too_long=",
                 )
             except (UserError, StoreError) as error:
+                if not any(_is_remote(source.url) for source in sources) and not self._has_begun(recipe):
+                    raise UserError(f"evaluate.zero_shot.{name}: {error}") from None
                 log.warning("Leaving out the zero-shot set %s; a later run tries again. %s", name, error)
         return sets
+
+    def _has_begun(self, recipe: Recipe) -> bool:
+        return self.registry.find(recipe.name) is not None
 
     def chosen(self, sweep: str) -> dict[str, Choices]:
         """What that sweep's search has chosen so far. A setting that has no run is free to be chosen anew."""
@@ -153,11 +182,13 @@ class Artifacts:
         """Returns the judge as a JudgeTask names it."""
         return self.hf_model(name) if is_hf_model(name) else judging_run(name, self.registry).ref
 
-    def judge_if_any(self, name: str) -> str | None:
+    def judge_if_any(self, name: str, recipe: Recipe) -> str | None:
         """Like a zero-shot set, a judge that the hub withholds must not hold up the training."""
         try:
             return self.judge(name)
         except UserError as error:
+            if name.startswith((".", "/", "~")) and not self._has_begun(recipe):
+                raise
             log.warning("Leaving out generative perplexity; a later run tries again. %s", error)
             return None
 
@@ -179,13 +210,16 @@ class Artifacts:
         tokenizer: TokenizerInfo,
         length: int,
         eos_between_documents: bool,
+        max_too_long: float = 1,
+        option: str = "--max-too-long ",
     ) -> DataRef:
         """Returns a prepared data set as it is, or text prepared with a model's tokenizer."""
         if prepared := find_prepared(sources):
             require_same_tokenizer(prepared, tokenizer, "the model")
-            return DataRef.to(prepared.store, self.registry.root)
-        planned = plan_scored(sources, tokenizer_store, tokenizer, length, eos_between_documents)
-        self._make(planned)
+            planned = PlannedData(DataRef.to(prepared.store, self.registry.root))
+        else:
+            planned = plan_scored(sources, tokenizer_store, tokenizer, length, eos_between_documents)
+        self._require_few_too_long([planned], max_too_long, option)
         return planned.ref
 
     def _make(self, planned: PlannedData) -> Dataset:
@@ -223,5 +257,5 @@ class Placeholders(Artifacts):
         sets = recipe.evaluate.zero_shot
         return {name: DataRef(url=f"zero-shot/{name}") for name in sets if sets[name] is not None}
 
-    def judge_if_any(self, name: str) -> str | None:
+    def judge_if_any(self, name: str, recipe: Recipe) -> str | None:
         return self._judge

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from duo_scale.config.base import Url
 from duo_scale.config.choice import Choice, unless
-from duo_scale.config.recipe import ItemScoring, Resources, Sampling, Scoring
+from duo_scale.config.recipe import MAX_TOO_LONG, ItemScoring, Resources, Sampling, Scoring, Share
 from duo_scale.config.source import Source
 from duo_scale.config.validation import validate
 from duo_scale.data.shards import DataRef, Dataset
@@ -61,6 +61,7 @@ class _OnText(EvaluationRequest):
     # With none, the run's own held-out data.
     sources: list[Source] = Field(default_factory=list)
     eos: bool = True
+    max_too_long: Share = unless(MAX_TOO_LONG)
 
     @property
     def inputs(self) -> list[str]:
@@ -70,7 +71,12 @@ class _OnText(EvaluationRequest):
         record, held_out = run.record, run.record.validation_data
         if self.sources:
             return artifacts.to_score(
-                self.sources, run.store, record.tokenizer, record.recipe.data.length, self.eos
+                self.sources,
+                run.store,
+                record.tokenizer,
+                record.recipe.data.length,
+                self.eos,
+                self.max_too_long,
             )
         if held_out is None:
             raise UserError(f"{record.name} was imported, so it has no held-out data; give --data")
@@ -138,11 +144,12 @@ def scoring_request(
     rows_of: str | None,
     settings: Scoring,
     resources: Resources,
+    max_too_long: float,
 ) -> EvaluateRequest | EvaluateHfRequest:
     if data is None and not eos:
         raise UserError("--no-eos says how to pack --data; a run's held-out rows are packed already")
     sources = [] if data is None else [validate(Source, data, "--data")]
-    shared = {"sources": sources, "eos": eos, "resources": resources}
+    shared = {"sources": sources, "eos": eos, "max_too_long": max_too_long, "resources": resources}
     if not is_hf_model(ref):
         if rows_of:
             raise UserError("--rows-of is for a Hugging Face model, written as OWNER/NAME or ./FOLDER")

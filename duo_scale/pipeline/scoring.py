@@ -1,11 +1,12 @@
 """Scores of single items, and lm-eval. That runs in this process, and workers answer its requests."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from duo_scale.config.recipe import HarnessSettings, ItemScoring, Resources, Sampling
+from duo_scale.config.recipe import Form, FormChoice, HarnessSettings, ItemScoring, Resources, Sampling
 from duo_scale.errors import UserError
-from duo_scale.evaluation.items import Item
+from duo_scale.evaluation.items import Framing, Item
 from duo_scale.pipeline.evaluation import ItemsRequest, SampleRequest
 from duo_scale.pipeline.run import Pipeline
 from duo_scale.registry.links import entry_sha256
@@ -14,7 +15,8 @@ from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.processes import torchrun_rank
 from duo_scale.storage.records import digest
 from duo_scale.tasks.evaluation_specs import ItemsTask, SampleTask
-from duo_scale.tasks.items import warn_of_cuts
+from duo_scale.tasks.forms import FormChooser
+from duo_scale.tasks.items import framing_of, require_few_cuts, require_scorable
 from duo_scale.version import code_version
 
 
@@ -23,6 +25,8 @@ class Examiner:
     pipeline: Pipeline
     ref: str  # RUN@STEP
     resources: Resources
+    form: FormChoice
+    max_too_long: float
     # That of the latest answers.
     precision: str | None = None
 
@@ -30,10 +34,32 @@ class Examiner:
     def is_causal(self) -> bool:
         return self.pipeline.registry.resolve(self.ref).run.record.method.is_causal
 
-    def score(self, items: list[Item], settings: ItemScoring) -> list[list[ItemScore]]:
+    @functools.cached_property
+    def _forms(self) -> FormChooser:
+        registry = self.pipeline.registry
+        return FormChooser.of(registry.resolve(self.ref).run.record, registry.root, self.form)
+
+    @property
+    def usual_form(self) -> Form:
+        return self._forms.usual
+
+    @functools.cached_property
+    def framing(self) -> Framing:
+        """How `score` lays out items."""
+        return self._framing(self._forms.for_scoring(ItemScoring()).form)
+
+    def _framing(self, form: FormChoice | None) -> Framing:
+        return framing_of(self.pipeline.registry.resolve(self.ref).run, form)
+
+    def score(self, items: list[Item], settings: ItemScoring, subject: str) -> list[list[ItemScore]]:
+        require_scorable(self.pipeline.registry.resolve(self.ref).run.record)
+        require_few_cuts(self.framing, self.max_too_long, items, subject)
+        return self._score(items, self._forms.for_scoring(settings))
+
+    def _score(self, items: list[Item], settings: ItemScoring) -> list[list[ItemScore]]:
         if self.is_causal:
             # Its scores are exact, so draws, seeds and steps must not make new results of them.
-            settings = ItemScoring(greedy_steps=settings.greedy_steps and 1)
+            settings = ItemScoring(greedy_steps=settings.greedy_steps and 1, form=settings.form)
         request, scores = (
             ItemsRequest(ref=self.ref, items=items, settings=settings, resources=self.resources),
             [],
@@ -43,7 +69,6 @@ class Examiner:
             assert result is not None
             scores += result.scores
             self.precision = result.precision
-        warn_of_cuts(scores)
         return scores
 
     def answer(self, settings: Sampling) -> list[str]:
@@ -65,7 +90,14 @@ class Examiner:
 
         if self.is_causal:
             settings = HarnessSettings(seed=settings.seed, shots=settings.shots, limit=settings.limit)
-        adapter = Adapter(lambda items: self.score(items, settings.scoring), self.answer, settings)
+        forms = self._forms.fixed()
+        settings = forms.for_harness(settings)
+        adapter = Adapter(
+            lambda items: self._score(items, forms.for_scoring(settings.scoring)),
+            lambda sampling: self.answer(forms.for_sampling(sampling)),
+            functools.partial(require_few_cuts, self._framing(settings.form), self.max_too_long),
+            settings,
+        )
         tasks, results = list(run_tasks(adapter, names, settings)), []
         entry = self.pipeline.registry.resolve(self.ref)
         step, sha256 = entry.checkpoint.step, entry_sha256(entry)

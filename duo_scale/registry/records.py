@@ -122,6 +122,8 @@ class RunRecord(Record):
     imported: Imported | None = None
     # Such a model is given a prompt as its rows had it, and its answer ends at EOS.
     trained_on_pairs: bool = unless(False)
+    # For a model that learnt text too, the share of its rows that were pairs.
+    pair_share: float | None = unless(None)
     # Of the training text, by id, for a method that needs them.
     token_counts: tuple[int, ...] = unless(())
     # The rules by which its sources became its rows. It keeps them for as long as it goes on.
@@ -350,7 +352,7 @@ class ItemScore(Part):
 
 class ItemsResult(Result):
     FORMAT: ClassVar[str] = "duo-scale/item-scores"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
     INDENT: ClassVar[None] = None
 
     settings: ItemScoring
@@ -362,7 +364,7 @@ class HarnessResult(Result):
     """The metrics of one of lm-eval's tasks or groups."""
 
     FORMAT: ClassVar[str] = "duo-scale/lm-eval"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
     settings: HarnessSettings
     task: str
@@ -372,6 +374,8 @@ class HarnessResult(Result):
     documents: int | None
     # Each with its standard error. None where lm-eval gives no finite number.
     metrics: dict[str, tuple[float | None, float | None]]
+    # How many prompts lost their start. Version 1 did not count them.
+    prompts_cut: int | None = None
 
 
 RESULT_KINDS: tuple[type[Result], ...] = (

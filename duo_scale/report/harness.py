@@ -10,6 +10,12 @@ from duo_scale.report.table import Cell, Row, Span, Table
 _TITLE = "lm-eval tasks"
 
 
+def _results_of(run: ReportedRun) -> list[HarnessResult]:
+    """Leaves out those of an earlier release that gave a model of pairs a space before each choice."""
+    results = current_results(run.stored, HarnessResult)
+    return [result for result in results if result.settings.form or not run.record.trained_on_pairs]
+
+
 def harness_results(runs: list[ReportedRun]) -> list[dict[str, Any]]:
     """As lines of the table of results."""
     return [
@@ -20,19 +26,17 @@ def harness_results(runs: list[ReportedRun]) -> list[dict[str, Any]]:
             "stderr": stderr,
             "precision": result.precision,
             "rows": result.documents,
+            "prompts_cut": result.prompts_cut,
         }
         for run in runs
-        for result in current_results(run.stored, HarnessResult)
+        for result in _results_of(run)
         for metric, (value, stderr) in result.metrics.items()
     ]
 
 
 def harness_tables(runs: list[ReportedRun]) -> list[Table]:
     found = [
-        (result, metric, run)
-        for run in runs
-        for result in current_results(run.stored, HarnessResult)
-        for metric in result.metrics
+        (result, metric, run) for run in runs for result in _results_of(run) for metric in result.metrics
     ]
     rows = [_row(*each) for each in sorted(found, key=lambda each: (each[0].task, each[1], each[2].name))]
     note = (
@@ -51,6 +55,10 @@ def _row(result: HarnessResult, metric: str, run: ReportedRun) -> Row:
     how = "exact" if run.method.is_causal else f"a bound: {settings.draws} draws, {settings.steps} steps"
     how += f", seed {settings.seed}" * bool(settings.seed) + f", {result.precision}"
     documents = f"{'the first ' * bool(settings.limit)}{result.documents:,}" if result.documents else "–"
+    if result.prompts_cut:
+        documents += f" (prompts that lost their start: {result.prompts_cut:,})"
+    if settings.form:
+        how += ", asked as pairs" if settings.form == "pair" else ", asked as text"
     return Row(
         metric, ref, Cell([figure], data=data), documents, str(result.shots or 0), how, group=result.task
     )

@@ -23,9 +23,13 @@ def require_conditional(method: MethodTraits, data: Dataset) -> None:
         )
 
 
+def asks_as_pair(settings: Sampling, run: Run) -> bool:
+    return settings.form == "pair" if settings.form else run.record.trained_on_pairs
+
+
 def are_answers(settings: Sampling, run: Run) -> bool:
     """An answer leaves out its prompt, and ends at EOS."""
-    return bool(settings.prompts or (settings.prompt and run.record.trained_on_pairs))
+    return bool(settings.prompts or (settings.prompt and asks_as_pair(settings, run)))
 
 
 def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
@@ -44,11 +48,11 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
         rows = tokenizer.encode([tokenizer.without_bos_and_eos(start, at_end=False)])
         for gap, text in gaps:
             rows[0] += [FREE] * gap + (tokenizer.encode_continuation(text) if text else [])
-    elif run.record.trained_on_pairs:
+    elif asks_as_pair(settings, run):
         rows = encode_prompts(prompts, tokenizer)
     else:
         rows = tokenizer.encode([tokenizer.without_bos_and_eos(each, at_end=False) for each in prompts])
-    if run.record.trained_on_pairs:
+    if asks_as_pair(settings, run):
         _require_room(rows, settings, length)
     _require_few_enough(settings.count * sum(map(len, rows)))
     return [[tokenizer.bos, *tokens] for tokens in rows for _ in range(settings.count)]
@@ -110,7 +114,7 @@ def long_texts(rows: list[list[int]], settings: Sampling, run: Run) -> list[list
 
     def wanted(row: list[int]) -> int:
         left = length - 1 - len(row)
-        if run.record.trained_on_pairs:
+        if asks_as_pair(settings, run):
             return min(new or left, left)
         return new or (left if left > 0 else 0 if settings.infill else length - 2 - overlap(length))
 

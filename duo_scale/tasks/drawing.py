@@ -19,7 +19,7 @@ from duo_scale.registry.run import Run
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import FREE, SampleBatch
 from duo_scale.sampling.windows import Windows, window_starts
-from duo_scale.tasks.conditioning import are_answers, conditioning_rows, long_texts
+from duo_scale.tasks.conditioning import are_answers, asks_as_pair, conditioning_rows, long_texts
 from duo_scale.tasks.networks import method_in
 from duo_scale.training.batches import Share
 
@@ -132,7 +132,7 @@ def draw(
             [*start, *answer, *[stop] * (len(row) - len(start) - len(answer))]
             for start, answer, row in zip(given, shown, rows, strict=True)
         ]
-    is_chat = stop is not None and run.record.trained_on_pairs
+    is_chat = stop is not None and asks_as_pair(settings, run)
     decoded = [decode_answer(row, tokenizer) if is_chat else tokenizer.decode(row) for row in shown]
     return Drawn(decoded, rows, max(world.gather(max(calls))))
 

@@ -1,13 +1,14 @@
 """The task that scores responses, given their prompts."""
 
-import logging
+from collections.abc import Sequence
 
-from duo_scale.config.recipe import ItemScoring
+from duo_scale.config.recipe import Form, FormChoice, ItemScoring
+from duo_scale.data.too_long import share_to_allow
 from duo_scale.errors import UserError
 from duo_scale.evaluation.conditional import ItemScorer
-from duo_scale.evaluation.items import Framing
+from duo_scale.evaluation.items import Framing, Item
 from duo_scale.models.network import Network
-from duo_scale.registry.records import ItemScore, ItemsResult, RunRecord
+from duo_scale.registry.records import ItemsResult, RunRecord
 from duo_scale.registry.run import Run
 from duo_scale.runtime.progress import Progress
 from duo_scale.runtime.world import World
@@ -16,12 +17,24 @@ from duo_scale.tasks.evaluation_specs import ItemsTask
 from duo_scale.tasks.networks import load_network, method_in
 from duo_scale.version import code_version
 
-log = logging.getLogger(__name__)
+
+def framing_of(run: Run, form: FormChoice | None) -> Framing:
+    record = run.record
+    implied: Form = "pair" if record.trained_on_pairs else "text"
+    return Framing(run.tokenizer(), record.recipe.data.length, record.method.is_causal, form or implied)
 
 
-def warn_of_cuts(scores: list[list[ItemScore]]) -> None:
-    if cut := sum(any(score.tokens_cut for score in each) for each in scores):
-        log.warning("%d of %d prompts were too long for a row, and lost their start.", cut, len(scores))
+def require_few_cuts(framing: Framing, allowed: float, items: Sequence[Item], subject: str) -> int:
+    """Counts the prompts that would lose their start, and refuses more than the share that is allowed."""
+    lengths = [length for length in map(framing.needed_length, items) if length > framing.length]
+    if items and len(lengths) / len(items) > allowed:
+        raise UserError(
+            f"{len(lengths):,} of the {len(items):,} prompts of {subject} are too long for a row of "
+            f"{framing.length} tokens, and at most {100 * allowed:g}% may lose their start. A model with a "
+            f"data.length of {max(lengths)} would read them all. To go on with them cut, add "
+            f"--max-too-long {share_to_allow(len(lengths), len(items)):g}, or in Python max_too_long"
+        )
+    return len(lengths)
 
 
 def require_scorable(record: RunRecord) -> None:
@@ -35,8 +48,7 @@ def scorer_of(
     network: Network, run: Run, settings: ItemScoring, rows_at_once: int, world: World
 ) -> ItemScorer:
     require_scorable(record := run.record)
-    length, is_causal = record.recipe.data.length, record.method.is_causal
-    framing = Framing(run.tokenizer(), length, is_causal, record.trained_on_pairs)
+    framing = framing_of(run, settings.form)
     return ItemScorer(network, method_in(record), framing, settings, rows_at_once, world)
 
 

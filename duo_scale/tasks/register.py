@@ -51,6 +51,7 @@ def register(task: TrainTask, registry: Registry) -> Run:
         round=task.round,
         parent=parent,
         trained_on_pairs=train.has_pairs,
+        pair_share=train.pair_share if 0 < train.pair_share < 1 else None,
         token_counts=counts,
         packing_version=task.data.packing_version,
     )

@@ -340,6 +340,9 @@ def test_reproduce_scores_the_zero_shot_sets_it_can_get(bench):
     other = bench.folder / "other.txt"
     other.write_text("\n".join(sentences(20, seed=5)))
     sets = settings(distill="null", evaluate__zero_shot=f"{{here: {other}, gone: {other}.gz}}")
+    refused = bench.run("reproduce", bench.recipe, "--on", "local", *sets)
+    assert refused.code == 2 and "evaluate.zero_shot.gone" in refused.err and not bench.registry.names()
+    bench.train("--until", 1)
     outcome = bench.run("reproduce", bench.recipe, "--on", "local", *sets)
     assert outcome.code == 0 and "Leaving out the zero-shot set gone" in outcome.err
     score = bench.json("evaluate", "tiny", "--data", other, "--no-eos")

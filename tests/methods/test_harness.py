@@ -11,6 +11,9 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import duo_scale
+from duo_scale.config.recipe import HarnessSettings
+from duo_scale.errors import UserError
+from duo_scale.evaluation.harness import sampling_for
 from duo_scale.registry.records import HarnessResult
 from tests.own.preparing import write_records
 from tests.workbench import sentences, settings
@@ -70,11 +73,76 @@ def test_a_transformer_scores_as_it_does_through_the_hugging_face_backend(bench)
     assert ours["whole"] == pytest.approx(theirs["whole"], abs=1e-3)
 
 
+def test_a_model_of_pairs_is_asked_as_it_was_trained(bench):
+    records = [{"prompt": prompt, "response": response} for prompt, response in ("ay", "bn")]
+    data = write_records(bench.folder / "pairs.jsonl", records * 20)
+    changes = settings(data__train=data, data__tokenizer="bytes", data__length=40, objective__kind="ar")
+    bench.train(*changes, *settings(train__steps=60, train__lr=0.03, model__dropout=0, train__ema=0.5))
+    files = {"data_files": {"test": str(data)}, "cache_dir": str(bench.folder / "cache")}
+    task = {"task": "choice", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "doc_to_choice": ["y", "n"], "fewshot_split": "test"}
+    task |= {"doc_to_text": "{{prompt}}", "doc_to_target": "{{response}}"}
+    (file := bench.folder / "choice.yaml").write_text(yaml.safe_dump(task))
+    found = bench.json("lm-eval", "tiny", file)
+    assert found["form"] == "pair" and found["tasks"]["choice"]["metrics"]["acc"][0] == 1
+
+    model = duo_scale.load("tiny", bench.root)
+
+    def first_document(**options):
+        manager = TaskManager(include_defaults=False)
+        outcome = lm_eval.simple_evaluate(
+            model.for_lm_eval(),
+            tasks=[str(file)],
+            task_manager=manager,
+            limit=1,
+            bootstrap_iters=0,
+            **options,
+        )
+        (sample,) = outcome["samples"]["choice"]
+        return sample["arguments"][0][0], [score for score, _ in sample["filtered_resps"]]
+
+    def scores_after(prompt):
+        return pytest.approx([each.log_likelihood for each in model.score_each(["y", "n"], prompts=prompt)])
+
+    assert first_document() == ("a", scores_after("a"))
+    chat, scores = first_document(num_fewshot=1, apply_chat_template=True, fewshot_as_multiturn=True)
+    assert chat in ("user: a\nassistant: y\nuser: a", "user: b\nassistant: n\nuser: a")
+    assert scores == scores_after(chat)
+
+    # What an earlier release stored names no form.
+    run = bench.registry.get("tiny")
+    (result,) = run.results(HarnessResult)
+    spaced = {"settings": HarnessSettings(), "metrics": {"acc": (0.4321, None)}}
+    run.add_result("earlier", result.model_copy(update=spaced))
+    sheet = Path(bench.json("report")["results"]).read_text()
+    assert "acc,1.0" in sheet and "0.4321" not in sheet
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"do_sample": True, "top_k": 40}, {"num_beams": 4}, {"repetition_penalty": 1.2}, {"max_length": 9}],
+)
+def test_a_generation_setting_that_would_be_dropped_is_refused_by_name(options):
+    with pytest.raises(UserError, match=list(options)[-1]):
+        sampling_for(options, ["a"], HarnessSettings())
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 40}, {"do_sample": True, "top_k": 1}, {"num_beams": 1, "repetition_penalty": 1.0}]
+)
+def test_generation_settings_that_amount_to_greedy_decoding_are_heeded(options):
+    assert sampling_for(options, ["a"], HarnessSettings()).temperature == 0
+
+
 def test_the_command_stores_each_task_for_the_report_and_redoes_nothing(bench):
     bench.train()
     tasks = write_tasks(bench.folder)
     command = "lm-eval", "tiny", *tasks, "--draws", 4, "--steps", 2, "--limit", 5
+    refused = bench.run(*command)
+    assert refused.code == 2 and "may lose their start" in refused.err
+    command = *command, "--max-too-long", 1
     found = bench.json(*command)
+    assert found["tasks"]["choice"]["prompts_cut"] > 0 == found["tasks"]["whole"]["prompts_cut"]
     assert found["is_bound"] and found["tasks"].keys() == TASKS.keys()
     assert (
         found["tasks"]["last_word"]["documents"] == 5
@@ -87,7 +155,7 @@ def test_the_command_stores_each_task_for_the_report_and_redoes_nothing(bench):
 
     bench.json("report")
     page, sheet = (Path(bench.root, f"report.{each}").read_text() for each in ("html", "csv"))
-    assert "a bound: 4 draws, 2 steps" in page and "the first 5" in page
+    assert "a bound: 4 draws, 2 steps" in page and "the first 5 (prompts that lost their start" in page
     assert json.dumps(found["tasks"]["whole"]["metrics"]["bits_per_byte"][0]) in sheet
     planned = bench.json("plan", bench.recipe, *(part for each in tasks for part in ("--lm-eval", each)))[
         "tasks"

@@ -29,7 +29,7 @@ def oracle_scorer(kind, length=16, pairs=False, **options):
     pi[[*b"abc", BYTES.eos]] = pi.new_tensor([0.4, 0.3, 0.2, 0.1])
     method, network = METHODS[kind](vocabulary=Vocabulary(size, BYTES.bos, BYTES.mask)), IgnoresItsInput(pi)
     call = (lambda tokens: network(tokens, None)) if method.is_causal else network
-    framing = Framing(BYTES, length, method.is_causal, pairs)
+    framing = Framing(BYTES, length, method.is_causal, "pair" if pairs else "text")
     return ItemScorer(call, method, framing, ItemScoring(**options), 512, World("cpu", alone=True)), network
 
 
@@ -66,6 +66,14 @@ def test_choices_meet_the_same_times_and_noise_and_the_prompt_stays_clean(prompt
     assert (short[:, 1:-3] == ord("z")).all() and (short[:, -1] == BYTES.eos).all()
 
 
+@pytest.mark.parametrize("form", ["text", "pair"])
+def test_the_length_that_is_named_is_the_least_that_cuts_no_prompt(form):
+    item = "z" * 30, ("a", "abc")
+    needed = Framing(BYTES, 16, False, form).needed_length(item)
+    cuts = [Framing(BYTES, length, False, form)(item)[0].tokens_cut for length in (needed - 1, needed)]
+    assert cuts == [1, 0]
+
+
 def test_documents_have_noise_of_their_own():
     scorer, network = oracle_scorer("mdlm", draws=8)
     scorer(grouped([("", "abc"), ("", "cba")]))
@@ -81,15 +89,21 @@ def test_the_command_stores_what_the_model_gives_whatever_else_is_scored(bench):
     bench.train()
     long = {"prompt": "a token " * 20, "response": "leads"}
     file = write_records(bench.folder / "items.jsonl", [*ITEMS, long, ITEMS[0]])
-    outcome = bench.run("score", "tiny", "--data", file, "--draws", 8)
+    refused = bench.run("score", "tiny", "--data", file, "--draws", 8)
+    assert refused.code == 2 and "1 of the 2 prompts" in refused.err and "--max-too-long 0.5" in refused.err
+    command = "score", "tiny", "--data", file, "--draws", 8, "--max-too-long", 0.5
+    outcome = bench.run(*command)
     found, model = lines(outcome), duo_scale.load("tiny", bench.root)
-    assert "1 of 2 prompts were too long" in outcome.err and "lower bound" in outcome.err
+    assert "lower bound" in outcome.err
     assert found[0] == found[4] and found[3]["tokens_cut"] > 0 and found[0]["is_bound"]
-    (alone,) = model.score_each(["leads"], prompts=long["prompt"], draws=8)
+    (alone,) = model.score_each(["leads"], prompts=long["prompt"], draws=8, max_too_long=1)
+    assert alone.tokens_cut == found[3]["tokens_cut"]
+    with pytest.raises(UserError, match="lose their start"):
+        model.score_each(["leads"], prompts=long["prompt"])
     assert alone.log_likelihood == pytest.approx(found[3]["log_likelihood"], rel=1e-5)
-    again = bench.run("score", "tiny", "--data", file, "--draws", 8)
+    again = bench.run(*command)
     assert "Nothing to do" in again.err and lines(again) == found
-    assert lines(bench.run("score", "tiny", "--data", file, "--draws", 8, "--seed", 1)) != found
+    assert lines(bench.run(*command, "--seed", 1)) != found
     assert len(bench.registry.get("tiny").results(ItemsResult)) == 2
 
     documents = lines(bench.run("score", "tiny", "--data", bench.text, "--draws", 2))

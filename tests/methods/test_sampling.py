@@ -146,7 +146,7 @@ def test_it_is_all_the_same_on_two_workers(bench, mauve_of_few):
         ),
         # One worker's answers take more calls than the other's.
         ("sample", "ar", "--prompts", file, "--new-tokens", 14),
-        ("score", "tiny", "--data", file, "--draws", 4),
+        ("score", "tiny", "--data", file, "--draws", 4, "--max-too-long", 1),
     ]
     found = []
     for workers in (1, 2):

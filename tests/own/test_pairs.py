@@ -90,10 +90,11 @@ def test_a_chats_earlier_turns_are_its_prompt(bench):
 def test_long_examples_are_counted_and_never_cut(bench):
     records = [{"prompt": "ab", "response": "x" * size} for size in (11, 12, 1, 0)]
     path = write_records(bench.folder / "a.jsonl", records)
-    outcome = bench.run(*arguments(bench, path), "--json")
-    counts = json.loads(outcome.out)
+    command = arguments(bench, path)
+    refused = bench.run(*command)
+    assert refused.code == 2 and "1 of 3 examples" in refused.err and "data.length of 17" in refused.err
+    counts = bench.json(*command, "--max-too-long", 0.34)
     assert (counts["rows"], counts["too_long"], counts["blank_documents"]) == (2, 1, 1)
-    assert "1 of the 3 examples" in outcome.err
     assert "3 of the 3 examples" in refusal(bench, path, length=5)
     assert "with a weight" in refusal(bench, path, bench.text)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from duo_scale.config.turns import Message, Tool, as_prompt
+from duo_scale.config.turns import Message, Tool, Turns, as_prompt
 from duo_scale.data.sources.records import Chat, RecordError
 
 # The columns that say more about a chat or a pair beside them.
@@ -71,11 +71,14 @@ def read_chat(context: list[Any], turns: list[Any], extras: Mapping[str, Any]) -
     return Chat(messages, tools, [] if _is_rejected(extras) else answers)
 
 
-def chat_prompt(turns: list[Any], extras: Mapping[str, Any]) -> str:
+def chat_prompt(turns: list[Any], extras: Mapping[str, Any], is_written_as_chat: bool = False) -> str:
     """A last turn of the assistant is left out, so that a file of examples can be answered."""
     chat = read_chat(turns, [], {name: extras[name] for name in extras.keys() - {"label", "kto_tag"}})
     messages = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
-    return as_prompt(messages, chat.tools)
+    # Even a lone question stays a chat, so that a model of both text and pairs answers it.
+    return (
+        Turns.of(messages, chat.tools) if is_written_as_chat and messages else as_prompt(messages, chat.tools)
+    )
 
 
 def _require_known_answerer(roles: list[str]) -> None:

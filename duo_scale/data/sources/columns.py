@@ -88,7 +88,7 @@ class Columns:
             return read_chat([], value, extras) if is_chat(value) else to_text([value])
         if _is_empty(value) or (candidate.name == DEFAULT_COLUMN and not is_chat(value)):
             return to_text([value])
-        return chat_prompt(_turns_of_prompt([value]), extras)
+        return chat_prompt(_turns_of_prompt([value]), extras, is_written_as_chat=is_chat(value))
 
     def _may_spell_chat(self, candidate: Candidate) -> bool:
         """A corpus that is read from its column `text` by default may have any JSON among its documents."""

@@ -21,6 +21,7 @@ from duo_scale.registry.links import lineage
 from duo_scale.registry.weights import read_weights, weights_sha256
 from duo_scale.storage.outputs import require_replaceable
 from duo_scale.storage.store import Store
+from duo_scale.tasks.forms import pair_share_of
 from duo_scale.tools.convert.card import model_card
 from duo_scale.tools.convert.hub import (
     CODE,
@@ -54,6 +55,7 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
             f"{recipe.model.kind}; share the root instead"
         )
     shape, weights, method = build(DiTShape, recipe.model), read_weights(entry), method_of(recipe, tokenizer)
+    pair_share = pair_share_of(entry.run.record, registry.root)
     own = Own(
         objective=recipe.objective,
         model=recipe.model,
@@ -67,6 +69,7 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
         ),
         weights_sha256=weights_sha256(weights),
         trained_on_pairs=entry.run.record.trained_on_pairs,
+        pair_share=pair_share if 0 < pair_share < 1 else None,
     )
     for_transformers = transformers_keys(own, method)
     tensors = {**weights, ROTARY: rotary_frequencies(shape)}

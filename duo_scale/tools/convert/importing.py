@@ -99,7 +99,13 @@ def _read(path: Path, source: str, name: str, choices: Choices) -> ImportedModel
         log.warning("The weights in %s have changed since they were exported.", source)
     origin = Imported(source=label, layout=found.layout, sha256=found.sha256)
     return ImportedModel(
-        recipe, tokenizer, origin, {"model": raw, "ema": averaged}, sha256, bool(own and own.trained_on_pairs)
+        recipe,
+        tokenizer,
+        origin,
+        {"model": raw, "ema": averaged},
+        sha256,
+        bool(own and own.trained_on_pairs),
+        own.pair_share if own else None,
     )
 
 

@@ -42,6 +42,7 @@ class Own(Settings):
     tokenizer: OwnTokenizer
     weights_sha256: str
     trained_on_pairs: bool = False
+    pair_share: Fraction | None = unless(None)
 
 
 class Claims(Settings):

@@ -31,6 +31,7 @@ class ImportedModel:
     weights: dict[WeightSet, Weights]
     weights_sha256: str
     trained_on_pairs: bool
+    pair_share: float | None = None
 
 
 def require_free_or_imported(run: Run | None) -> None:
@@ -64,6 +65,7 @@ def _create(registry: Registry, model: ImportedModel) -> Run:
         last_step=0,
         imported=model.origin,
         trained_on_pairs=model.trained_on_pairs,
+        pair_share=model.pair_share,
     )
     return registry.create(record)
 

@@ -154,7 +154,7 @@ class Ledger:
 
     def questions(self, asked: Questions, train: Stock) -> PlannedTask:
         """Priced as if none had been answered yet."""
-        tokens, flops = cost_of(asked, self.work, bool(train.data and train.data.has_pairs))
+        tokens, flops = cost_of(asked, self.work, bool(train.data and train.data.pair_share > 0.5))
         return self._whole("score", asked.name, False, tokens, Flops(flops), estimated=True)
 
     def _whole(
