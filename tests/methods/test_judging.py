@@ -214,7 +214,7 @@ def test_infilling_keeps_the_text_around_its_gaps(trained):
 
 
 def test_a_judge_that_cannot_be_had_holds_up_nothing_and_is_tried_again(trained, tmp_path):
-    command = "reproduce", trained.recipe, "--model", "tiny", "--name", "later", *LOCAL
+    command = "reproduce", trained.recipe, "--model", "tiny", *LOCAL
     changes = settings(distill="null", evaluate=f"{{judge: {tmp_path}/judge, sample_steps: [7]}}")
 
     def judged():
@@ -222,6 +222,8 @@ def test_a_judge_that_cannot_be_had_holds_up_nothing_and_is_tried_again(trained,
             each for each in trained.registry.get("tiny").results(QualityResult) if each.settings.steps == 7
         ]
 
+    # Only a run that has begun goes on without a folder that is not there.
+    assert trained.run(*command, *changes, "--name", "new").code == 2
     outcome = trained.run(*command, *changes)
     assert outcome.code == 0 and "Leaving out generative perplexity" in outcome.err and not judged()
     shutil.copytree(trained.model, tmp_path / "judge")

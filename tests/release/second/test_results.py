@@ -1,5 +1,6 @@
 """The second release's commands, asked again on a root that it made. Never make answers.json again."""
 
+import copy
 import csv
 from pathlib import Path
 
@@ -46,8 +47,15 @@ def test_it_is_listed_and_verified(has_shortcuts):
         for pattern in ("launches.json", "parents.json", "runs/*/journal/snapshot-*", "runs/*/hashes/*"):
             for shortcut in list(probes.ROOT.glob(pattern)):
                 shortcut.unlink()
+    # The release took a mixture's whole bound from too few of its rows. It is now weighed from its sources'.
+    ((mixture,),) = ANSWERS["mixture"].values()
+    weighed = 0.75 * mixture["sources"]["text.txt"]["nll"] + 0.25 * mixture["sources"]["pairs.jsonl"]["nll"]
+    expected = copy.deepcopy(ANSWERS["inspect"])
+    for command in ("status", "registry list"):
+        (run,) = (each for each in expected[command][0]["runs"] if each["run"] == "mixture")
+        run["validation_nll"] = weighed
     with probes.closed_slurm():
-        replay(ANSWERS["inspect"])
+        replay(expected)
 
 
 def test_its_results_are_found_and_not_computed_again():
