@@ -1,6 +1,7 @@
 """Which documents and rows a new run holds out."""
 
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -43,6 +44,11 @@ def test_every_file_gives_its_end(bench, named, hold_out):
     assert documents(held_out) == ends
     assert len(documents(train)) == 90 and not set(documents(train)) & set(ends)
     assert len(held_out.sources) == (3 if named.startswith("[") else 1)
+
+
+def test_the_members_of_a_zip_are_files_too(bench):
+    archive = shutil.make_archive(bench.folder / "packed", "zip", write_files(bench, a=20, b=10))
+    assert documents(sides(bench, archive)[1]) == ["a018", "a019", "b009"]
 
 
 def test_a_limit_is_divided_among_the_files_that_it_reaches(bench):

@@ -33,7 +33,7 @@ class FileReader:
         self._size = None if None in sizes else sum(filter(None, sizes))
         self._finished_bytes = 0
         self._open: _OpenFile | None = None
-        # Rises with each file that is opened.
+        # Rises with each file that is opened, and each member of a zip.
         self.file_number = 0
 
     def identity(self) -> dict[str, Any]:
@@ -42,9 +42,14 @@ class FileReader:
     def records(self) -> Iterator[Record]:
         self._finished_bytes = 0
         for file in self._files:
-            self.file_number += 1
+            self._count_file()
             entry = SourceFile(
-                file.label, file.name, file.in_folder, len(self._files) == 1, file.size or sys.maxsize
+                file.label,
+                file.name,
+                file.in_folder,
+                len(self._files) == 1,
+                file.size or sys.maxsize,
+                on_member=self._count_file,
             )
             if index := self._indexes.get(file.url):
                 entry = entry._replace(open_index=partial(_open_buffered, index))
@@ -54,6 +59,9 @@ class FileReader:
             self._open = None
             self._finished_bytes += file.size or 0
         self._finished_bytes = 0
+
+    def _count_file(self) -> None:
+        self.file_number += 1
 
     def fraction_read(self) -> float:
         read = self._finished_bytes + (self._open.bytes_read if self._open else 0)

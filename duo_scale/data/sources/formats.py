@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import IO, NamedTuple, get_args
@@ -49,6 +49,7 @@ class SourceFile(NamedTuple):
     size: int  # At most this many bytes on the disk hold it.
     in_zip: bool = False
     open_index: OpenIndex | None = None  # For a .bin that has Megatron's .idx beside it.
+    on_member: Callable[[], None] = lambda: None  # Called before each member of a zip is read.
 
 
 def needs_seeking(name: str, source: Source) -> bool:
@@ -167,6 +168,7 @@ def _read_zip(stream: IO[bytes], entry: SourceFile, source: Source) -> Iterator[
                     raise UserError(f"{label} has an index, which is not read from a zip. Unpack the zip.")
                 name, size = os.path.basename(member.filename), min(member.compress_size, packed)
                 inner = SourceFile(label, name, not source.member, alone, size, in_zip=True)
+                entry.on_member()
                 with archive.open(member) as content:
                     yield from read_entry(io.BufferedReader(content), inner, source)  # type: ignore[arg-type]
     except NotImplementedError as error:
