@@ -31,6 +31,8 @@ IN_THE_KEY = {
     "new_tokens": 3,
     "greedy_tail": True,
     "sampler": "tweedie",
+    "form": "pair",
+    "is_spread": True,
     "protocol": "strict",
     "draws": 2,
     "rows": 2,
@@ -89,6 +91,10 @@ def test_every_setting_is_in_the_key_or_declared_to_have_no_effect(reproduced, k
                 "data": record.train_data.ref.model_dump() | {"rows": [0, 2] if name == "rows" else None}
             }
         other = kind.model_validate(apply_overrides(base.model_dump(), [change]))
+        if name == "is_spread":
+            # It says where a range of rows lies.
+            refs = (base.data.model_copy(update={"rows": (0, 4), name: each}) for each in (False, True))
+            assert len({key(base.model_copy(update={"data": ref})) for ref in refs}) == 2
         assert key(other) != key(base), path
 
 

@@ -105,6 +105,11 @@ def test_its_mixtures_whole_bound_is_weighed_wherever_it_is_read():
     assert answer(command)[0]["nll"] == pytest.approx(weighed, rel=TOLERANCE)
 
 
+def test_its_mixture_of_mostly_text_goes_on_from_a_prompt():
+    (sample,) = answer("sample mixture@3 --steps 2 --prompt the")
+    assert sample["form"] == "text" and "the" in sample["text"]
+
+
 def test_its_runs_say_what_they_leave_out():
     command = next(command for command in ANSWERS["pairs"] if command.startswith("evaluate pairs@3"))
     assert answer(command)[0]["examples_left_out"] == 1
