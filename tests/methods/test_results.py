@@ -47,6 +47,8 @@ WITHOUT_EFFECT = {
     *("workers", "min_workers", "micro_batch", "compile", "activation_checkpointing", "device"),
     # They say which task this is and when it runs, or whose folder holds the result.
     *("kind", "baseline", "model"),
+    # It decides only whether having no result is an error.
+    "is_optional",
 }
 
 
