@@ -10,7 +10,7 @@ from duo_scale.tools.gpu_check.record import GpuCheck
 from tests.workbench import isolation, sentences
 
 CHECKOUT = Path(__file__).parents[2]
-ABSENT = ["ray", "submitit", "datasets", "s3fs", "botocore", "aiobotocore", "optuna", "transformers"]
+ABSENT = ["ray", "submitit", "datasets", "s3fs", "botocore", "aiobotocore", "optuna", "transformers", "ijson"]
 
 
 def make(bench, absent, *variables):

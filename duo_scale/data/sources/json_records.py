@@ -9,8 +9,6 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
-import ijson
-
 from duo_scale.config.source import Source
 from duo_scale.data.sources.columns import choose_columns, require_whole_characters
 from duo_scale.data.sources.decoding import decode, read_lines
@@ -80,6 +78,9 @@ class _JsonFile:
 
     def values(self) -> Iterator[tuple[int, Any]]:
         """Yields the items of one array, or else the values that follow one another."""
+        # A machine that only runs `make gpu-check` may lack it.
+        import ijson
+
         events = ijson.basic_parse(ijson.from_iter(self._bytes()), multiple_values=True)
         try:
             next(events)  # The `null` that `_bytes` puts first.

@@ -12,6 +12,7 @@ _NEEDED = {
     **{name: name for name in ("tokenizers", "safetensors", "tensorboard", "fsspec", "pyarrow")},
     **{name: name for name in ("pandas", "scipy", "matplotlib", "jinja2", "pylatexenc")},
     "yaml": "pyyaml",
+    **({"backports": "backports.zstd"} if sys.version_info < (3, 14) else {}),
 }
 
 
