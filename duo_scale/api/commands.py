@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     import pandas
 
 Location = str | os.PathLike[str]
+# A source with its reading options is {"url": "a.csv", "column": "body"}, as in a recipe.
+Data = Location | Mapping[str, Any]
 On = Literal["local", "ray", "slurm", "ray,slurm"]
 # What --set takes, as {"train.lr": 1e-3} or as ["train.lr=1e-3"].
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -40,7 +42,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 def train(
     recipe: Location,
     *,
-    data: Location | None = None,
+    data: Data | None = None,
     scale: Scale | None = None,
     name: str | None = None,
     until: int | None = None,
@@ -52,7 +54,7 @@ def train(
 ) -> str:
     """Trains a model, or goes on from its last checkpoint, and returns that checkpoint as RUN@STEP."""
     changes = _as_text(overrides)
-    resolved = resolve_recipe(os.fspath(recipe), changes, workers, name, _path(data), scale, root=root)
+    resolved = resolve_recipe(os.fspath(recipe), changes, workers, name, _source(data), scale, root=root)
     with _pipeline(root, on, site, changes) as pipeline:
         tasks = pipeline.run(validate(TrainRequest, {"recipe": resolved, "until": until}, "train")).tasks
     return trained_model(tasks, pipeline.registry).ref
@@ -62,7 +64,7 @@ def distill(
     recipe: Location,
     teacher: str,
     *,
-    data: Location | None = None,
+    data: Data | None = None,
     scale: Scale | None = None,
     name: str | None = None,
     until: int | None = None,
@@ -75,7 +77,7 @@ def distill(
     """Distils `teacher` in the recipe's rounds, and returns the last student's checkpoint as RUN@STEP."""
     changes = _as_text(overrides)
     resolved = resolve_recipe(
-        os.fspath(recipe), changes, workers, name, _path(data), scale, root=root, teacher=teacher
+        os.fspath(recipe), changes, workers, name, _source(data), scale, root=root, teacher=teacher
     )
     with _pipeline(root, on, site, changes) as pipeline:
         tasks = pipeline.run(DistillRequest.of(pipeline.registry, resolved, teacher, name, until)).tasks
@@ -85,7 +87,7 @@ def distill(
 def evaluate(
     ref: str,
     *,
-    data: Location | None = None,
+    data: Data | None = None,
     protocol: Protocol = "paper",
     draws: int = 1,
     rows: int | None = None,
@@ -110,7 +112,7 @@ def evaluate(
         for plugin in plugins:
             supply(plugin)
         request = scoring_request(
-            pipeline.registry, ref, _path(data), eos, rows_of, settings, resources, max_too_long
+            pipeline.registry, ref, _source(data), eos, rows_of, settings, resources, max_too_long
         )
         task, *_ = pipeline.run(request).tasks
     assert isinstance(task, EvaluateTask | HfScoreTask)
@@ -151,6 +153,12 @@ def _pipeline(
 
 def _path(location: Location | None) -> str | None:
     return None if location is None else os.fspath(location)
+
+
+def _source(data: Data | None) -> str | dict[str, Any] | None:
+    if not isinstance(data, Mapping):
+        return _path(data)
+    return {key: os.fspath(each) if isinstance(each, os.PathLike) else each for key, each in data.items()}
 
 
 def _as_text(overrides: Overrides) -> list[str]:

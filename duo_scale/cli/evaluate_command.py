@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.launching import On, Site, open_pipeline
+from duo_scale.cli.reading import Reading, source_of, with_reading_options
 
 
 class ProtocolOption(StrEnum):
@@ -14,6 +15,7 @@ class ProtocolOption(StrEnum):
     strict = "strict"
 
 
+@with_reading_options
 def evaluate(
     ref: Annotated[
         str,
@@ -44,6 +46,8 @@ def evaluate(
     site: Site = None,
     overrides: o.ResourceOverrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Estimate a model's perplexity bound, or give an autoregressive model's perplexity."""
     from duo_scale.config.recipe import Scoring
@@ -62,7 +66,7 @@ def evaluate(
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
         request = scoring_request(
-            pipeline.registry, ref, data, eos, rows_of, settings, resources, max_too_long
+            pipeline.registry, ref, source_of(data, reading), eos, rows_of, settings, resources, max_too_long
         )
         (task, *parts), registry = pipeline.run(request).tasks, pipeline.registry
     assert isinstance(task, EvaluateTask | HfScoreTask)

@@ -10,6 +10,7 @@ from typer import Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.launching import Site
+from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.cli.score_commands import Draws, Limit, Shots, read_pairs
 from duo_scale.runtime.gpus import GPUS
 from duo_scale.tools.plan import cluster
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _WIDTH = 100
 
 
+@with_reading_options
 def plan(
     recipe: o.RecipeName,
     data: o.DataPath = None,
@@ -74,6 +76,8 @@ def plan(
     root: o.Root = None,
     overrides: o.Overrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Show a recipe's tasks, tokens, storage, GPU memory and GPU hours. Needs no GPU and no network."""
     from duo_scale.config.recipe import HarnessSettings, ItemScoring
@@ -84,10 +88,13 @@ def plan(
     from duo_scale.tools.plan.plan import make_plan
     from duo_scale.tools.plan.questions import Questions, of_harness
 
-    resolved = resolve_recipe(recipe, overrides, workers, name, data, scale, baselines, root=root)
+    # The reading options are for --data or, without it, for --score.
+    of_items = reading if score and data is None else {}
+    source = None if of_items else source_of(data, reading)
+    resolved = resolve_recipe(recipe, overrides, workers, name, source, scale, baselines, root=root)
     slurm = load_site(site, overrides or []).slurm
     harness = validate(HarnessSettings, {"draws": draws, "shots": shots, "limit": limit}, "plan")
-    asked = [Questions(url, read_pairs(url), ItemScoring(draws=draws)) for url in score or ()]
+    asked = [Questions(url, read_pairs(url, **of_items), ItemScoring(draws=draws)) for url in score or ()]
     asked += [of_harness(task, harness) for task in lm_eval or ()]
     measured = None if pace is None else Pace.read(pace)
     registry = o.open_registry(root)

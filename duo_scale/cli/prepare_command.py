@@ -5,9 +5,10 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from duo_scale.cli import options as o
+from duo_scale.cli.reading import Reading, with_reading_options
 from duo_scale.errors import UserError
 from duo_scale.runtime.display import display
 
@@ -24,12 +25,8 @@ class PoolOption(StrEnum):
     ray = "ray"
 
 
-def _reading(help: str, *names: str) -> object:
-    return Option(*names, help=help, rich_help_panel="Reading the sources", show_default=False)
-
-
+@with_reading_options
 def prepare(
-    context: Context,
     sources: Annotated[
         list[str] | None, Argument(metavar="SOURCE...", help="Files, folders, globs, URLs or hub:ORG/NAME.")
     ] = None,
@@ -50,52 +47,19 @@ def prepare(
     scale: o.Scale = None,
     root: o.Root = None,
     overrides: o.Overrides = None,
-    format: Annotated[
-        str | None, _reading("text, json, jsonl, csv, tsv, parquet, arrow, npy, bin or fasta.")
-    ] = None,
-    column: Annotated[
-        list[str] | None,
-        _reading("The field with the text, chat or token ids, by name or number. Repeatable."),
-    ] = None,
-    prompt_column: Annotated[
-        list[str] | None, _reading("The field with a pair's prompt. Repeatable.")
-    ] = None,
-    response_column: Annotated[str | None, _reading("The field with its response.")] = None,
-    dtype: Annotated[str | None, _reading("Of the ids in a .bin file: uint16 (default), uint32, …")] = None,
-    encoding: Annotated[str | None, _reading("For files that are not Unicode, such as cp1252.")] = None,
-    delimiter: Annotated[str | None, _reading("What separates a table's columns.")] = None,
-    header: Annotated[bool | None, _reading("Whether a table's first row names its columns.")] = None,
-    quoting: Annotated[bool | None, _reading("Whether quotes enclose a table's fields, or are text.")] = None,
-    skip_lines: Annotated[
-        int | None, _reading("How many lines, such as a title, stand above a table.")
-    ] = None,
-    documents: Annotated[
-        str | None, _reading("A document of plain text: line (default), paragraph or file.")
-    ] = None,
-    member: Annotated[str | None, _reading("A glob for the files to read inside a zip.")] = None,
-    strip: Annotated[bool | None, _reading("Remove white space around each document.", "--strip")] = None,
-    detokenizer: Annotated[str | None, _reading("wikitext, ptb, lm1b, lambada or scientific-papers.")] = None,
-    expected_records: Annotated[
-        int | None, _reading("Refuse a source with another number of records.")
-    ] = None,
-    subset: Annotated[str | None, _reading("A hub data set's configuration.")] = None,
-    split: Annotated[str | None, _reading("A split of a hub data set, or of a saved one.")] = None,
-    revision: Annotated[str | None, _reading("A hub data set's commit.")] = None,
     on: Annotated[PoolOption | None, Option(help="Where tokenizing runs.", show_default="local")] = None,
     workers: Annotated[int | None, Option(min=1, help="How many workers.", show_default="one a core")] = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Tokenize text and pack it into shards. After a kill, the same command goes on where it was."""
     from duo_scale.backends.ray.pool import RayPool
     from duo_scale.config.recipe import MAX_TOO_LONG
-    from duo_scale.config.source import Source
     from duo_scale.data.encoding import ProcessPool
     from duo_scale.recipes.options import resolve_recipe
     from duo_scale.runtime.processes import available_cores
 
-    # The options for reading the sources have the names of a Source's fields.
-    given = {name: context.params.get(name) for name in Source.model_fields}
-    reading = {name: value for name, value in given.items() if value not in (None, ())}
     # On one machine, Ray would add only its start-up time.
     pool: Pool = RayPool(workers) if on == PoolOption.ray else ProcessPool(workers or available_cores())
     if recipe and max_too_long != MAX_TOO_LONG:

@@ -10,10 +10,12 @@ from typer import Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.launching import On, Site, open_pipeline
+from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.errors import UserError
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Sampling
+    from duo_scale.data.sources.records import PromptRow
     from duo_scale.registry.catalog import Entry
     from duo_scale.registry.records import SampleResult
 
@@ -56,21 +58,16 @@ def _manner(entry: "Entry", result: "SampleResult") -> tuple[dict[str, Any], str
     )
 
 
-def _read_prompts(url: str | None, column: list[str] | None) -> list[str]:
+def _read_prompts(url: str | None, reading: Reading) -> "list[PromptRow]":
     from duo_scale.config.source import PromptSource
     from duo_scale.config.validation import validate
-    from duo_scale.data.sources import Corpus
+    from duo_scale.data.sources.prompts import read_prompts
 
-    if url is None:
-        if column:
-            raise UserError("--column says how to read --prompts")
-        return []
-    source = validate(PromptSource, {"url": url, "column": column}, "--prompts")
-    if not (prompts := [each.text for each in Corpus([source]) if isinstance(each.text, str)]):
-        raise UserError(f"{url} holds no prompt")
-    return prompts
+    source = source_of(url, reading, "--prompts")
+    return read_prompts(validate(PromptSource, source, "--prompts")) if source else []
 
 
+@with_reading_options
 def sample(
     ref: o.Ref,
     steps: Annotated[int, Option(min=1, help="Sampling steps. One more call removes the last noise.")] = 32,
@@ -81,10 +78,6 @@ def sample(
     ] = "",
     prompts: Annotated[
         str | None, Option(metavar="URL", help="A file of prompts. The answers are printed as JSON Lines.")
-    ] = None,
-    column: Annotated[
-        list[str] | None,
-        Option(help="The field of --prompts to read.", show_default="prompt, text or messages"),
     ] = None,
     new_tokens: Annotated[
         int | None,
@@ -108,10 +101,14 @@ def sample(
     site: Site = None,
     overrides: o.ResourceOverrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Generate text, or answer prompts."""
+    from duo_scale.cli.answers import answer_lines
     from duo_scale.pipeline.evaluation import SampleRequest
     from duo_scale.recipes.options import resolve_resources
+    from duo_scale.tasks.drawing import cut_off
     from duo_scale.tasks.evaluation_specs import SampleTask
     from duo_scale.tasks.forms import FormChooser
 
@@ -126,7 +123,7 @@ def sample(
     if watch:
         from duo_scale.cli import watching
 
-        if count > 1 or prompts or column or workers or on or as_json:
+        if count > 1 or prompts or reading or workers or on or as_json:
             raise UserError(
                 "--watch shows one sample here: leave out --count, --prompts, --workers, --on and --json"
             )
@@ -136,7 +133,8 @@ def sample(
         settings = forms.for_sampling(_sampling(entry, sampler, loaded, **wanted))
         o.emit(False, None, watching.watch(entry, settings, resources))
         return
-    wanted["prompts"] = asked = _read_prompts(prompts, column)
+    rows = _read_prompts(prompts, reading)
+    wanted["prompts"] = asked = [row.prompt for row in rows if not row.is_blank]
     with open_pipeline(root, on, site, overrides) as pipeline:
         entry, loaded = pipeline.registry.resolve(ref), o.load_plugins(plugins)
         forms = FormChooser.of(entry.run.record, pipeline.registry.root, form.value)
@@ -152,13 +150,28 @@ def sample(
     # Standard output holds only the samples.
     if not as_json:
         print(f"{task.ref}: {result.network_calls} network calls ({words})", file=sys.stderr)
-    for number, (text, tokens) in enumerate(zip(result.texts, result.tokens, strict=True)):
-        value = {"text": text, "tokens": tokens, **manner}
-        if asked:
-            value = {"prompt": asked[number // count], "response": text, **(value if as_json else {})}
-        o.emit(as_json or bool(asked), value, "\n" * (number > 0) + text)
+    are_cut = cut_off(result.tokens, settings, entry.run)
+    samples = [
+        {"text": text, "tokens": tokens, "cut_off": is_cut, **manner}
+        for text, tokens, is_cut in zip(result.texts, result.tokens, are_cut, strict=True)
+    ]
+    if rows:
+        answers = [
+            {"response": each["text"], **(each if as_json else {"cut_off": each["cut_off"]})}
+            for each in samples
+        ]
+        for line in answer_lines(rows, answers, count):
+            o.emit(True, line, "")
+    else:
+        for number, each in enumerate(samples):
+            o.emit(as_json, each, f"\n{each['text']}" if number else each["text"])
+    if any(are_cut):
+        print(
+            f"{sum(are_cut):,} of {len(are_cut):,} answers ran out of room, and are cut off.", file=sys.stderr
+        )
 
 
+@with_reading_options
 def judge(
     ref: o.Ref,
     steps: Annotated[
@@ -208,6 +221,8 @@ def judge(
     site: Site = None,
     overrides: o.ResourceOverrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Draw samples, and give their generative perplexity and entropy."""
     from duo_scale.config.recipe import Evaluation, Frontier
@@ -230,7 +245,8 @@ def judge(
             Frontier, {"temperatures": temperature or (), "nuclei": top_p or ()}, "judge"
         ).points
     samplers: Sequence[str | None] = sampler if sampler else [None]
-    sources = [] if data is None else [validate(Source, data, "--data")]
+    real_text = source_of(data, reading)
+    sources = [validate(Source, real_text, "--data")] if real_text else []
     with open_pipeline(root, on, site, overrides) as pipeline:
         entry, loaded = pipeline.registry.resolve(ref), o.load_plugins(plugins)
         chosen = tuple(choose_metric(each, entry.run.record.recipe, loaded) for each in metrics or ())

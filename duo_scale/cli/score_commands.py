@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.launching import On, Site, open_pipeline
+from duo_scale.cli.reading import Reading, with_reading_options
 from duo_scale.errors import UserError
 
 Draws = Annotated[int, Option(min=2, help="Noise draws for each of a diffusion model's scores.")]
@@ -19,14 +20,14 @@ _BOUND_NOTE = (
 )
 
 
-def read_pairs(url: str, **columns: object) -> list[tuple[str, str]]:
+def read_pairs(url: str, **reading: object) -> list[tuple[str, str]]:
     """Plain documents have an empty prompt."""
     from duo_scale.config.source import Source
     from duo_scale.config.validation import validate
     from duo_scale.data.sources import Corpus, Pair
 
     pairs = list[tuple[str, str]]()
-    for document in (corpus := Corpus([validate(Source, {"url": url, **columns}, "the items")])):
+    for document in (corpus := Corpus([validate(Source, {"url": url, **reading}, "the items")])):
         if isinstance(document.text, Pair):
             pairs.append((document.text.prompt, document.text.response))
         else:
@@ -38,12 +39,10 @@ def read_pairs(url: str, **columns: object) -> list[tuple[str, str]]:
     return pairs
 
 
+@with_reading_options
 def score(
     ref: o.Ref,
     data: Annotated[str, Option(metavar="URL", help="Prompts with responses, chats, or plain documents.")],
-    column: Annotated[list[str] | None, Option(help="The field that holds a document or a chat.")] = None,
-    prompt_column: Annotated[list[str] | None, Option(help="The field that holds the prompt.")] = None,
-    response_column: Annotated[str | None, Option(help="The field that holds the response.")] = None,
     draws: Draws = 128,
     form: o.Form = o.FormOption.auto,
     max_too_long: o.MaxTooLong = 0.01,
@@ -54,6 +53,8 @@ def score(
     on: On = None,
     site: Site = None,
     overrides: o.ResourceOverrides = None,
+    *,
+    reading: Reading,
 ) -> None:
     """Give log p(response | prompt) for each item of a file, as JSON Lines."""
     from duo_scale.config.recipe import ItemScoring
@@ -63,7 +64,7 @@ def score(
     from duo_scale.recipes.options import resolve_resources
 
     settings = validate(ItemScoring, {"draws": draws, "seed": seed}, "score")
-    pairs = read_pairs(data, column=column, prompt_column=prompt_column, response_column=response_column)
+    pairs = read_pairs(data, **reading)
     with open_pipeline(root, on, site, overrides) as pipeline:
         o.load_plugins(plugins)
         examiner = Examiner(

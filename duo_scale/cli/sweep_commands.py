@@ -11,12 +11,14 @@ from typer import Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.launching import Detach, DryRun, On, Site, finished_tasks, open_pipeline
+from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.errors import UserError
 
 if TYPE_CHECKING:
     from duo_scale.report.ranking import Ranking
 
 
+@with_reading_options
 def sweep(
     recipe: o.RecipeName,
     data: o.DataPath = None,
@@ -33,6 +35,8 @@ def sweep(
     dry_run: DryRun = False,
     overrides: o.Overrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Train a trial for each setting and seed, and rank them. Run again, it does only what is left."""
     if out is not None and (detach or dry_run or not os.path.basename(out) or os.path.isdir(out)):
@@ -46,7 +50,7 @@ def sweep(
     from duo_scale.report.page import PAGE
     from duo_scale.report.ranking import rank
 
-    resolved = resolve_recipe(recipe, overrides, workers, name, data, scale, root=root)
+    resolved = resolve_recipe(recipe, overrides, workers, name, source_of(data, reading), scale, root=root)
     with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
         copy = WinnerFile(out, pipeline.registry.root) if out else None
         outcome = pipeline.run(SweepRequest.of(pipeline.registry, resolved))

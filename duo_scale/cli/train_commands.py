@@ -9,6 +9,7 @@ from typer import Option
 
 from duo_scale.cli import options as o
 from duo_scale.cli.launching import Detach, DryRun, On, Site, finished_tasks, open_pipeline
+from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.errors import NoGpuError
 from duo_scale.runtime.display import printable
 
@@ -26,6 +27,7 @@ _ELSEWHERE = """this machine has no GPU, so nothing was downloaded. To run the p
 With make, write ROOT=, ON=, SITE= and SCALE=. `duo-scale doctor` checks a site first"""
 
 
+@with_reading_options
 def reproduce(
     recipe: o.RecipeName,
     data: o.DataPath = None,
@@ -43,6 +45,8 @@ def reproduce(
     dry_run: DryRun = False,
     overrides: o.Overrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Prepare, train, distil, evaluate and report. Run again, it does only what is left."""
     from duo_scale.data.shards import Dataset
@@ -56,7 +60,7 @@ def reproduce(
     from duo_scale.tasks.specs import TrainTask
 
     resolved = resolve_recipe(
-        recipe, overrides, workers, name, data, scale, baselines, root=root, teacher=model
+        recipe, overrides, workers, name, source_of(data, reading), scale, baselines, root=root, teacher=model
     )
     try:
         with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
@@ -114,6 +118,7 @@ def _print_plan(recipe: "Recipe", root: str | None) -> None:
     print(printable(plan_text(make_plan(recipe, o.open_registry(root)))), end="\n\n", file=sys.stderr)
 
 
+@with_reading_options
 def train(
     recipe: o.RecipeName,
     data: o.DataPath = None,
@@ -128,17 +133,20 @@ def train(
     dry_run: DryRun = False,
     overrides: o.Overrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Train a model, or go on from its last checkpoint."""
     from duo_scale.pipeline.requests import TrainRequest
     from duo_scale.recipes.options import resolve_recipe
 
-    resolved = resolve_recipe(recipe, overrides, workers, name, data, scale, root=root)
+    resolved = resolve_recipe(recipe, overrides, workers, name, source_of(data, reading), scale, root=root)
     with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
         outcome = pipeline.run(TrainRequest(recipe=resolved, until=until))
     _print_model(pipeline.registry, finished_tasks(outcome, as_json), as_json)
 
 
+@with_reading_options
 def distill(
     recipe: o.RecipeName,
     teacher: Annotated[str, Option(metavar="REF", help="The checkpoint to distil.")],
@@ -161,12 +169,16 @@ def distill(
     dry_run: DryRun = False,
     overrides: o.Overrides = None,
     as_json: o.Json = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Distil a model to fewer sampling steps, one run for each round: DCD for Duo and UDLM, SDTT for MDLM."""
     from duo_scale.pipeline.requests import DistillRequest
     from duo_scale.recipes.options import resolve_recipe
 
-    resolved = resolve_recipe(recipe, overrides, workers, name, data, scale, root=root, teacher=teacher)
+    resolved = resolve_recipe(
+        recipe, overrides, workers, name, source_of(data, reading), scale, root=root, teacher=teacher
+    )
     with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
         outcome = pipeline.run(DistillRequest.of(pipeline.registry, resolved, teacher, name, until))
     _print_model(pipeline.registry, finished_tasks(outcome, as_json), as_json)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -139,7 +139,7 @@ class EvaluateHfRequest(_OnText):
 def scoring_request(
     registry: Registry,
     ref: str,
-    data: str | None,
+    data: str | dict[str, Any] | None,
     eos: bool,
     rows_of: str | None,
     settings: Scoring,

@@ -12,6 +12,7 @@ from duo_scale.config.base import Settings
 from duo_scale.config.overrides import apply_overrides
 from duo_scale.config.recipe import Recipe, Resources, Scale
 from duo_scale.config.site import is_for_site
+from duo_scale.config.source import Source
 from duo_scale.config.validation import validate
 from duo_scale.config.yaml_files import Tree
 from duo_scale.errors import UserError
@@ -44,7 +45,7 @@ def resolve_recipe(
     overrides: Sequence[str] | None,
     workers: int | None = None,
     name: str | None = None,
-    data: str | None = None,
+    data: str | Tree | None = None,
     scale: str | None = None,
     baselines: str | None = None,
     root: str | os.PathLike[str] | None = None,
@@ -58,11 +59,12 @@ def resolve_recipe(
     ]
     if data:
         # A name of its own lets the user's text share a root with the recipe's.
-        stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(data).name.partition(".")[0]).strip("-")
-        own_name = _load_recipe(recipe, [*changes, {"data": {"train": data}}], complete).name_with(
+        url = validate(Source, data, "--data").url
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(url).name.partition(".")[0]).strip("-")
+        own_name = _load_recipe(recipe, [*changes, {"data": {"train": [data]}}], complete).name_with(
             stem[:40] or "data", 40
         )
-        changes.append({"name": own_name, "data": {"train": data, "validation": []}})
+        changes.append({"name": own_name, "data": {"train": [data], "validation": []}})
     if scale:
         if scale not in get_args(Scale):
             raise UserError(f"there is no scale {scale!r}: choose {' or '.join(get_args(Scale))}")

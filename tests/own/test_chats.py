@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from duo_scale.config.source import PromptSource
-from duo_scale.data.sources import Corpus
+from duo_scale.data.sources.prompts import read_prompts
 from tests.own.preparing import examples, opened, prepared, refusal, write_records
 from tests.workbench import settings
 
@@ -123,8 +123,8 @@ def test_llama_factorys_calls_and_history_are_learnt(bench):
 
 
 def test_a_file_of_prompts_is_laid_out_as_training_was():
-    (document,) = Corpus([PromptSource(url=str(INPUTS / "chat-columns.jsonl"))])
-    assert document.text == LEARNT["chat-columns"][0][0]
+    (row,) = read_prompts(PromptSource(url=str(INPUTS / "chat-columns.jsonl")))
+    assert row.prompt == LEARNT["chat-columns"][0][0]
 
 
 @pytest.mark.parametrize(

@@ -180,6 +180,8 @@ def test_a_model_of_pairs_is_reproduced_and_answers_a_file(bench, kind):
     assert all(set(each["response"]) <= set("abc") for each in answers) and answers[0].keys() == {
         "prompt",
         "response",
+        "cut_off",
+        "id",
     }
     bench.json("export", "tiny", "--out", bench.folder / "out")
     bench.json("import", bench.folder / "out", "--name", "back")

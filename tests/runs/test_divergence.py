@@ -65,7 +65,7 @@ def damaged_after(step):
     def update_and_damage(state, *arguments):
         figures = update(state, *arguments)
         if state.step > step:
-            state.ema.output_layer.linear.bias.data[-2] += 20
+            state.ema.output_layer.linear.bias.data[-2] += 100
         return figures
 
     return mock.patch.object(TrainState, "update", update_and_damage)
@@ -90,6 +90,15 @@ def test_a_run_that_ends_so_does_not_finish_and_one_that_improves_on_it_does(ben
     tuning = settings(init_from="tiny@4", train__steps=8, train__lr=0.1, cadence__validate_every=2)
     assert bench.train("--name", "tuned", *tuning, *settings(objective__curriculum="null"))["finished"]
     assert "worse than guessing" in bench.json("status", "tuned")["runs"][0]["warnings"][0]
+
+
+@pytest.mark.slow
+def test_two_workers_measure_the_start_and_stop_together(bench):
+    outcome = bench.run(
+        "train", bench.recipe, "--on", "local", "--workers", 2, *OFTEN, *settings(train__lr=100)
+    )
+    assert outcome.code == 1 and outcome.err.count("No good checkpoint was saved") == 1
+    assert bench.registry.get("tiny").step == 6
 
 
 def test_a_round_and_a_trial_are_stopped_too(bench):

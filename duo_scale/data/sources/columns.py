@@ -8,7 +8,7 @@ from duo_scale.data.sources import records_v1
 from duo_scale.data.sources.arrow_json import holds_json, with_json_decoded
 from duo_scale.data.sources.chat import CHAT_EXTRAS, chat_prompt, decoded_chat, is_chat, read_chat
 from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, refusal, too_long
-from duo_scale.data.sources.records import Chat, Pair, Record, RecordError, require_within_limits
+from duo_scale.data.sources.records import Chat, Pair, PromptRow, Record, RecordError, require_within_limits
 from duo_scale.data.sources.token_ids import ID_EXTRAS, are_ids, decoded_ids, read_ids
 
 DEFAULT_COLUMN = "text"
@@ -45,8 +45,7 @@ class Columns:
     def record(self, values: Sequence[Any], name: str, unit: str, number: int) -> Record:
         """A nested object may be a dict, or a tuple of its keys and values in pairs."""
         row = dict(zip(self.positions, values, strict=True))
-        filled = (each for each in self._candidates if not _is_empty(row[each.positions[-1]]))
-        candidate = next(filled, self._candidates[0])
+        candidate = self._candidate_for(row)
         chosen = [row[position] for position in candidate.positions]
         extras = {extra: row[position] for extra, position in self._extras.items()}
         if self.source.packing_version == 1 and (pair := self._chat_as_v1(candidate, chosen)):
@@ -62,6 +61,10 @@ class Columns:
         if self.source.packing_version > 1:
             require_within_limits(record)
         return record
+
+    def _candidate_for(self, row: Mapping[int, Any]) -> Candidate:
+        filled = (each for each in self._candidates if not _is_empty(row[each.positions[-1]]))
+        return next(filled, self._candidates[0])
 
     def _pair(self, values: list[Any], extras: Mapping[str, Any]) -> Pair | Chat:
         if self.source.packing_version > 1:
@@ -103,6 +106,24 @@ class Columns:
         return None
 
 
+class PromptColumns(Columns):
+    """Reads every column, as an answer is printed with the rest of its row."""
+
+    def __init__(
+        self, source: Source, candidates: Sequence[Candidate], extras: Mapping[str, int], names: Sequence[str]
+    ) -> None:
+        super().__init__(source, candidates, extras)
+        self._names = names
+        self.positions = list(range(len(names)))
+
+    def record(self, values: Sequence[Any], name: str, unit: str, number: int) -> Record:
+        prompt = super().record(values, name, unit, number)
+        if not isinstance(prompt, str):
+            return prompt
+        used = self._candidate_for(dict(enumerate(values))).positions
+        return PromptRow(prompt, {self._names[at]: each for at, each in enumerate(values) if at not in used})
+
+
 def _is_empty(value: Any) -> bool:
     """A CSV file has no null, and writes an empty cell for it."""
     return value in (None, "", []) or (isinstance(value, str) and value.isspace())
@@ -139,6 +160,8 @@ def choose_columns(names: Sequence[str], source: Source, by_number: bool = False
         raise
     if source.packing_version == 1:
         return Columns(source, candidates[:1], {})
+    if source.holds_prompts:
+        return PromptColumns(source, candidates, _extras(names, candidates), names)
     return Columns(source, candidates, _extras(names, candidates))
 
 
@@ -156,9 +179,12 @@ def _extras(names: Sequence[str], candidates: list[Candidate]) -> dict[str, int]
     return {extra: _find_column(names, extra, by_number=False) for extra in extras}
 
 
-def numbered_columns(positions: list[int], source: Source) -> Columns:
+def numbered_columns(positions: list[int], source: Source, width: int) -> Columns:
     """For a table whose columns have no names."""
-    return Columns(source, [Candidate(positions, source.response_column is not None)], {})
+    candidates = [Candidate(positions, source.response_column is not None)]
+    if source.holds_prompts:
+        return PromptColumns(source, candidates, {}, [str(number) for number in range(1, width + 1)])
+    return Columns(source, candidates, {})
 
 
 def require_whole_characters(text: str) -> None:

@@ -36,7 +36,7 @@ class Corpus:
     """The non-blank documents of some sources, in order. Each iteration streams them afresh."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        self._parts = [(source, _reader_for(source)) for source in sources]
+        self._parts = [(source, reader_for(source)) for source in sources]
         sizes = [reader.size() for _, reader in self._parts]
         self._weights = [size or 1 for size in sizes] if None not in sizes else [1] * len(sizes)
         self._finished = 0
@@ -101,7 +101,7 @@ def _is_blank(document: Document) -> bool:
     return is_empty and document.is_first and document.is_last
 
 
-def _reader_for(source: Source) -> Reader:
+def reader_for(source: Source) -> Reader:
     if source.url.startswith(BUILTIN):
         return BuiltinReader(source)
     if source.url.startswith(HUB):

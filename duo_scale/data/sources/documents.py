@@ -65,7 +65,7 @@ def _of_text(records: Iterable[str | Pair | Chat], source: Source) -> Iterator[D
             yield Document(Pair(record.prompt.strip(), record.response.strip()) if strip else record, rules)
             continue
         held = (held + record).lstrip() if strip and is_first else held + record
-        while len(held) > LONGEST_WHOLE and not (rules or source.holds_prompts):
+        while len(held) > LONGEST_WHOLE and not rules:
             cut = _last_word_end(held, _PIECE)
             yield Document(held[:cut], None, is_first, is_last=False)
             held, is_first = held[cut:], False

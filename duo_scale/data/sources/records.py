@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,7 +70,19 @@ class TokenIds(NamedTuple):
     may_be_padded: bool = True
 
 
-Record = str | Pair | Chat | TokenIds
+@dataclass(frozen=True)
+class PromptRow:
+    """A prompt to answer, and the other columns of its row by name."""
+
+    prompt: str
+    others: dict[str, Any]
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.prompt.strip()
+
+
+Record = str | Pair | Chat | TokenIds | PromptRow
 
 
 def require_within_limits(record: Record) -> None:

@@ -50,6 +50,9 @@ class _Table:
         # Tables joined with `cat` repeat their header.
         header = first if self._has_header and len(first) > 1 else None
         for row in rows if self._has_header else chain([first], rows):
+            if self._source.holds_prompts and len(first) == 1 and not row:
+                # In a table of one column, an empty line is a row with an empty cell.
+                row = [""]
             if len(row) == len(first):
                 if row != header:
                     yield columns.record([row[at] for at in columns.positions], name, "line", self.line)
@@ -111,7 +114,7 @@ class _Table:
 
     def _named(self, header: list[str]) -> Columns:
         if self._source.header and len(header) == 1 and not self._source.columns:
-            return numbered_columns([0], self._source)
+            return numbered_columns([0], self._source, width=1)
         try:
             return choose_columns(header, self._source, by_number=True)
         except RecordError as error:
@@ -129,7 +132,7 @@ class _Table:
                 f"without a header, {option('column')} must be a number from 1 to {len(first)}. "
                 f"If the row has been split wrongly, set {option('delimiter')}."
             )
-        return numbered_columns([int(column) - 1 for column in columns], self._source)
+        return numbered_columns([int(column) - 1 for column in columns], self._source, len(first))
 
     def _ragged(self, width: int, expected: int) -> str:
         fields = "1 field" if width == 1 else f"{width} fields"
