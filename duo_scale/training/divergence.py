@@ -86,11 +86,8 @@ class DivergenceWatch:
         record = self._record
         if record.method.process == "gaussian":
             return True
-        # What distillation or a curriculum minimises must then be in order itself.
-        if row["loss"] > guessing_nll(row, record):
-            return False
+        # The bound at τ = 0 counts once the curriculum or the run is over, or if the loss is as bad.
         curriculum = record.recipe.curriculum
-        is_in_curriculum = curriculum is not None and row["step"] <= min(
-            curriculum.steps, record.last_step - 1
-        )
-        return record.round is not None or is_in_curriculum
+        if curriculum is None or record.round is not None or row["step"] == record.last_step:
+            return False
+        return row["step"] <= curriculum.steps and row["loss"] <= guessing_nll(row, record)

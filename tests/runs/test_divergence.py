@@ -41,14 +41,13 @@ def stopped_at(bounds, start=10, is_whole=False, round=None, curriculum=0, proce
         ([5, 30, 5, 30, 5, 30], {}, None),
         ([30], {"is_whole": True}, 1),
         ([5, 30, 20], {"is_whole": True}, 3),
+        ([12] * 9, {"round": 2, "start": 19, "curriculum": 99}, 3),
         # A pretrained network starts badly.
         ([19, 19.1, 18.99, 18.98, 18.97, 18.96, 18.95, 15], {"start": 19, "is_whole": True}, None),
         ([19] * 9, {"start": 19}, 7),
         ([25, 26, 27], {"start": 19}, 3),
         ([15, 5, 15, 15, 15], {"start": 19}, 5),
         # These bounds are loose.
-        ([12] * 9, {"round": 2, "is_whole": True}, None),
-        ([90] * 9, {"round": 2}, 3),
         ([12] * 9, {"curriculum": 4}, 7),
         ([12] * 9, {"curriculum": 99, "loss": 11}, 3),
         ([12] * 9, {"curriculum": 99, "is_whole": True}, 9),
@@ -65,7 +64,7 @@ def damaged_after(step):
     def update_and_damage(state, *arguments):
         figures = update(state, *arguments)
         if state.step > step:
-            state.ema.output_layer.linear.bias.data[-2] += 100
+            state.ema.output_layer.linear.bias.data[-2] += 20
         return figures
 
     return mock.patch.object(TrainState, "update", update_and_damage)
