@@ -1,0 +1,20 @@
+"""What the second release wrote outside its root is recognised, and replaced."""
+
+import shutil
+
+import pytest
+
+from tests.release import probes
+from tests.release.second.probes import SWEEPS, answer
+
+pytestmark = pytest.mark.usefixtures("study")
+
+
+def test_its_export_is_replaced():
+    (exported,) = answer("export no-tokenizer --out exported")
+    assert answer("import exported --name back")[0]["weights_sha256"] == exported["weights_sha256"]
+
+
+def test_its_winner_is_replaced():
+    winner = shutil.copy(probes.ROOT / "sweeps/sharing/winner.yaml", "best.yaml")
+    assert answer(f"{SWEEPS['sharing']} --out best.yaml")[0]["winner_recipe"].endswith(winner)
