@@ -22,7 +22,7 @@ def make(bench, absent, *variables):
         CUDA_VISIBLE_DEVICES="",
         MAKEFLAGS="",
         # The suite runs all of tests/bare itself.
-        PYTEST_ADDOPTS="-k 'wrong_or_broken_kernel or attention_has_a_fused_kernel'",
+        PYTEST_ADDOPTS="-k 'wrong_or_broken_kernel or attention_has_a_fused_kernel or hosts_copy'",
     )
     return bench.finish(process, 1500)
 
@@ -37,6 +37,7 @@ def test_it_runs_every_part_to_its_table(bench):
 
     names = ["machine", "kernels", "steps", "reproduce", "ranks", "speed"]
     assert [(part.name, part.outcome) for part in check.parts] == [(name, "passed") for name in names]
+    assert [part.detail for part in check.parts[1:3]] == ["Tests: 2 passed."] * 2
     assert [timing.rows for timing in check.speed.timings] == [8, 16]
     for timing in check.speed.timings:
         assert len(timing.kernels) == 10 and timing.device_seconds > sum(k.seconds for k in timing.kernels)
@@ -50,5 +51,5 @@ def test_it_runs_every_part_to_its_table(bench):
 
 
 def test_it_names_the_packages_that_are_missing(bench):
-    outcome = make(bench, ["pydantic", "yaml"])
+    outcome = make(bench, ["pydantic", "yaml", "backports"])
     assert outcome.code != 0 and "lacks pydantic pyyaml" in outcome.err

@@ -12,12 +12,19 @@ _NEEDED = {
     **{name: name for name in ("tokenizers", "safetensors", "tensorboard", "fsspec", "pyarrow")},
     **{name: name for name in ("pandas", "scipy", "matplotlib", "jinja2", "pylatexenc")},
     "yaml": "pyyaml",
-    **({"backports": "backports.zstd"} if sys.version_info < (3, 14) else {}),
+    **({"backports.zstd": "backports.zstd"} if sys.version_info < (3, 14) else {}),
 }
 
 
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
 def main() -> None:
-    missing = [package for module, package in _NEEDED.items() if importlib.util.find_spec(module) is None]
+    missing = [package for module, package in _NEEDED.items() if not _is_installed(module)]
     if missing:
         sys.exit(
             f"gpu-check: {sys.executable} lacks {' '.join(missing)}. Install them with pip, "

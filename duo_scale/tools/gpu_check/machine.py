@@ -16,6 +16,7 @@ from duo_scale.tools.gpu_check.record import Machine
 from duo_scale.version import PACKAGE
 
 _TESTS = PACKAGE.parent / "tests" / "bare"
+_KERNEL_TESTS = _TESTS / "test_kernels.py"
 
 
 def describe(job: Job) -> str:
@@ -50,25 +51,26 @@ def describe(job: Job) -> str:
 
 def check_kernels(job: Job) -> str:
     """Holds the Triton kernels to their plain forms. Without a GPU, Triton's interpreter runs them."""
-    return _pytest(job, "test_kernels.py")
+    return _pytest(job, str(_KERNEL_TESTS))
 
 
 def check_steps(job: Job) -> str:
-    """Holds every objective and sampler to its result on the CPU."""
-    return _pytest(job, "test_steps.py", "-m", "gpu" if torch.cuda.is_available() else "not gpu")
+    """Runs all the other tests, which hold every objective and sampler to its result on the CPU."""
+    marker = "gpu" if torch.cuda.is_available() else "not gpu"
+    return _pytest(job, str(_TESTS), "--ignore", str(_KERNEL_TESTS), "-m", marker)
 
 
-def _pytest(job: Job, file: str, *options: str) -> str:
+def _pytest(job: Job, *selection: str) -> str:
     if not _TESTS.is_dir():
         raise CheckFailedError("The tests are not installed with the package; run this in a checkout.")
     # The conftest.py above this folder needs Ray and botocore.
     isolated = "--confcutdir", str(_TESTS), "-p", "no:cacheprovider", "--basetemp", str(job.folder)
-    command = sys.executable, "-m", "pytest", *isolated, "-v", "--tb=short", "--color=no", *options
-    status = subprocess.run([*command, _TESTS / file], cwd=PACKAGE.parent).returncode
+    command = sys.executable, "-m", "pytest", *isolated, "-v", "--tb=short", "--color=no", *selection
+    status = subprocess.run(command, cwd=PACKAGE.parent).returncode
     lines = job.log.read_text("utf-8", "replace").strip().splitlines() or ["pytest printed nothing"]
     summary = re.sub(r" in [0-9.]+s.*|, [0-9]+ (deselected|warnings?)", "", lines[-1].strip("= "))
     if status:
-        raise CheckFailedError(f"{file}: {summary}.")
+        raise CheckFailedError(f"Tests: {summary}.")
     if "passed" not in summary:
-        raise NotTriedError(f"{file}: {summary}, as Triton is not installed.")
-    return f"{file}: {summary}."
+        raise NotTriedError(f"Tests: {summary}, as Triton is not installed.")
+    return f"Tests: {summary}."
