@@ -18,13 +18,18 @@ _REFERENCE = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)")
 _ALWAYS_SECRET = re.compile(
     r"(api|access|secret|private|auth|license|licence|subscription|account|wandb)_?key(_?id)?$"
     r"|(api|access|auth|bearer|bot|refresh|session|secret|hf|hub|github|slack|wandb)_?token$"
-    r"|(secret|password|passwd|passphrase|credential|authorization|webhook(_?url)?|dsn)s?$",
+    r"|(secret|password|passwd|passphrase|credential|authorization|webhook(_?url)?|dsn)s?$|^auth$",
     re.IGNORECASE,
 )
 # A token may also be one of a vocabulary, and a key may be a figure's. So these go by their value too.
 _SOMETIMES_SECRET = re.compile(r"(token|key|auth)s?$", re.IGNORECASE)
-_OPAQUE = re.compile(r"(?=.*[0-9-])[\w.:/+=~-]{12,}|[A-Za-z_]{24,}")
+# This is a service's prefix, or a long stretch that is no word.
+_OPAQUE = re.compile(
+    r"^(hf_|sk-|xox.-|gh._|glpat-)|(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{16}|[A-Za-z]{24}"
+)
 _SHORTEST_KEY = 16
+# A smaller number under a secret's name is a count.
+_LEAST_SECRET_NUMBER = 1000
 
 # The secrets that earlier releases wrote into records, by variable. They stay in this process.
 _FOUND_IN_RECORDS: dict[str, str] = {}
@@ -34,26 +39,38 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
 
 
-def _is_secret(name: str, value: str) -> bool:
+def _is_secret(name: str, value: str, path: tuple[str, ...], info: ValidationInfo) -> bool:
     if not value or is_reference(value):
         return False
-    if _ALWAYS_SECRET.search(name) or (_SOMETIMES_SECRET.search(name) and _OPAQUE.fullmatch(value)):
+    if _ALWAYS_SECRET.search(name) or has_credentials(value):
         return True
-    return has_credentials(value) or (len(value) >= _SHORTEST_KEY and value in secret_values())
+    if len(value) >= _SHORTEST_KEY and value in secret_values():
+        return True
+    if not (_SOMETIMES_SECRET.search(name) and _OPAQUE.search(value)):
+        return False
+    # A secret is no part of a run's identity or a result's key, so a wrong guess is safe only in a callback.
+    is_in_callback = path[0] == "callbacks"
+    if not (is_in_callback or is_stored(info)):
+        raise ValueError(
+            f"{name} looks like a secret. If it is one, write env:NAME; if not, rename the setting"
+        )
+    return is_in_callback
 
 
 def without_secrets(tree: Any, path: tuple[str, ...], info: ValidationInfo, name: str = "") -> Any:
     """Returns the settings with a reference in place of each secret. Its variable is named by its path."""
+    is_under_secret = _ALWAYS_SECRET.search(name) is not None
     if isinstance(tree, dict):
         # A sweep lists the values of a setting one level down.
-        return {
-            key: without_secrets(value, (*path, str(key)), info, name if key == "values" else str(key))
-            for key, value in tree.items()
-        }
+        names = {key: name if is_under_secret or key == "values" else str(key) for key in tree}
+        return {key: without_secrets(tree[key], (*path, str(key)), info, names[key]) for key in tree}
     if isinstance(tree, list | tuple):
         items = (without_secrets(each, (*path, str(at)), info, name) for at, each in enumerate(tree))
         return type(tree)(items)
-    if not (isinstance(tree, str) and _is_secret(name, tree)):
+    # YAML reads a password of digits as a number.
+    if is_under_secret and isinstance(tree, int) and tree >= _LEAST_SECRET_NUMBER:
+        tree = str(tree)
+    if not (isinstance(tree, str) and _is_secret(name, tree, path, info)):
         return tree
     variable = SECRET_PREFIX + re.sub(r"[^A-Za-z0-9]+", "_", "_".join(path)).upper()
     note_secret(tree)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from duo_scale.config.choice import Choice
-from duo_scale.config.recipe import Recipe
+from duo_scale.config.recipe import Cadence, Recipe
 from duo_scale.config.secrets import with_secrets
 from tests.workbench import settings
 
@@ -59,16 +59,32 @@ def test_a_callback_gets_its_key_and_the_root_does_not(bench, given):
         {"password": "hunter2"},
         {"token": "xoxb-1234-abcdef"},
         {"keys": ["0123456789abcdef"]},
+        {"credentials": {"user": "me", "pass": "hunter2"}},
+        {"auth": ["me", "hunter2"]},
         {"server": "https://me:hunter2@tracker.example/"},
     ],
 )
 def test_a_secret_is_known_by_its_name_or_its_value(given):
-    choice = Choice(kind="any", **given)
+    (choice,) = Cadence(callbacks=[{"kind": "any", **given}]).callbacks
     assert "env:DUO_SCALE_SECRET_" in choice.model_dump_json() and with_secrets(choice.settings) == given
+    assert "hunter2" not in choice.model_dump_json()
+
+
+def test_a_password_of_digits_is_a_secret():
+    choice = Choice(kind="any", password=12345678)
+    assert "12345678" not in choice.model_dump_json()
+    assert with_secrets(choice.settings) == {"password": "12345678"}
+
+
+def test_a_doubtful_setting_that_could_change_a_result_is_refused():
+    with pytest.raises(ValueError, match="cache_key looks like a secret") as refusal:
+        Choice(kind="any", cache_key="fedcba9876543210")
+    assert "fedcba9876543210" not in str(refusal.value)
 
 
 def test_the_settings_of_a_language_model_are_not_taken_for_secrets():
     given = {"mask_token": "[MASK]", "stop_token": "<|end_of_text|>", "token": "the", "key": "validation_nll"}
+    given |= {"sort_key": "low-confidence", "layer_key": "blocks.0.attn", "pad_token": "reserved_token_0"}
     assert Choice(kind="any", **given).settings == given
 
 
