@@ -64,8 +64,15 @@ class DivergenceWatch:
     def _stays_damaged(self, validations: int) -> bool:
         if len(self._streak) < validations:
             return False
-        before, last = (row[VALIDATION_METRIC] for row in self._streak[-2:])
-        return last > _RECOVERY * before and all(map(self._is_damaged, self._streak[-validations:]))
+        return not self._is_recovering() and all(map(self._is_damaged, self._streak[-validations:]))
+
+    def _is_recovering(self) -> bool:
+        """Whether the bound falls quickly, or at a pace that beats guessing before the run ends."""
+        before, last = self._streak[-2:]
+        nll = last[VALIDATION_METRIC]
+        fall_a_step = (before[VALIDATION_METRIC] - nll) / (last["step"] - before["step"])
+        at_the_end = nll - fall_a_step * (self._record.last_step - last["step"])
+        return nll <= _RECOVERY * before[VALIDATION_METRIC] or at_the_end <= guessing_nll(last, self._record)
 
     def _has_stalled(self, validations: int) -> bool:
         """Whether a run that began worse than guessing has stopped improving before it got better."""

@@ -42,6 +42,9 @@ def stopped_at(bounds, start=10, is_whole=False, round=None, curriculum=0, proce
         ([30], {"is_whole": True}, 1),
         ([5, 30, 20], {"is_whole": True}, 3),
         ([12] * 9, {"round": 2, "start": 19, "curriculum": 99}, 3),
+        # A slow average recovers in time, or does not.
+        ([5, *(12 - 0.05 * step for step in range(60))], {}, None),
+        ([5, *(12 - 0.001 * step for step in range(60))], {}, 4),
         # A pretrained network starts badly.
         ([19, 19.1, 18.99, 18.98, 18.97, 18.96, 18.95, 15], {"start": 19, "is_whole": True}, None),
         ([19] * 9, {"start": 19}, 7),
