@@ -1,10 +1,9 @@
 """The copy of a sweep's winning recipe that `sweep --out` leaves outside the root."""
 
-import hashlib
 import os
 
 from duo_scale.registry.sweeps import WINNER, SweepFolder
-from duo_scale.storage.outputs import require_replaceable
+from duo_scale.storage.outputs import is_unedited, require_replaceable, with_checksum
 from duo_scale.storage.store import Store, open_store
 
 _CHECKSUM = b"# Once this file is edited, no sweep replaces it. SHA-256 of the above: "
@@ -26,14 +25,10 @@ class WinnerFile:
         self._originals.append(winner)
         # The sweep may have taken days.
         self._require_replaceable()
-        self._folder.write(self._name, _with_checksum(winner))
+        self._folder.write(self._name, with_checksum(winner, _CHECKSUM, b"\n"))
 
     def _require_replaceable(self) -> None:
         require_replaceable(self._folder, self._name, "a sweep's unedited winner", self._is_unedited)
 
     def _is_unedited(self, content: bytes) -> bool:
-        return content in self._originals or content == _with_checksum(content.partition(_CHECKSUM)[0])
-
-
-def _with_checksum(winner: bytes) -> bytes:
-    return winner + _CHECKSUM + hashlib.sha256(winner).hexdigest().encode() + b"\n"
+        return content in self._originals or is_unedited(content, _CHECKSUM, b"\n")

@@ -1,5 +1,6 @@
 """Files that a command writes outside the root, where it may replace only its own earlier output."""
 
+import hashlib
 from collections.abc import Callable
 
 from duo_scale.errors import UserError
@@ -17,3 +18,13 @@ def require_replaceable(folder: Store, name: str, what: str, is_own: Callable[[b
     is_regular = folder.local_path is None or (folder.local_path / name).is_file()
     if not (is_regular and is_own(folder.read(name, (0, _START_BYTES)))):
         raise UserError(f"{folder.url_of(name)} exists and is not {what}; choose another --out")
+
+
+def with_checksum(content: bytes, before: bytes, after: bytes) -> bytes:
+    """Appends the content's SHA-256, in a comment that `before` opens and `after` closes."""
+    return content + before + hashlib.sha256(content).hexdigest().encode() + after
+
+
+def is_unedited(content: bytes, before: bytes, after: bytes) -> bool:
+    """Whether the content is just as `with_checksum` returned it."""
+    return content == with_checksum(content.partition(before)[0], before, after)

@@ -121,6 +121,10 @@ def test_the_root_the_export_and_the_source_may_be_in_s3(bench, bucket):
         assert bench.run("export", "theirs", "--out", out).code == 1
     assert not open_store(out).list("")
     bench.json("export", "theirs", "--out", out)
+    with mock.patch.object(S3Store, "write", fail_at_the_card):
+        assert bench.run("export", "theirs", "--out", out).code == 1
+    assert open_store(out).exists("model.safetensors")
+    bench.json("export", "theirs", "--out", out)
     assert open_store(out).list("") == FILES
     for source in (out, f"{out}/model.safetensors"):
         assert bench.json("import", source, "--name", "back") == {**first, "ref": "back@0"}

@@ -78,12 +78,15 @@ def test_an_export_that_is_killed_at_any_file_is_never_a_mixture(bench):
         assert contents(out) == models["duo"] and sorted(os.listdir(out)) == sorted(models["duo"])
 
 
-@pytest.mark.parametrize("changed", ["model.safetensors", "README.md"])
+@pytest.mark.parametrize("changed", ["model.safetensors", "README.md", "licence"])
 def test_an_export_that_the_user_has_made_their_own_stays(bench, changed):
     bench.json("import", DUO, "--name", "duo")
     bench.json("export", "duo", "--out", out := bench.folder / "out")
     if changed == "README.md":
         (out / changed).write_text("# My model")
+    elif changed == "licence":
+        card = out / "README.md"
+        card.write_text(card.read_text("utf-8").replace("---\n", "---\nlicense: mit\n", 1), "utf-8")
     else:
         save_file({name: each + 1 for name, each in load_file(out / changed).items()}, out / changed)
     before = contents(out)

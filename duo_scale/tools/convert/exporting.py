@@ -19,7 +19,7 @@ from duo_scale.recipes.components import build, method_of
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.links import lineage
 from duo_scale.registry.weights import read_weights, weights_sha256
-from duo_scale.storage.outputs import require_replaceable
+from duo_scale.storage.outputs import is_unedited, require_replaceable, with_checksum
 from duo_scale.storage.store import Store
 from duo_scale.tasks.forms import pair_share_of
 from duo_scale.tools.convert.card import model_card
@@ -37,6 +37,9 @@ from duo_scale.tools.convert.vocabulary import tokenizer_files
 
 _CARD = "README.md"
 _CARD_MARK = b"library_name: duo-scale"
+_CARD_CHECKSUM = b"\n<!-- `duo-scale export` replaces this card only while it has the SHA-256 ", b" -->\n"
+# The cards of export versions 1 and 2 have no checksum to show an edit, so they are kept under this name.
+_EARLIER_CARD = "README.earlier.md"
 
 Files = dict[str, bytes]
 
@@ -74,12 +77,14 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
     for_transformers = transformers_keys(own, method)
     tensors = {**weights, ROTARY: rotary_frequencies(shape)}
     parameters = sum(tensor.numel() for tensor in weights.values())
+    card = model_card(lineage(registry, entry), own, parameters, registry.root)
     files = {
+        **_earlier_card(out),
         WEIGHTS: safetensors.torch.save(
             {PREFIX + name: each for name, each in tensors.items()}, {"format": "pt"}
         ),
         **tokenizer_files(entry.run.tokenizer()),
-        _CARD: model_card(lineage(registry, entry), own, parameters, registry.root).encode(),
+        _CARD: with_checksum(card.encode(), *_CARD_CHECKSUM),
         **({CODE.name: CODE.read_bytes()} if for_transformers else {}),
         # Last: without it the rest is not an export.
         CONFIG: json.dumps(for_transformers | config_of(own, shape, recipe.data.length), indent=1).encode(),
@@ -98,7 +103,18 @@ def _require_room(out: Store) -> None:
     # Hidden files are not listed, so a fresh clone of a hub repository counts as empty.
     if out.list("") and not out.exists(UNFINISHED):
         _require_unchanged_export(out)
-    require_replaceable(out, _CARD, "an export's model card", lambda start: _CARD_MARK in start)
+    require_replaceable(out, _CARD, "an export's unedited model card", _is_replaceable_card)
+
+
+def _is_replaceable_card(card: bytes) -> bool:
+    return is_unedited(card, *_CARD_CHECKSUM) if _CARD_CHECKSUM[0] in card else _CARD_MARK in card
+
+
+def _earlier_card(out: Store) -> Files:
+    if not out.exists(_CARD):
+        return {}
+    card = out.read(_CARD)
+    return {} if is_unedited(card, *_CARD_CHECKSUM) else {_EARLIER_CARD: card}
 
 
 def _require_unchanged_export(out: Store) -> None:
@@ -166,13 +182,15 @@ def _into_folder(out: Store, folder: Path, files: Files) -> None:
 
 def _into_bucket(out: Store, files: Files) -> None:
     """A bucket cannot rename, so its files are written in place."""
+    # An earlier export's weights may be their only copy, and stay until the new ones have taken their place.
+    is_new = not out.exists(WEIGHTS)
     try:
         _withdraw(out)
         for name, content in files.items():
             out.write(name, content)
     except BaseException:
         with contextlib.suppress(DuoScaleError):
-            if not out.exists(CONFIG):
+            if is_new and not out.exists(CONFIG):
                 for name in reversed(files):
                     out.delete(name)
         raise
