@@ -26,7 +26,7 @@ from duo_scale.diffusion.noise import derive_seed
 from duo_scale.diffusion.schedule import LEAST_ALPHA
 from duo_scale.errors import UserError
 from duo_scale.evaluation.bound import Score, estimate_bound, require_text_scored, without_repeats
-from duo_scale.evaluation.items import Item, by_pair, grouped
+from duo_scale.evaluation.items import Item
 from duo_scale.recipes.plugins import supply
 from duo_scale.recipes.resolve import choose_sampler
 from duo_scale.registry.catalog import Entry, Registry
@@ -167,13 +167,13 @@ class Model:
         prompts = [prompts] * len(texts) if isinstance(prompts, str) else list(prompts)
         if len(prompts) != len(texts):
             raise UserError(f"there are {len(prompts)} prompts for {len(texts)} texts")
-        items = grouped(pairs := list(zip(prompts, texts, strict=True)))
         settings = self._forms(form).for_scoring(
             validate(ItemScoring, {"draws": draws, "seed": seed}, "score")
         )
-        require_few_cuts(framing_of(self._run, settings.form), max_too_long, items, "these texts")
-        found = by_pair(items, self._score(items, settings))
-        scores = [found[pair] for pair in pairs]
+        framing = framing_of(self._run, settings.form)
+        grouping = framing.grouped_as_trained(list(zip(prompts, texts, strict=True)))
+        require_few_cuts(framing, max_too_long, grouping.items, "these texts")
+        scores = grouping.by_pair(self._score(grouping.items, settings))
         if empty := [number for number, each in enumerate(scores, 1) if not each.tokens]:
             raise UserError(f"text {empty[0]} has no tokens to score")
         return [
@@ -221,7 +221,8 @@ class Model:
         Absorbing diffusion leaves out a mask token that the text spells.
         """
         settings = validate(Scoring, {"protocol": protocol, "draws": draws, "seed": seed}, "score")
-        documents = self._tokenizer.encode([text] if isinstance(text, str) else list(text))
+        texts = [text] if isinstance(text, str) else text
+        documents = self._tokenizer.encode([self._tokenizer.without_bos_and_eos(each) for each in texts])
         if not any(documents):
             raise UserError("there is no text to score")
         # The last row's own EOS ends the last document.

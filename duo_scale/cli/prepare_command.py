@@ -125,7 +125,8 @@ def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: b
         registry = o.open_registry(root)
         artifacts = Artifacts(registry, pool, report)
         splits = artifacts.splits(recipe, recipe.name, [recipe.name])
-        zero_shot = {f"zero_shot.{name}": ref for name, ref in artifacts.zero_shot(recipe, splits).items()}
+        sets = artifacts.zero_shot(recipe, splits, [recipe.name])
+        zero_shot = {f"zero_shot.{name}": ref for name, ref in sets.items()}
         if judge := ReproduceRequest(recipe=recipe).judge:
             artifacts.judge_if_any(judge, recipe)
         refs = {"train": splits.train, "validation": splits.validation, **zero_shot}

@@ -22,12 +22,12 @@ _BOUND_NOTE = (
 
 def read_pairs(url: str, **reading: object) -> list[tuple[str, str]]:
     """Plain documents have an empty prompt."""
-    from duo_scale.config.source import Source
+    from duo_scale.config.source import ScoredSource
     from duo_scale.config.validation import validate
     from duo_scale.data.sources import Corpus, Pair
 
     pairs = list[tuple[str, str]]()
-    for document in (corpus := Corpus([validate(Source, {"url": url, **reading}, "the items")])):
+    for document in (corpus := Corpus([validate(ScoredSource, {"url": url, **reading}, "the items")])):
         if isinstance(document.text, Pair):
             pairs.append((document.text.prompt, document.text.response))
         else:
@@ -59,7 +59,7 @@ def score(
     """Give log p(response | prompt) for each item of a file, as JSON Lines."""
     from duo_scale.config.recipe import ItemScoring
     from duo_scale.config.validation import validate
-    from duo_scale.evaluation.items import by_pair, form_of, grouped
+    from duo_scale.evaluation.items import form_of
     from duo_scale.pipeline.scoring import Examiner
     from duo_scale.recipes.options import resolve_resources
 
@@ -74,14 +74,13 @@ def score(
             form.value,
             max_too_long,
         )
-        items = grouped(pairs)
-        found = by_pair(items, examiner.score(items, settings, data))
+        grouping = examiner.framing.grouped_as_trained(pairs)
+        scores = grouping.by_pair(examiner.score(grouping.items, settings, data))
     if is_bound := not examiner.is_causal:
         print(_BOUND_NOTE, file=sys.stderr)
-    forms = by_pair(items, [[form_of(item, examiner.framing.form)] * len(item[1]) for item in items])
-    for prompt, response in pairs:
-        figures = found[prompt, response].model_dump(exclude={"is_greedy"})
-        figures["form"] = forms[prompt, response]
+    for (prompt, response), found, (item, _) in zip(pairs, scores, grouping.places, strict=True):
+        figures = found.model_dump(exclude={"is_greedy"})
+        figures["form"] = form_of(grouping.items[item], examiner.framing.form)
         o.emit(True, {"prompt": prompt, "response": response, **figures, "is_bound": is_bound}, "")
 
 

@@ -50,6 +50,8 @@ class Source(Settings):
 
     # Whether its records are prompts to answer, and not text to learn from.
     holds_prompts: ClassVar[bool] = False
+    # Whether its records are items to score, each of which counts whatever is to be learnt of it.
+    holds_items: ClassVar[bool] = False
     # The version of the rules by which files become rows. It rises when the same files give other rows.
     packing_version: ClassVar[int] = 2
 
@@ -141,6 +143,10 @@ class Source(Settings):
 
 class PromptSource(Source):
     holds_prompts: ClassVar[bool] = True
+
+
+class ScoredSource(Source):
+    holds_items: ClassVar[bool] = True
 
 
 def portable(name: str) -> str:

@@ -95,6 +95,7 @@ class Renderer:
         self._shows_reasoning = _PROBE in self._tried([_QUESTION, thinker])
         # Many templates write a turn's text or its calls, and not both.
         self._shows_text_with_calls = "Answer" in self._tried([_QUESTION, {**caller, "content": "Answer"}])
+        self._bos = template.special_tokens.get("bos_token", "")
         self._checked_roles: set[tuple[str, ...]] = set()
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
@@ -119,6 +120,15 @@ class Renderer:
         after_question = prompt.partition(_PROBE)[2]
         before_answer, _, after_answer = response.partition(_PROBE)
         return Wrapping(after_question, before_answer, after_answer)
+
+    @functools.cached_property
+    def openings(self) -> tuple[str, ...]:
+        """The marks with which a rendered chat may begin, with or without its BOS. A mere word is none."""
+        chats = [{"role": "user", "content": _PROBE}], [{"role": "system", "content": _PROBE}, _QUESTION]
+        starts = [self._tried(chat).partition(_PROBE)[0].strip() for chat in chats]
+        starts += [start.removeprefix(self._bos).strip() for start in starts]
+        lines = [start.partition("\n")[0] for start in starts]
+        return tuple(line for line in lines if line not in ("", self._bos) and not line[0].isalnum())
 
     def _rendered(
         self, messages: Sequence[Message], tools: Sequence[Tool], add_generation_prompt: bool

@@ -3,6 +3,7 @@
 Training, sampling and scoring all come here, so that a model is asked as it was trained.
 """
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +24,7 @@ def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[in
         return [[*ids, tokenizer.eos] for ids in _plain(prompts, tokenizer)]
     renderer = tokenizer.chat_template.renderer()
     texts = [
-        each if _is_rendered(each, renderer) else renderer.prompt(*_turns(each, "user", tokenizer))
-        for each in prompts
+        _as_rendered(each, renderer) or renderer.prompt(*_turns(each, "user", tokenizer)) for each in prompts
     ]
     return [_without_bos(ids, tokenizer) for ids in _encode_rendered(texts, tokenizer)]
 
@@ -77,18 +77,42 @@ def _plain(texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
     return encode_literally([tokenizer.without_bos_and_eos(text) for text in texts], tokenizer)
 
 
-def _is_rendered(prompt: str, renderer: Renderer) -> bool:
-    """Says whether the user has already put a prompt through the template."""
+def _as_rendered(prompt: str, renderer: Renderer) -> str | None:
+    """Returns a prompt that the user has already put through the template, with its last white space."""
+    if isinstance(prompt, Turns):
+        return None
     ending = renderer.wrapping.after_question
-    return not isinstance(prompt, Turns) and bool(ending.strip()) and prompt.endswith(ending)
+    if ending.strip() and prompt.rstrip().endswith(ending.rstrip()):
+        return prompt.rstrip().removesuffix(ending.rstrip()) + ending
+    if prompt.lstrip().startswith(renderer.openings):
+        raise UserError(
+            f"the prompt {prompt!r:.60} begins as the tokenizer's chat template does, but does not end with "
+            f"its {ending!r}. End the prompt with that, or give the turns as a chat"
+        )
+    return None
+
+
+def _require_one_rendered_answer(response: str, renderer: Renderer, tokenizer: Tokenizer) -> None:
+    """A response ends at its first EOS, so any text after that would be lost."""
+    eos = tokenizer.token(tokenizer.eos)
+    rest = tokenizer.special_pattern.sub("", response.partition(eos)[2]).strip()
+    if isinstance(response, Turns) or rest not in renderer.wrapping.after_answer:
+        raise UserError(
+            f"the response {response!r:.60} follows a prompt in the chat template's form, so it must be "
+            f"text with nothing after its {eos}. Give the turns as a chat"
+        )
 
 
 def _rendered_example(
     prompt: str, response: str, renderer: Renderer, tokenizer: Tokenizer
 ) -> tuple[str, str]:
-    if _is_rendered(prompt, renderer) and not isinstance(response, Turns):
-        # The response is then in the template's form too.
-        return prompt, response
+    if rendered := _as_rendered(prompt, renderer):
+        _require_one_rendered_answer(response, renderer, tokenizer)
+        # The white space at the joint may have been given with either half, or with neither.
+        joint = len(prompt.rstrip())
+        rest = prompt[joint:] + response
+        repeated = os.path.commonprefix([rendered[joint:], rest])  # noqa: RUF071 (These are no paths.)
+        return rendered, rest.removeprefix(repeated)
     (answer,), _ = _turns(response, "assistant", tokenizer)
     return renderer.example(*_turns(prompt, "user", tokenizer), answer)
 

@@ -161,6 +161,7 @@ class _Tally:
     text: Text
     documents: int = 0
     are_pairs: bool = False
+    has_chats_of_several_rows: bool = False
     files: set[tuple[int, int]] = field(default_factory=set)
 
     def add(self, piece: Document) -> Document:
@@ -174,6 +175,7 @@ class _Tally:
         # Each example of a chat counts, as each is to fill a row.
         self.documents += is_pair or piece.is_last
         self.are_pairs = is_pair
+        self.has_chats_of_several_rows |= is_pair and not piece.is_last
         return piece
 
 
@@ -225,6 +227,7 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
         too_long=too_long,
         packing_version=plan.text.packing_version,
         files=None if plan.text.packing_version == 1 else len(tally.files),
+        has_chats_of_several_rows=tally.has_chats_of_several_rows,
     )
     report(replace(progress, done=1))
     return manifest

@@ -51,6 +51,8 @@ class Manifest(Record):
     packing_version: int = 1
     # How many files its documents came from. Packing version 1 did not count them.
     files: int | None = None
+    # Whether some chat fills several rows, which a split by rows would part.
+    has_chats_of_several_rows: bool = unless(False)
 
 
 class Alias(Record):

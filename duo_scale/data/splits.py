@@ -118,6 +118,12 @@ def _divided(
 ) -> list[PlannedData]:
     assert hold_out is not None
     if isinstance(found, Dataset):
+        if found.manifest.has_chats_of_several_rows:
+            raise UserError(
+                f"{found.store.url} has chats of several answers, so holding out some of its rows would put "
+                "one chat on both sides. Give other chats as data.validation, or name the chats' own files "
+                "in data.train"
+            )
         boundary = found.rows - held_out_count(hold_out, found.rows, "rows")
         is_spread = packing_version > 1 and _is_of_several_files(found.manifest)
         return [

@@ -17,7 +17,7 @@ from duo_scale.config.recipe import Form, HarnessSettings, Sampling
 from duo_scale.config.turns import as_prompt
 from duo_scale.config.validation import validate
 from duo_scale.errors import DuoScaleError, UserError, first_line
-from duo_scale.evaluation.items import Item, by_pair, grouped
+from duo_scale.evaluation.items import Item, grouped
 from duo_scale.registry.records import ItemScore
 
 _BOOTSTRAP_ROUNDS = 1000
@@ -122,13 +122,14 @@ class Adapter(LM):
         for request, pair in zip(requests, pairs, strict=True):
             by_task[request.task_name].append(pair)
         for task, own in by_task.items():
-            self.prompts_cut[task] += self._count_cuts(grouped(own), f"the task {task}")
+            self.prompts_cut[task] += self._count_cuts(grouped(own).items, f"the task {task}")
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         pairs = [scored_pair(request, self._settings.form) for request in requests]
         self._note_cuts(requests, pairs)
-        found = by_pair(items := grouped(pairs), self._score(items))
-        return [(found[pair].log_likelihood, bool(found[pair].is_greedy)) for pair in pairs]
+        grouping = grouped(pairs)
+        scores = grouping.by_pair(self._score(grouping.items))
+        return [(score.log_likelihood, bool(score.is_greedy)) for score in scores]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         return [score for score, _ in self.loglikelihood(requests)]

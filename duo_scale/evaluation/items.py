@@ -18,23 +18,28 @@ T = TypeVar("T")
 Item = tuple[TextOrTurns, tuple[TextOrTurns, ...]]
 
 
-def grouped(pairs: Sequence[tuple[str, str]]) -> list[Item]:
-    """Gathers each prompt's choices. A text with no prompt is an item of its own."""
-    items = dict[tuple[str, str], dict[str, None]]()
+class Grouping(NamedTuple):
+    items: list[Item]
+    # For each pair that was given, the number of its item and of its response there.
+    places: list[tuple[int, int]]
+
+    def by_pair(self, values: Sequence[Sequence[T]]) -> list[T]:
+        """Puts values that have the shape of the items into the order of the pairs."""
+        return [values[item][response] for item, response in self.places]
+
+
+def grouped(pairs: Sequence[tuple[str, str]], choice: FormChoice = "text") -> Grouping:
+    """Gathers each prompt's choices that have one form. A text with no prompt is an item of its own."""
+    groups: dict[tuple[str, bool, Form, str], tuple[int, dict[str, int]]] = {}
+    places = []
     for number, (prompt, response) in enumerate(pairs, 1):
         if len(prompt) + len(response) > MOST_PROMPT_CHARACTERS:
             raise UserError(f"item {number} is over the limit of {MOST_PROMPT_CHARACTERS:,} characters")
-        items.setdefault((prompt, "" if prompt else response), {})[response] = None
-    return [(prompt, tuple(responses)) for (prompt, _), responses in items.items()]
-
-
-def by_pair(items: Sequence[Item], values: Sequence[Sequence[T]]) -> dict[tuple[str, str], T]:
-    """Undoes `grouped`, for values that have its shape."""
-    return {
-        (prompt, response): value
-        for (prompt, responses), own in zip(items, values, strict=True)
-        for response, value in zip(responses, own, strict=True)
-    }
+        form = form_of((prompt, (response,)), choice)
+        key = prompt, isinstance(prompt, Turns), form, "" if prompt else response
+        item, responses = groups.setdefault(key, (len(groups), {}))
+        places.append((item, responses.setdefault(response, len(responses))))
+    return Grouping([(key[0], tuple(responses)) for key, (_, responses) in groups.items()], places)
 
 
 def form_of(item: Item, choice: FormChoice) -> Form:
@@ -83,6 +88,21 @@ class Framing:
         prompt, responses = item
         lay_out = self._as_pairs if form_of(item, self.form) == "pair" else self._as_text
         return list(lay_out(prompt, responses))
+
+    def grouped_as_trained(self, pairs: Sequence[tuple[str, str]]) -> Grouping:
+        """Takes off a spelt BOS or EOS where training does. It does so in the items, which key a result."""
+        return grouped([self._without_bos_and_eos(*pair) for pair in pairs], self.form)
+
+    def _without_bos_and_eos(self, prompt: str, response: str) -> tuple[str, str]:
+        without = self.tokenizer.without_bos_and_eos
+        if form_of((prompt, (response,)), self.form) == "text":
+            prompt = without(prompt, at_end=False)
+            return prompt, without(response, at_start=not prompt)
+        # A pair's layout takes them off too, so they stay where a template or the choice of form reads them.
+        is_still_pair = form_of((without(prompt), (without(response),)), self.form) == "pair"
+        if is_still_pair and self.tokenizer.chat_template is None:
+            return without(prompt), without(response)
+        return prompt, response
 
     def needed_length(self, item: Item) -> int:
         """Returns the length of a row that would hold the whole prompt, which is its own if this one does."""

@@ -1,5 +1,6 @@
 """Getting the data sets and Hugging Face models that tasks need into the root."""
 
+import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -22,6 +23,8 @@ from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
+
+_ALLOW_TOO_LONG = "--set data.max_too_long="
 
 
 class NotPreparedError(Exception):
@@ -63,15 +66,20 @@ class Artifacts:
 
     def splits(self, recipe: Recipe, earlier_run: str, runs: Iterable[str] = ()) -> Splits:
         """`earlier_run` is the recipe's own run or its teacher, and `runs` are all that share these rows."""
+        runs = list(runs)
+        allowed = self._max_too_long(recipe, runs)
         try:
             data = self.data_to_read(recipe, earlier_run, runs)
             planned = self._plan(data)
         except SourceMissingError:
             # The text is no longer needed once a run, or the one that it starts from, has its shards.
             for record in self._records([earlier_run, run_of(recipe.start_from or "")]):
-                own = record.recipe.data
+                own = record.recipe.data.model_copy(update={"max_too_long": recipe.data.max_too_long})
                 if recipe.data in (own, own.model_copy(update={"tokenizer": OF_RUN + record.name})):
                     train_pin, validation_pin = _pins(record)
+                    if record.name not in runs:
+                        stored = [PlannedData(part) for pin in _pins(record) for part in pin.ref.parts]
+                        self._require_few_too_long(stored, allowed, _ALLOW_TOO_LONG)
                     return Splits(
                         train=train_pin.ref,
                         validation=validation_pin.ref,
@@ -82,11 +90,13 @@ class Artifacts:
         for each in (train, validation):
             require_same_tokenizer(each, train.manifest.tokenizer, "the training data")
         version = data.train[0].packing_version
-        # A run that an earlier release began goes on, whatever it leaves out.
-        self._require_few_too_long(
-            planned, data.max_too_long if version > 1 else 1, "--set data.max_too_long="
-        )
+        self._require_few_too_long(planned, allowed, _ALLOW_TOO_LONG)
         return Splits(train=planned[0].ref, validation=planned[1].ref, packing_version=version)
+
+    def _max_too_long(self, recipe: Recipe, runs: Iterable[str]) -> float:
+        """Work that was begun on packing version 1 goes on, whatever it leaves out."""
+        is_begun = any(record.packing_version == 1 for record in self._records(runs))
+        return 1 if is_begun else recipe.data.max_too_long
 
     def _require_few_too_long(self, planned: Sequence[PlannedData], allowed: float, option: str) -> None:
         parts = [part for each in planned for part in each.parts or [each]]
@@ -98,30 +108,40 @@ class Artifacts:
     def data_to_read(self, recipe: Recipe, earlier_run: str, runs: Iterable[str]) -> Data:
         """Returns the recipe's data with the packing rules that apply to it.
 
-        A stored run keeps its rules, and so do the runs that share its rows. A student or a continuation
-        takes over those of its parent only on the same text, so that what was held out stays unseen.
+        A stored run keeps its rules, and so do the runs that share its rows. A run that starts from another's
+        weights takes over its rules only on the same text, so that what was held out stays unseen.
         """
         if stored := next(self._records(runs), None):
             is_v1 = stored.packing_version == 1
         else:
-            parents = self._records([earlier_run, run_of(recipe.start_from or "")])
-            is_v1 = any(self._has_v1_rows_of(parent, recipe.data) for parent in parents)
+            names = [earlier_run, run_of(recipe.start_from or "")]
+            if not recipe.data.validation:
+                names.append(run_of(recipe.init_from or ""))
+            is_v1 = any(self._has_v1_text_of(parent, recipe.data) for parent in self._records(names))
         return packed_as_v1(recipe.data) if is_v1 else recipe.data
 
-    def _has_v1_rows_of(self, parent: RunRecord, data: Data) -> bool:
+    def _has_v1_text_of(self, parent: RunRecord, data: Data) -> bool:
+        """Says whether these sources give the parent's rows, once they are packed as the parent's were."""
         if parent.packing_version != 1:
             return False
-        planned = self._plan(packed_as_v1(data))
-        if [each.ref for each in planned] == [pin.ref for pin in _pins(parent)]:
-            return True
-        if _file_names(data) != _file_names(parent.recipe.data):
+        own = parent.recipe.data
+        if not data.validation:
+            data = data.model_copy(update={"length": own.length, "hold_out": own.hold_out})
+        data = packed_as_v1(data)
+        pins = _pins(parent)
+        # The parent's tokenizer may be gone from where its recipe names it.
+        with contextlib.suppress(UserError):
+            planned = self._plan(data.model_copy(update={"tokenizer": own.tokenizer}))
+            if [each.ref.parts for each in planned] == [pin.ref.parts for pin in pins]:
+                return True
+        if _file_names(data) != _file_names(own):
             return False
         # Only their rows can tell files that were moved or touched from files that were edited.
         try:
-            fingerprints = [self._make(each).fingerprint for each in planned]
+            fingerprints = [self._make(each).fingerprint for each in self._plan(data)]
         except UserError:
             return False
-        return fingerprints == [pin.fingerprint for pin in _pins(parent)]
+        return fingerprints == [pin.fingerprint for pin in pins]
 
     def _records(self, names: Iterable[str]) -> Iterator[RunRecord]:
         """Yields the records of those runs that exist and were trained here."""
@@ -142,13 +162,14 @@ class Artifacts:
             return ref
         return next(filter(None, (self.text_in(part.ref) for part in ref.mixture)), None)
 
-    def zero_shot(self, recipe: Recipe, splits: Splits) -> dict[str, DataRef]:
+    def zero_shot(self, recipe: Recipe, splits: Splits, runs: Iterable[str] = ()) -> dict[str, DataRef]:
         """Returns the sets that can be had.
 
         One that has gone from the web must not hold up the training, and none may stop a run that has begun.
         Any other fault is the user's to mend.
         """
         train, sets = Dataset.open(self.registry.root, splits.train), {}
+        allowed = self._max_too_long(recipe, runs)
         for name, sources in recipe.evaluate.zero_shot.items():
             if sources is None:
                 continue
@@ -160,8 +181,8 @@ class Artifacts:
                     train.manifest.tokenizer,
                     train.length,
                     eos_between_documents=False,
-                    max_too_long=1 if is_v1 else recipe.data.max_too_long,
-                    option="--set data.max_too_long=",
+                    max_too_long=allowed,
+                    option=_ALLOW_TOO_LONG,
                 )
             except (UserError, StoreError) as error:
                 if not any(_is_remote(source.url) for source in sources) and not self._has_begun(recipe):
@@ -253,7 +274,7 @@ class Placeholders(Artifacts):
     def text_in(self, ref: DataRef) -> DataRef | None:
         return ref
 
-    def zero_shot(self, recipe: Recipe, splits: Splits) -> dict[str, DataRef]:
+    def zero_shot(self, recipe: Recipe, splits: Splits, runs: Iterable[str] = ()) -> dict[str, DataRef]:
         sets = recipe.evaluate.zero_shot
         return {name: DataRef(url=f"zero-shot/{name}") for name in sets if sets[name] is not None}
 

@@ -105,8 +105,9 @@ class ReproduceRequest(_Training):
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
         earlier_run = run_of(self.given.ref) if self.given else self.recipe.name
         data = artifacts.splits(self.recipe, earlier_run, self._run_names())
+        zero_shot = artifacts.zero_shot(self.recipe, data, self._run_names())
         # A model that has learnt only to answer has no samples without a prompt.
-        zero_shot, is_sampled = artifacts.zero_shot(self.recipe, data), artifacts.has_text(data)
+        is_sampled = artifacts.has_text(data)
         judge = artifacts.judge_if_any(self.judge, self.recipe) if self.judge and is_sampled else None
         return graph.reproduction(
             self.recipe, data, zero_shot, judge, self.given, is_sampled, artifacts.text_in(data.validation)

@@ -55,8 +55,16 @@ class FormChooser:
     def for_sampling(self, settings: Sampling) -> Sampling:
         if settings.is_unconditioned:
             return settings
-        are_chats = any(isinstance(prompt, Turns) for prompt in settings.prompts)
-        form = "pair" if are_chats and self.asked == "auto" and self.pair_share > 0 else self.usual
+        form = self.usual
+        chats = sum(isinstance(prompt, Turns) for prompt in settings.prompts)
+        if chats and self.asked == "auto" and self.pair_share > 0:
+            if form == "text" and chats < len(settings.prompts):
+                raise UserError(
+                    f"{chats:,} of the {len(settings.prompts):,} prompts are chats, which this model "
+                    "answers, and it would go on from the others as text. Give each kind apart, or choose "
+                    "for all with --form pair or --form text"
+                )
+            form = "pair"
         return settings.model_copy(update={"form": self._unless_implied(form)})
 
     def for_scoring(self, settings: ItemScoring) -> ItemScoring:

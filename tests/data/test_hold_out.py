@@ -9,9 +9,10 @@ import pytest
 from duo_scale.data.encoding import ProcessPool
 from duo_scale.data.hold_out import FileSize, cuts_in_every_file
 from duo_scale.data.shards import Dataset
+from duo_scale.errors import UserError
 from duo_scale.pipeline.artifacts import Artifacts
 from duo_scale.recipes.options import resolve_recipe
-from tests.own.preparing import prepared
+from tests.own.preparing import prepared, write_records
 from tests.workbench import settings
 
 
@@ -103,3 +104,23 @@ def test_a_validation_on_some_rows_takes_them_from_every_file(bench):
     (run,) = bench.json("status")["runs"]
     assert run["warnings"] == []
     assert bench.json("evaluate", "tiny", "--rows", 9)["nll"] == pytest.approx(run["validation_nll"])
+
+
+@pytest.mark.parametrize("answers", [1, 2])
+def test_prepared_chats_are_never_parted(bench, answers):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}] * answers
+    chats = write_records(bench.folder / "chats.jsonl", [{"messages": turns}] * 10)
+    url = prepared(bench, chats, tokenizer="bytes", length=64).store.url
+
+    def splits(rest):
+        recipe = resolve_recipe(
+            bench.recipe, [f"data={{train: '{url}', tokenizer: bytes, length: 64, {rest}}}"]
+        )
+        return Artifacts(bench.registry, ProcessPool(1)).splits(recipe, recipe.name)
+
+    assert splits(f"validation: {chats}").train.rows is None
+    if answers == 1:
+        assert splits("hold_out: 3").validation.rows == (7, 10)
+    else:
+        with pytest.raises(UserError, match=r"both sides.*data\.validation"):
+            splits("hold_out: 3")

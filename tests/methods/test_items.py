@@ -76,7 +76,7 @@ def test_the_length_that_is_named_is_the_least_that_cuts_no_prompt(form):
 
 def test_documents_have_noise_of_their_own():
     scorer, network = oracle_scorer("mdlm", draws=8)
-    scorer(grouped([("", "abc"), ("", "cba")]))
+    scorer(grouped([("", "abc"), ("", "cba")]).items)
     assert len(network.inputs[0][1].unique()) == 16
 
 

@@ -8,8 +8,9 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import duo_scale
-from duo_scale.data.examples import decode_answer
+from duo_scale.data.examples import decode_answer, encode_examples, encode_prompts
 from duo_scale.data.tokenizer import load_pretrained
+from duo_scale.errors import UserError
 from tests.own.preparing import examples, prepared, refusal, write_records
 from tests.workbench import settings
 
@@ -151,3 +152,27 @@ def test_a_model_is_asked_by_its_template_wherever_it_goes(bench):
         bench, chats, tokenizer=saved(bench.folder, "?" + CHATML, None, "<|im_end|>")[1], length=56
     )
     assert "chat templates differ" in bench.run("evaluate", "tiny", "--data", other.store.url).err
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_rendered_text_is_never_wrapped_twice(tmp_path, style):
+    theirs, folder = saved(tmp_path, *STYLES[style])
+    tokenizer = load_pretrained(str(folder))
+    prompt = theirs.apply_chat_template(CHAT[:1], add_generation_prompt=True, tokenize=False)
+    whole = theirs.apply_chat_template(CHAT[:2], tokenize=False)
+    bare = prompt.rstrip()
+    pairs = [("a", "b"), (bare, whole[len(bare) :]), (bare, whole[len(prompt) :])]
+    pairs.append((whole[: len(bare) + 1], whole[len(bare) + 1 :]))
+    expected, *others = encode_examples(pairs, tokenizer)
+    assert others == [expected] * 3
+    assert encode_prompts([bare], tokenizer) == [expected[0]]
+    with pytest.raises(UserError, match="does not end with"):
+        encode_examples([(bare[:-3], whole[len(bare) - 3 :])], tokenizer)
+
+
+def test_a_rendered_response_of_several_turns_is_refused(tmp_path):
+    theirs, folder = saved(tmp_path, *STYLES["qwen"])
+    prompt = theirs.apply_chat_template(CHAT[:1], add_generation_prompt=True, tokenize=False)
+    response = theirs.apply_chat_template(CHAT, tokenize=False).removeprefix(prompt)
+    with pytest.raises(UserError, match="nothing after its"):
+        encode_examples([(prompt, response)], load_pretrained(str(folder)))

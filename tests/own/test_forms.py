@@ -60,3 +60,46 @@ def test_a_chat_is_answered_as_a_pair(both):
     chat = {"messages": [{"role": "user", "content": "ab"}]}
     answer = both.json("sample", "tiny", "--prompts", write_records(both.folder / "chats.jsonl", [chat]))
     assert answer["form"] == "pair" and answer["tokens"][:4] == [EOS, *b"ab", EOS]
+
+
+def chat_of(question, answer, **marks):
+    return {
+        "messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer, **marks}]
+    }
+
+
+def scores_of(bench, records):
+    out = bench.run("score", "tiny", "--data", write_records(bench.folder / "items.jsonl", records)).out
+    return [(line["form"], line["log_likelihood"]) for line in map(json.loads, out.splitlines())]
+
+
+def test_a_records_form_is_its_own_and_marks_for_training_leave_none_out(both):
+    model = duo_scale.load("tiny", both.root)
+    records = [
+        chat_of("a ", "b", weight=0),
+        {"prompt": "a ", "response": "b"},
+        {"prompt": "Q", "response": "y", "label": 0},
+        {"prompt": "Q", "response": " n", "label": False},
+    ]
+    assert scores_of(both, records) == [
+        ("pair", log_likelihood(model, [*b"a ", EOS], [*b"b", EOS])),
+        ("text", log_likelihood(model, b"a", b" b")),
+        ("pair", log_likelihood(model, [*b"Q", EOS], [*b"y", EOS])),
+        ("text", log_likelihood(model, b"Q", b" n")),
+    ]
+
+
+def test_a_spelt_bos_or_eos_is_not_scored(both):
+    model = duo_scale.load("tiny", both.root)
+    mark = "<|endoftext|>"
+    assert model.score(f"{mark}the{mark}").nll == model.score("the").nll
+    marked = model.score_each([f"{mark}the{mark}", f" a{mark}", f"b{mark}"], prompts=["", f"{mark}the", "a"])
+    assert marked == model.score_each(["the", " a", "b"], prompts=["", "the", "a"])
+    assert scores_of(both, [{"text": f"the{mark}"}]) == [("text", log_likelihood(model, b"", b"the"))]
+
+
+def test_chats_beside_bare_prompts_need_a_form(both):
+    prompts = write_records(both.folder / "mixed.jsonl", [{"text": "the"}, chat_of("ab", "ba")])
+    refused = both.run("sample", "tiny", "--prompts", prompts)
+    assert refused.code == 2 and "1 of the 2 prompts are chats" in refused.err and "--form" in refused.err
+    assert len(both.run("sample", "tiny", "--prompts", prompts, "--form", "text").out.splitlines()) == 2

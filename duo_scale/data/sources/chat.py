@@ -8,8 +8,10 @@ from typing import Any
 from duo_scale.config.turns import Message, Tool, Turns, as_prompt
 from duo_scale.data.sources.records import Chat, RecordError
 
+# The columns that say whether a record is to be learnt.
+VERDICTS = ("label", "kto_tag")
 # The columns that say more about a chat or a pair beside them.
-CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "history", "label", "kto_tag")
+CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "history", *VERDICTS)
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -44,7 +46,9 @@ def decoded_chat(value: Any, is_expected: bool) -> Any:
     return decoded if is_expected or has_content else value
 
 
-def read_chat(context: list[Any], turns: list[Any], extras: Mapping[str, Any]) -> Chat:
+def read_chat(
+    context: list[Any], turns: list[Any], extras: Mapping[str, Any], heeds_weights: bool = True
+) -> Chat:
     """The assistant's `turns` are answers to learn. Those in `context` are only part of the prompt."""
     history = _history(extras.get("history"))
     given = [*history, *context, *turns]
@@ -55,7 +59,7 @@ def read_chat(context: list[Any], turns: list[Any], extras: Mapping[str, Any]) -
         for place, message in enumerate(messages)
         if message["role"] == "assistant"
         and place not in range(first_of_context, first_of_context + len(context))
-        and _is_learnt(dict(given[place]))
+        and (not heeds_weights or _is_learnt(dict(given[place])))
     ]
     if turns:
         _require_known_answerer([message["role"] for message in messages])
@@ -73,7 +77,7 @@ def read_chat(context: list[Any], turns: list[Any], extras: Mapping[str, Any]) -
 
 def chat_prompt(turns: list[Any], extras: Mapping[str, Any], is_written_as_chat: bool = False) -> str:
     """A last turn of the assistant is left out, so that a file of examples can be answered."""
-    chat = read_chat(turns, [], {name: extras[name] for name in extras.keys() - {"label", "kto_tag"}})
+    chat = read_chat(turns, [], {name: extras[name] for name in extras.keys() - VERDICTS})
     messages = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
     # Even a lone question stays a chat, so that a model of both text and pairs answers it.
     return (
@@ -171,7 +175,7 @@ def _is_learnt(turn: dict[str, Any]) -> bool:
 
 def _is_rejected(extras: Mapping[str, Any]) -> bool:
     """In data for KTO, false marks an answer that is not wanted."""
-    for name in ("label", "kto_tag"):
+    for name in VERDICTS:
         verdict = str(extras.get(name)).strip().lower()
         if verdict in ("0", "0.0"):
             raise RecordError(

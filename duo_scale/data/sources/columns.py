@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from duo_scale.config.source import Source
 from duo_scale.data.sources import records_v1
 from duo_scale.data.sources.arrow_json import holds_json, with_json_decoded
-from duo_scale.data.sources.chat import CHAT_EXTRAS, chat_prompt, decoded_chat, is_chat, read_chat
+from duo_scale.data.sources.chat import CHAT_EXTRAS, VERDICTS, chat_prompt, decoded_chat, is_chat, read_chat
 from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, refusal, too_long
 from duo_scale.data.sources.records import Chat, Pair, PromptRow, Record, RecordError, require_within_limits
 from duo_scale.data.sources.token_ids import ID_EXTRAS, are_ids, decoded_ids, read_ids
@@ -38,7 +38,8 @@ class Columns:
     def __init__(self, source: Source, candidates: Sequence[Candidate], extras: Mapping[str, int]) -> None:
         self.source = source
         self._candidates = candidates
-        self._extras = extras
+        ignored = VERDICTS if source.holds_items else ()
+        self._extras = {name: position for name, position in extras.items() if name not in ignored}
         chosen = [position for candidate in candidates for position in candidate.positions]
         self.positions = list(dict.fromkeys([*chosen, *extras.values()]))
 
@@ -73,7 +74,7 @@ class Columns:
         if not any(map(is_chat, values)) and all(_is_empty(extras.get(each)) for each in CHAT_EXTRAS):
             return Pair(to_text(prompts), to_text([response]))
         answer = response if is_chat(response) else [{"role": "assistant", "content": to_text([response])}]
-        return read_chat(_turns_of_prompt(prompts), answer, extras)
+        return read_chat(_turns_of_prompt(prompts), answer, extras, heeds_weights=not self.source.holds_items)
 
     def _single(
         self, candidate: Candidate, values: list[Any], extras: Mapping[str, Any], place: str
@@ -88,7 +89,8 @@ class Columns:
         if are_ids(value):
             return read_ids(value, {each: extras[each] for each in ID_EXTRAS if each in extras}, place)
         if not self.source.holds_prompts:
-            return read_chat([], value, extras) if is_chat(value) else to_text([value])
+            heeds_weights = not self.source.holds_items
+            return read_chat([], value, extras, heeds_weights) if is_chat(value) else to_text([value])
         if _is_empty(value) or (candidate.name == DEFAULT_COLUMN and not is_chat(value)):
             return to_text([value])
         return chat_prompt(_turns_of_prompt([value]), extras, is_written_as_chat=is_chat(value))

@@ -83,7 +83,9 @@ def _of_chat(chat: Chat, source: Source) -> Iterator[Document]:
     if not answers:
         yield Document(Pair("", ""))
     for place in answers:
-        pair = Pair(as_prompt(messages[:place], chat.tools), as_response(messages[place]))
+        # Even a lone question stays a chat, so that a model of both text and pairs scores it as a pair.
+        prompt = (Turns.of if source.holds_items else as_prompt)(messages[:place], chat.tools)
+        pair = Pair(prompt, as_response(messages[place]))
         yield Document(pair, source.detokenizer, place == answers[0], place == answers[-1])
 
 

@@ -1,6 +1,5 @@
 """How large text and vocabularies are before anything is prepared, found without the network."""
 
-import itertools
 import math
 import os
 from dataclasses import dataclass
@@ -102,14 +101,18 @@ def _on_disk(source: Source, row_bytes: float) -> tuple[float, float]:
     # Reading a data set's folder would have `datasets` unpack all of it.
     if source.url.startswith(HUB):
         return size, source.expected_records or max(1, size / _USUAL_DOCUMENT_BYTES)
-    count = read = 0
+    count = examples = read = 0
     whole = source.model_copy(update={"limit": None, "expected_records": None})
-    scale, is_pair = 1.0, False
-    for text, *_ in itertools.islice(Corpus([whole]), _SAMPLE_DOCUMENTS):
-        is_pair = isinstance(text, Pair)
-        count, read = count + 1, read + len(text.encode(errors="replace") if isinstance(text, str) else text)
+    scale = 1.0
+    for text, _, _, is_last in Corpus([whole]):
+        examples += isinstance(text, Pair)
+        # A chat's examples repeat its turns, which the file holds once, as its last example does.
+        if isinstance(text, Pair) and not is_last:
+            continue
+        count += 1
+        read += len(text.encode(errors="replace") if isinstance(text, str) else text)
         if read > _SAMPLE_BYTES or count == _SAMPLE_DOCUMENTS:
             scale = max(size, read) / read
             break
     # A pair fills a row, however short it is.
-    return scale * (count * row_bytes if is_pair else read), max(1, scale * count)
+    return scale * (examples * row_bytes if examples else read), max(1, scale * count)

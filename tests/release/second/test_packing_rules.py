@@ -9,6 +9,7 @@ from duo_scale.config.source import Source
 from duo_scale.data.encoding import ProcessPool
 from duo_scale.data.packing_v1 import sources_as_v1
 from duo_scale.data.prepare import Preparation, Text, named_tokenizer, prepare
+from duo_scale.data.shards import Dataset
 from duo_scale.registry.catalog import Registry
 from duo_scale.runtime.progress import ignore_progress
 from duo_scale.storage.store import open_store
@@ -45,6 +46,36 @@ def test_a_child_keeps_its_parents_rules_only_on_the_same_text(command, run, is_
     assert (rows_of(run) == rows_of("folder")) is not is_edited
     # The second time, the run's own record decides.
     answer(command)
+
+
+@pytest.mark.parametrize(
+    ("command", "run"),
+    [
+        (f"distill {ON_FOLDER} {ONE_ROUND} --set data.length=8 --until 1", "pupil-dcd1"),
+        (f"train {ON_FOLDER} --name tuned-again --set init_from=folder@3 --until 1", "tuned-again"),
+    ],
+)
+def test_a_child_with_other_rows_of_the_same_text_keeps_the_split(command, run):
+    answer(command)
+    root = open_store(str(probes.ROOT))
+
+    def held_out(name):
+        data = Dataset.open(root, record(name).validation_data.ref)
+        return data.read(0, data.rows)[:, 1:-1].ravel().tolist()
+
+    shorter, longer = sorted([held_out(run), held_out("folder")], key=len)
+    assert longer[: len(shorter)] == shorter
+
+
+@pytest.mark.parametrize("is_text_gone", [False, True])
+def test_a_new_child_may_not_leave_out_what_its_parent_did(is_text_gone):
+    if is_text_gone:
+        Path("pairs.jsonl").unlink()
+    command = PAUSED["pairs"].replace("--name pairs", "--name longer") + " --set start_from=pairs@3"
+    status, _, err = probes.run(command)
+    assert status == 2 and "data.max_too_long" in err, err
+    answer(f"{command} --set data.max_too_long=0.5 --until 4")
+    assert rows_of("longer") == rows_of("pairs")
 
 
 def test_a_new_baseline_shares_the_rows_and_a_new_run_does_not():
