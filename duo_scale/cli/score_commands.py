@@ -24,14 +24,16 @@ def read_pairs(url: str, **reading: object) -> list[tuple[str, str]]:
     """Plain documents have an empty prompt."""
     from duo_scale.config.source import ScoredSource
     from duo_scale.config.validation import validate
+    from duo_scale.data.encoding import detokenized_pair, detokenized_text
     from duo_scale.data.sources import Corpus, Pair
 
     pairs = list[tuple[str, str]]()
     for document in (corpus := Corpus([validate(ScoredSource, {"url": url, **reading}, "the items")])):
         if isinstance(document.text, Pair):
-            pairs.append((document.text.prompt, document.text.response))
+            pairs.append(detokenized_pair(document.text, document))
         else:
-            pairs.append(("", ("" if document.is_first else pairs.pop()[1]) + str(document.text)))
+            earlier = "" if document.is_first else pairs.pop()[1]
+            pairs.append(("", earlier + detokenized_text(str(document.text), document)))
     if not pairs:
         raise UserError(f"{url} holds nothing to score")
     if corpus.blank:

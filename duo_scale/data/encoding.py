@@ -41,7 +41,7 @@ class Encoder:
     def __call__(self, documents: list[Document]) -> np.ndarray:
         documents = [kept for each in documents if (kept := self._without_bos_and_eos(each))]
         starts = [
-            _detokenized(each.text, each)
+            detokenized_text(each.text, each)
             for each in documents
             if isinstance(each.text, str) and each.is_first
         ]
@@ -75,7 +75,7 @@ class Encoder:
     def _examples(self, documents: list[Document]) -> Iterator[Example]:
         """Yields the prompt and response of each pair. Plain text loads nothing that only these need."""
         pairs = [(each.text, each) for each in documents if isinstance(each.text, Pair)]
-        texts = [_detokenized_pair(pair, each) for pair, each in pairs if not isinstance(pair, EncodedPair)]
+        texts = [detokenized_pair(pair, each) for pair, each in pairs if not isinstance(pair, EncodedPair)]
         encode = encode_examples_v1 if self.packing_version == 1 else encode_examples
         encoded = iter(encode(texts, self.tokenizer) if texts else ())
         for pair, _ in pairs:
@@ -91,14 +91,14 @@ class Encoder:
             yield prompt, response
 
 
-def _detokenized_pair(pair: Pair, document: Document) -> tuple[str, str]:
+def detokenized_pair(pair: Pair, document: Document) -> tuple[str, str]:
     if not document.detokenizer:
         return pair.prompt, pair.response
     edit = functools.partial(detokenize, document.detokenizer)
     return edited(pair.prompt, edit), edited(pair.response, edit, is_response=True)
 
 
-def _detokenized(text: str, document: Document) -> str:
+def detokenized_text(text: str, document: Document) -> str:
     return detokenize(document.detokenizer, text) if document.detokenizer else text
 
 

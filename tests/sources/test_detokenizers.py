@@ -2,6 +2,7 @@ from typing import get_args
 
 import pytest
 
+from duo_scale.cli.score_commands import read_pairs
 from duo_scale.config.source import Detokenizer
 from duo_scale.data.detokenizers import RULES, detokenize
 from duo_scale.errors import UserError
@@ -54,3 +55,9 @@ def test_recipes_can_name_every_detokenizer():
     assert set(get_args(Detokenizer)) == set(RULES)
     with pytest.raises(UserError, match="wikitext"):
         detokenize("wiki", "")
+
+
+def test_items_to_score_are_detokenized_too(tmp_path):
+    file = tmp_path / "items.jsonl"
+    file.write_text('{"text": "well @-@ known"}\n{"prompt": "1 @,@ 200", "response": "a @-@ b"}')
+    assert read_pairs(str(file), detokenizer="wikitext") == [("", "well-known"), ("1,200", "a-b")]
