@@ -8,7 +8,7 @@ def best_at(step):
     """The tiny run improves to its end, where the best would be the latest."""
     validations = iter(range(1, 13))
     return mock.patch.object(
-        Validation, "_bound", lambda *_: {"validation_nll": abs(next(validations) - step)}
+        Validation, "_bound", lambda *_: {"validation_nll": abs(next(validations) - step) / 10}
     )
 
 

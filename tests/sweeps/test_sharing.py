@@ -43,8 +43,8 @@ def overfitting(monkeypatch):
     """Makes the bound rise after step 3, as it does on a short text."""
     bound = Validation._bound
 
-    def rising(self):
-        figures = bound(self)
+    def rising(self, network):
+        figures = bound(self, network)
         figures[VALIDATION_METRIC] = figures[VALIDATION_METRIC] / 100 + self.state.step / 10
         return figures
 
