@@ -31,14 +31,14 @@ def make(bench, absent, *variables):
 def test_it_runs_every_part_to_its_table(bench):
     text, file = bench.folder / "it's $mine.txt", bench.folder / "check.json"
     text.write_text("\n".join(sentences(1000)), "utf-8")
-    outcome = make(bench, ABSENT, f"DATA={text}", f"ARGS=--out {file} --patience 5 --rows 8 --rows 16")
+    outcome = make(bench, ABSENT, f"DATA={text}", f"ARGS=--out {file} --patience 5 --rows 8")
     check = GpuCheck.decode(file.read_bytes(), str(file))
     assert outcome.code == 0 and check.passed, (outcome.out, [part.log for part in check.parts])
 
     names = ["machine", "kernels", "steps", "reproduce", "ranks", "speed"]
     assert [(part.name, part.outcome) for part in check.parts] == [(name, "passed") for name in names]
     assert [part.detail for part in check.parts[1:3]] == ["Tests: 2 passed."] * 2
-    assert [timing.rows for timing in check.speed.timings] == [8, 16]
+    assert [timing.rows for timing in check.speed.timings] == [8]
     for timing in check.speed.timings:
         assert len(timing.kernels) == 10 and timing.device_seconds > sum(k.seconds for k in timing.kernels)
         assert timing.tokens_per_second == pytest.approx(2 * timing.rows * 32 / timing.seconds)

@@ -1,6 +1,5 @@
 """How a chain of jobs is doing, by SLURM's queue, its accounting and the jobs' own files."""
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -31,9 +30,8 @@ def chain_status(launch: Launch, submission: Submission) -> Status:
         return Status("unknown", f"no job is running, and SLURM cluster {submission.cluster} cannot be asked")
     if not any(job.is_alive for job in states.values()):
         states = commands.final_states(submission.jobs) | states
-        with contextlib.suppress(OSError, ValueError):
-            cause = max(Path(submission.folder or "").glob(f"*{FAILURE}"), key=os.path.getmtime).read_text()
-            return Status("failed", cause, DuoScaleError(cause))
+        if failure := _recorded_failure(submission):
+            return failure
     for name, id in submission.jobs.items():
         # By name, as a job may have been submitted anew. A trial that fails is no failure of its sweep.
         alive = [(key, job) for key, job in states.items() if job.name == name and job.is_alive]
@@ -48,12 +46,24 @@ def chain_status(launch: Launch, submission: Submission) -> Status:
             return Status("running", f"job {id}: {activity(heartbeat if has_begun else None)}")
         if job.state == "CANCELLED" or launch.is_cancelled():
             return Status("cancelled", f"job {id} ({name}) was cancelled", StoppedError("cancelled"))
+        # The jobs behind a failed one stay in the queue for a moment.
+        if failure := _recorded_failure(submission):
+            return failure
         detail = f"job {id} ({name}) ended as {job.state}"
         return Status("failed", detail, DuoScaleError(f"{detail}.\n{job_output(submission)}".strip()))
     if states.get(id, commands.JobState("")).state == "COMPLETED":
         return Status("finished")
     detail = "its jobs have left SLURM's queue"
     return Status("lost", detail, DuoScaleError(f"launch {launch.id} is lost: {detail}"))
+
+
+def _recorded_failure(submission: Submission) -> Status | None:
+    """Returns the latest failure that a job left in its folder, as it could not tell the root."""
+    try:
+        cause = max(Path(submission.folder or "").glob(f"*{FAILURE}"), key=os.path.getmtime).read_text()
+    except (OSError, ValueError):
+        return None
+    return Status("failed", cause, DuoScaleError(cause))
 
 
 def job_output(submission: Submission) -> str:
