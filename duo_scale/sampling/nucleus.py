@@ -10,10 +10,11 @@ distributions cost the same, and nothing is read from the device.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Probabilities cut at once: few enough for a CPU's cache, and enough to outlast a GPU's launches.
-PIECE_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
+PIECE_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LEAST_DIGIT_BITS = 7
@@ -53,6 +54,7 @@ def _find_edge(p: Tensor, keys: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
     passes = math.ceil(key_bits / max(p.shape[1].bit_length(), _LEAST_DIGIT_BITS))
     digit_bits = math.ceil(key_bits / passes)
     bins = 2**digit_bits
+    group_size = 2 ** (digit_bits // 2)
 
     # The keys are signed, so the first histogram is centred on 0.
     first_bin = torch.full((len(p), 1), -bins // 2, device=p.device)
@@ -66,16 +68,21 @@ def _find_edge(p: Tensor, keys: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
             p = (digits >> digit_bits).eq_(0).double().mul_(p)
             digits &= bins - 1
 
-        # mass_before[:, d] is the mass of the digits below d.
-        mass_before = p.new_zeros(len(p), bins + 1)
-        mass_before[:, 1:].scatter_add_(-1, digits, p)
-        mass_before.cumsum_(-1)
-
-        # Rounding may leave the whole histogram just short of what is missing.
-        missing = missing.minimum(mass_before[:, -1:])
-        digit = (torch.searchsorted(mass_before, missing) - 1).clamp_(0, bins - 1)
-        below, through = mass_before.gather(-1, digit), mass_before.gather(-1, digit + 1)
-        missing = missing - below
-        edge = first_bin + digit
+        # A running sum cannot be vectorised, so the bins are searched in groups, and then within one group.
+        histogram = p.new_zeros(len(p), bins).scatter_add_(-1, digits, p).unflatten(1, (-1, group_size))
+        group, missing, _ = _reach(histogram.sum(-1), missing)
+        within = histogram.gather(1, group[:, :, None].expand(-1, -1, group_size))[:, 0]
+        place, missing, mass = _reach(within, missing)
+        edge = first_bin + group * group_size + place
         first_bin = edge << digit_bits
-    return edge.to(keys.dtype), missing / (through - below)
+    return edge.to(keys.dtype), missing / mass
+
+
+def _reach(masses: Tensor, missing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the bin [n, 1] in which `masses` add up to `missing`, what it must add, and its whole mass."""
+    mass_before = F.pad(masses.cumsum(-1), (1, 0))
+    # Rounding may leave all the bins together just short of what is missing.
+    missing = missing.minimum(mass_before[:, -1:])
+    found = (torch.searchsorted(mass_before, missing) - 1).clamp_(0, masses.shape[1] - 1)
+    below = mass_before.gather(-1, found)
+    return found, missing - below, mass_before.gather(-1, found + 1) - below
