@@ -20,7 +20,7 @@ from duo_scale.pipeline.evaluation import scoring_request
 from duo_scale.pipeline.requests import DistillRequest, TrainRequest, trained_model
 from duo_scale.pipeline.run import Pipeline
 from duo_scale.recipes.options import resolve_recipe, resolve_resources
-from duo_scale.recipes.plugins import supply
+from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Registry, run_of
 from duo_scale.runtime.compiler import GRAPHS_PER_FUNCTION
 from duo_scale.runtime.display import display
@@ -110,7 +110,7 @@ def evaluate(
     )
     with _pipeline(root, on, site, changes) as pipeline:
         for plugin in plugins:
-            supply(plugin)
+            load_plugin(plugin)
         request = scoring_request(
             pipeline.registry, ref, _source(data), eos, rows_of, settings, resources, max_too_long
         )

@@ -27,7 +27,7 @@ from duo_scale.diffusion.schedule import LEAST_ALPHA
 from duo_scale.errors import UserError
 from duo_scale.evaluation.bound import Score, estimate_bound, require_text_scored, without_repeats
 from duo_scale.evaluation.items import Item
-from duo_scale.recipes.plugins import supply
+from duo_scale.recipes.plugins import load_plugin
 from duo_scale.recipes.resolve import choose_sampler
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import ItemScore
@@ -264,4 +264,4 @@ def load(
 ) -> Model:
     """`ref` is RUN, RUN@STEP or RUN@best. `root` defaults to DUO_SCALE_ROOT, and then to ./duo-store."""
     registry = Registry(open_root(root))
-    return Model(registry.resolve(ref), registry.root, device, [supply(each) for each in plugins])
+    return Model(registry.resolve(ref), registry.root, device, [load_plugin(each) for each in plugins])

@@ -86,9 +86,9 @@ def open_registry(root: str | None) -> "Registry":
 
 
 def load_plugins(plugins: list[str] | None) -> list[str]:
-    from duo_scale.recipes.plugins import supply
+    from duo_scale.recipes.plugins import load_plugin
 
-    return [supply(each) for each in plugins or ()]
+    return [load_plugin(each) for each in plugins or ()]
 
 
 def emit(as_json: bool, value: Any, text: str) -> None:

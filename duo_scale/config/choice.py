@@ -13,7 +13,7 @@ PLUGIN_REF = re.compile(r"([^@/\\\x00]+)@([0-9a-f]{64})")
 PluginRef = Annotated[str, Field(pattern=rf"^{PLUGIN_REF.pattern}$")]
 
 
-def unless(default: Any) -> Any:
+def omit_if_default(default: Any) -> Any:
     """A setting that is newer than the first release. While it has its default, records and keys omit it."""
     return Field(default=default, exclude_if=lambda value: value == default)
 
@@ -29,7 +29,7 @@ class Choice(Settings):
 
     kind: str
     # Filled in when the recipe is loaded. None for a built-in kind.
-    plugin: PluginRef | None = unless(None)
+    plugin: PluginRef | None = omit_if_default(None)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -52,4 +52,4 @@ class MethodChoice(Choice):
 
 
 class NetworkChoice(Choice):
-    kind: str = unless("dit")
+    kind: str = omit_if_default("dit")

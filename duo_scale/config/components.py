@@ -23,7 +23,7 @@ def setting(default: Any, **limits: float) -> Any:
     return dataclasses.field(default=default, metadata=limits)
 
 
-def later_setting(default: Any, **limits: float) -> Any:
+def added_setting(default: Any, **limits: float) -> Any:
     """One that the first release lacks. While it has its default, records and keys omit it."""
     return dataclasses.field(default=default, metadata={**limits, "exclude_if": lambda each: each == default})
 

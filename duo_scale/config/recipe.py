@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from duo_scale.config.base import Settings, Url, is_stored
-from duo_scale.config.choice import Choice, MethodChoice, NetworkChoice, PluginRef, unless
+from duo_scale.config.choice import Choice, MethodChoice, NetworkChoice, PluginRef, omit_if_default
 from duo_scale.config.limits import (
     MOST_SAMPLED_TOKENS,
     MOST_SAMPLES,
@@ -111,7 +111,7 @@ class Data(Settings):
     # Used when `validation` is empty: how much of the end of each file of `train` is kept aside.
     hold_out: HoldOut = 0.05
     tokenizer: Url
-    max_too_long: Share = unless(MAX_TOO_LONG)
+    max_too_long: Share = omit_if_default(MAX_TOO_LONG)
     length: int = Field(ge=3)
 
     @model_validator(mode="after")
@@ -134,14 +134,14 @@ class Sampling(Settings):
     top_p: TopP = 1.0
     greedy_tail: bool = False
     # None for the method's own.
-    sampler: Choice | None = unless(None)
+    sampler: Choice | None = omit_if_default(None)
     # Each gets `count` answers.
-    prompts: tuple[TextOrTurns, ...] = unless(())
-    temperature: Temperature = unless(1.0)
+    prompts: tuple[TextOrTurns, ...] = omit_if_default(())
+    temperature: Temperature = omit_if_default(1.0)
     # Drawn after the given text, by a sliding window if need be. None fills one row.
-    new_tokens: NewTokens | None = unless(None)
+    new_tokens: NewTokens | None = omit_if_default(None)
     # None for a pair if the model has learnt any, and otherwise text.
-    form: Form | None = unless(None)
+    form: Form | None = omit_if_default(None)
 
     @property
     def rows(self) -> int:
@@ -174,7 +174,7 @@ class ItemScoring(Settings):
     # Also find out whether sampling at temperature 0, in this many steps, gives each response.
     greedy_steps: SampleSteps | None = None
     # As in Sampling. With auto, each item is scored in the form that it has.
-    form: FormChoice | None = unless(None)
+    form: FormChoice | None = omit_if_default(None)
 
 
 class HarnessSettings(Settings):
@@ -186,7 +186,7 @@ class HarnessSettings(Settings):
     # None for each task's own number of examples, and for all its documents.
     shots: Annotated[NonNegativeInt, at_most(MOST_SHOTS)] | None = None
     limit: PositiveInt | None = None
-    form: Form | None = unless(None)
+    form: Form | None = omit_if_default(None)
 
     @property
     def scoring(self) -> ItemScoring:
@@ -227,10 +227,10 @@ class Evaluation(Settings):
     # Other text to score, by name. It is packed with no EOS between documents, as the paper's Table 2 is.
     zero_shot: dict[str, Sources | None] = Field(default_factory=dict)
     # Used beside each method's own sampler, on the methods that they suit.
-    samplers: Choices = unless(())
+    samplers: Choices = omit_if_default(())
     # Measured on every set of samples.
-    metrics: Choices = unless(())
-    frontier: Frontier | None = unless(None)
+    metrics: Choices = omit_if_default(())
+    frontier: Frontier | None = omit_if_default(None)
 
 
 class Cadence(Settings):
@@ -239,7 +239,7 @@ class Cadence(Settings):
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
     # Takes the place of checkpoint_every. Loading a large recipe that gives neither sets it.
-    checkpoint_minutes: PositiveFloat | None = unless(None)
+    checkpoint_minutes: PositiveFloat | None = omit_if_default(None)
     validate_every: PositiveInt = 10_000
     validation_rows: PositiveInt = 4096
     # With each validation: batches for the gradient's variance, and samples for TensorBoard.
@@ -250,9 +250,9 @@ class Cadence(Settings):
     # Kept besides the best checkpoint and any teacher: the last few, and a milestone every so many steps.
     keep: PositiveInt = 3
     keep_every: PositiveInt = 100_000
-    callbacks: Choices = unless(())
+    callbacks: Choices = omit_if_default(())
     # A run is stopped after this many validations in a row that are worse than guessing. None never stops it.
-    patience: Annotated[int, Field(ge=2)] | None = unless(3)
+    patience: Annotated[int, Field(ge=2)] | None = omit_if_default(3)
 
     @model_validator(mode="after")
     def _a_variance_needs_two(self) -> Self:
@@ -292,9 +292,9 @@ class Recipe(Settings):
     # RUN@STEP: take over that checkpoint's weights, optimiser and step, and train on under this recipe.
     start_from: Annotated[str, AfterValidator(_trained_ref)] | None = None
     # Fine-tuning: a new run from that checkpoint's EMA weights. Loading the recipe makes it RUN@STEP.
-    init_from: str | None = unless(None)
+    init_from: str | None = omit_if_default(None)
     data: Data
-    plugins: tuple[PluginRef, ...] = unless(())
+    plugins: tuple[PluginRef, ...] = omit_if_default(())
     model: NetworkChoice = NetworkChoice()
     objective: MethodChoice = MethodChoice()
     train: Optimization = Optimization()

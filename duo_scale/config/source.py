@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from duo_scale.config.base import Settings, Url
-from duo_scale.config.choice import unless
+from duo_scale.config.choice import omit_if_default
 
 HUB = "hub:"
 BUILTIN = "builtin:"
@@ -71,16 +71,16 @@ class Source(Settings):
     subset: str | None = None
     split: str | None = None
     revision: str | None = None
-    prompt_column: Columns = unless(None)
-    response_column: str | StrictInt | None = unless(None)
+    prompt_column: Columns = omit_if_default(None)
+    response_column: str | StrictInt | None = omit_if_default(None)
     # Of the token ids in a .bin file.
-    dtype: Dtype | None = unless(None)
+    dtype: Dtype | None = omit_if_default(None)
     # Whether quotes enclose a table's fields, or are text.
-    quoting: bool | None = unless(None)
+    quoting: bool | None = omit_if_default(None)
     # The lines above a table.
-    skip_lines: NonNegativeInt = unless(0)
-    weight: PositiveFloat | None = unless(None)
-    hold_out: HoldOut | None = unless(None)
+    skip_lines: NonNegativeInt = omit_if_default(0)
+    weight: PositiveFloat | None = omit_if_default(None)
+    hold_out: HoldOut | None = omit_if_default(None)
 
     @property
     def columns(self) -> tuple[str, ...]:

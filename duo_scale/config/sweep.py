@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from duo_scale.config.base import Settings
-from duo_scale.config.choice import Choice, unless
+from duo_scale.config.choice import Choice, omit_if_default
 from duo_scale.config.limits import SampleSteps
 
 
@@ -100,9 +100,9 @@ class Sweep(Settings):
     asha: Asha | None = None
     concurrency: PositiveInt | None = None
     budget: Budget = Budget()
-    rank: Rank | None = unless(None)
+    rank: Rank | None = omit_if_default(None)
     # A sweep of distillation starts from this model. With none, it first trains the recipe's own.
-    teacher: str | None = unless(None)
+    teacher: str | None = omit_if_default(None)
 
     @property
     def distils(self) -> bool:

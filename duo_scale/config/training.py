@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from duo_scale.config.base import Settings
-from duo_scale.config.choice import Choice, unless
+from duo_scale.config.choice import Choice, omit_if_default
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 WINDOW_UNITS = ("alpha", "t", "gamma")
@@ -66,8 +66,8 @@ class Optimization(Settings):
     weight_decay: NonNegativeFloat = 0.0
     clip: PositiveFloat = 1.0
     ema: Fraction = 0.9999
-    optimizer: Choice = unless(Choice(kind="adamw"))
-    schedule: Choice = unless(Choice(kind="constant"))
+    optimizer: Choice = omit_if_default(Choice(kind="adamw"))
+    schedule: Choice = omit_if_default(Choice(kind="constant"))
 
 
 class Distillation(Optimization):

@@ -3,7 +3,7 @@
 import math
 
 from duo_scale.config.base import Settings
-from duo_scale.config.choice import unless
+from duo_scale.config.choice import omit_if_default
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.sweep import Sweep
 from duo_scale.errors import UserError
@@ -21,10 +21,10 @@ class Trial(Settings):
     labels: dict[str, Label]
     recipe: Recipe
     # In a sweep of distillation: RUN@STEP, and what the rounds are named after.
-    teacher: str | None = unless(None)
-    distiller: str | None = unless(None)
+    teacher: str | None = omit_if_default(None)
+    distiller: str | None = omit_if_default(None)
     # The search has yet to choose it. Until then a random draw stands in, to be checked and priced.
-    is_open: bool = unless(False)
+    is_open: bool = omit_if_default(False)
 
     @property
     def runs(self) -> list[str]:

@@ -15,7 +15,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from duo_scale.config.choice import unless
+from duo_scale.config.choice import omit_if_default
 from duo_scale.data.cache import RowCache
 from duo_scale.data.order import drawn_before
 from duo_scale.data.pairs import mark_prompts
@@ -52,7 +52,7 @@ class Manifest(Record):
     # How many files its documents came from. Packing version 1 did not count them.
     files: int | None = None
     # Whether some chat fills several rows, which a split by rows would part.
-    has_chats_of_several_rows: bool = unless(False)
+    has_chats_of_several_rows: bool = omit_if_default(False)
 
 
 class Alias(Record):
@@ -98,9 +98,9 @@ class DataRef(Part):
     # Of a mixture, its first part's.
     url: str
     rows: tuple[int, int] | None = None
-    mixture: tuple[Weighted, ...] = unless(())
+    mixture: tuple[Weighted, ...] = omit_if_default(())
     # Whether `rows` is one side of a split whose held-out rows lie all over the data set, and not at its end.
-    is_spread: bool = unless(False)
+    is_spread: bool = omit_if_default(False)
 
     @property
     def parts(self) -> list["DataRef"]:

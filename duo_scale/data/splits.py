@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from duo_scale.config.choice import unless
+from duo_scale.config.choice import omit_if_default
 from duo_scale.config.recipe import Data
 from duo_scale.config.source import BUILTIN, HUB, MIXING_OPTIONS, Source, portable
 from duo_scale.data import tokenizer as tokenizers
@@ -24,7 +24,7 @@ class Splits(Part):
     train: DataRef
     validation: DataRef
     # The rules by which the sources were read and divided.
-    packing_version: int = unless(1)
+    packing_version: int = omit_if_default(1)
 
 
 @dataclass(frozen=True)

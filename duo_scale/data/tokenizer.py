@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import tokenizers
 
-from duo_scale.config.choice import unless
+from duo_scale.config.choice import omit_if_default
 from duo_scale.data.chat_template import ChatTemplate
 from duo_scale.data.downloads import download_pretrained
 from duo_scale.data.numerals import is_numerals, refuse_words
@@ -51,8 +51,8 @@ class TokenizerInfo(Part):
     # Of what the ids mean, so it survives a change in how the library writes its files.
     fingerprint: str
     file: Blob
-    pad: int | None = unless(None)
-    chat_template: ChatTemplate | None = unless(None)
+    pad: int | None = omit_if_default(None)
+    chat_template: ChatTemplate | None = omit_if_default(None)
 
     def signature(self, identity: Any) -> Any:
         """Returns `identity`, which stands for the file in a key, with whatever else decides the rows."""

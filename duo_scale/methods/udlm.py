@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from duo_scale.config.components import later_setting, register
+from duo_scale.config.components import added_setting, register
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.schedule import FIRST_TIME, LINEAR_SLOPE, linear_alpha
 from duo_scale.methods.base import Batch, Bound, Method, Objective
@@ -85,7 +85,7 @@ class UniformDiffusion(Method):
 class Udlm(UniformDiffusion):
     title = "UDLM"
 
-    training_loss: Literal["bound", "cross-entropy"] = later_setting("bound")
+    training_loss: Literal["bound", "cross-entropy"] = added_setting("bound")
 
     def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
         alpha = linear_alpha(FIRST_TIME + (1 - FIRST_TIME) * batch.time)

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from duo_scale.config.components import later_setting, register, setting
+from duo_scale.config.components import added_setting, register, setting
 from duo_scale.models.cpu_forms import is_small_head
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import (
@@ -43,7 +43,7 @@ class DiTShape(Architecture):
     time_width: int = setting(128, gt=0)
     dropout: float = setting(0.1, ge=0, lt=1)
     # The positions that a convolution before each block mixes. The paper has none.
-    mixing: int = later_setting(0, ge=0)
+    mixing: int = added_setting(0, ge=0)
 
     def __post_init__(self) -> None:
         if self.mixing == 1 or (self.mixing and self.mixing % 2 == 0):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from duo_scale.config.base import Url
-from duo_scale.config.choice import Choice, unless
+from duo_scale.config.choice import Choice, omit_if_default
 from duo_scale.config.recipe import MAX_TOO_LONG, ItemScoring, Resources, Sampling, Scoring, Share
 from duo_scale.config.source import Source
 from duo_scale.config.validation import validate
@@ -61,7 +61,7 @@ class _OnText(EvaluationRequest):
     # With none, the run's own held-out data.
     sources: list[Source] = Field(default_factory=list)
     eos: bool = True
-    max_too_long: Share = unless(MAX_TOO_LONG)
+    max_too_long: Share = omit_if_default(MAX_TOO_LONG)
 
     @property
     def inputs(self) -> list[str]:
@@ -178,8 +178,8 @@ class JudgeRequest(_OnText):
     kind: Literal["judge"] = "judge"
     draws: list[Sampling]
     judge: str
-    metrics: tuple[Choice, ...] = unless(())
-    is_frontier: bool = unless(False)
+    metrics: tuple[Choice, ...] = omit_if_default(())
+    is_frontier: bool = omit_if_default(False)
 
     @property
     def inputs(self) -> list[str]:

@@ -24,7 +24,7 @@ from duo_scale.pipeline.metric_samples import require_enough_real_text, require_
 from duo_scale.pipeline.requests import DistillRequest, ReproduceRequest, Request, SweepRequest, runs_in
 from duo_scale.pipeline.sweep_decisions import SweepDecisions
 from duo_scale.recipes.components import suits, traits_of
-from duo_scale.recipes.plugins import supply
+from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
 from duo_scale.registry.identity import require_same_inputs, require_same_settings
@@ -114,7 +114,7 @@ def plugins_needed(request: Request, registry: Registry) -> list[str]:
     for run in filter(None, (registry.find(run_of(ref)) for ref in refs if ref)):
         choices += [run.record.recipe.objective, run.record.recipe.model]
     needed = {ref for each in recipes for ref in (*each.plugins, *each.weight_plugins)}
-    return sorted(map(supply, needed | {each.plugin for each in choices if each and each.plugin}))
+    return sorted(map(load_plugin, needed | {each.plugin for each in choices if each and each.plugin}))
 
 
 def _require_parent(run: Run, request: Request, registry: Registry) -> None:

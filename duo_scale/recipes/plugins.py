@@ -3,7 +3,7 @@
 Code runs only if the user has named it on this machine, now or earlier, or if a launch that this process
 works for lists it. A ref, NAME@SHA256, stands for one version of a plug-in. Several can be loaded at once.
 
-- `supply` takes a file, folder or module that the user names, and remembers its code in their data folder.
+- `load_plugin` takes a file, folder or module that the user names, and keeps its code in their data folder.
 - `publish` copies the code of some refs into a root, when a launch begins.
 - `load_published` loads it from there. Only a process that works for that launch may call it.
 """
@@ -42,7 +42,7 @@ class _Loaded(NamedTuple):
 _LOADED: dict[tuple[str, str], _Loaded] = {}
 
 
-def supply(plugin: str | os.PathLike[str]) -> str:
+def load_plugin(plugin: str | os.PathLike[str]) -> str:
     """Loads a file, a package's folder, an installed module or a ref that is at hand, and returns its ref."""
     plugin = os.fspath(plugin)
     if not PLUGIN_REF.fullmatch(plugin):

@@ -28,7 +28,7 @@ from duo_scale.recipes.components import (
     method_of,
     suits,
 )
-from duo_scale.recipes.plugins import supply
+from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.records import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
 from duo_scale.training.callbacks import Callback
@@ -58,7 +58,7 @@ def plugins_named(tree: Tree, subject: str) -> list[str]:
 
 
 def resolve(tree: Tree, subject: str) -> Recipe:
-    plugins = list(dict.fromkeys(map(supply, plugins_named(tree, subject))))
+    plugins = list(dict.fromkeys(map(load_plugin, plugins_named(tree, subject))))
     recipe = validate(Recipe, {**tree, "plugins": plugins}, subject)
     for key, role in _ROLES.items():
         complete = functools.partial(choose, role, plugins=plugins, subject=subject, key=key)
@@ -93,7 +93,7 @@ def is_setting_in(tree: Tree, key: str) -> bool:
     for step in section.split("."):
         chosen = (chosen or {}).get(step)
     kind = chosen if isinstance(chosen, str) else (chosen or {}).get("kind", DEFAULT_KINDS.get(section))
-    origins = [None, *map(supply, plugins_named(tree, key))]
+    origins = [None, *map(load_plugin, plugins_named(tree, key))]
     found = [each for origin in origins for each in kinds_of(_ROLES[section], origin) if each.kind == kind]
     return not found or name in {field.name for field in dataclasses.fields(found[0])}
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from duo_scale.config.choice import Choice, unless
+from duo_scale.config.choice import Choice, omit_if_default
 from duo_scale.config.recipe import HarnessSettings, ItemScoring, Recipe, Sampling, Scoring
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.tokenizer import TokenizerInfo
@@ -28,7 +28,7 @@ class DataPin(Part):
     sources: list[str]
     rows: int
     # Pairs that did not fit a row. A record of an earlier version does not count them.
-    examples_left_out: int = unless(0)
+    examples_left_out: int = omit_if_default(0)
 
     @classmethod
     def of(cls, ref: DataRef, data: Dataset) -> "DataPin":
@@ -121,13 +121,13 @@ class RunRecord(Record):
     parent: Parent | None = None
     imported: Imported | None = None
     # Such a model is given a prompt as its rows had it, and its answer ends at EOS.
-    trained_on_pairs: bool = unless(False)
+    trained_on_pairs: bool = omit_if_default(False)
     # For a model that learnt text too, the share of its rows that were pairs.
-    pair_share: float | None = unless(None)
+    pair_share: float | None = omit_if_default(None)
     # Of the training text, by id, for a method that needs them.
-    token_counts: tuple[int, ...] = unless(())
+    token_counts: tuple[int, ...] = omit_if_default(())
     # The rules by which its sources became its rows. It keeps them for as long as it goes on.
-    packing_version: int = unless(1)
+    packing_version: int = omit_if_default(1)
 
     @classmethod
     def upgrade(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
@@ -249,7 +249,7 @@ class BoundResult(Result):
     tokens_left_out: int | None = 0
     eos_between_documents: bool | None = None
     # Only with a vocabulary of characters or bytes.
-    bits_per_character: float | None = unless(None)
+    bits_per_character: float | None = omit_if_default(None)
     # Before version 3, a mixture was scored and counted only until its first source ran out of rows.
     # Nor does the pin of such a result count the examples that were left out.
     weighs_sources: bool = True
@@ -273,7 +273,7 @@ class SampleResult(Result):
     texts: list[str]
     tokens: list[list[int]]
     # The start of the first sample after some of the network calls, as the text of each token.
-    frames: tuple[tuple[int, list[str]], ...] = unless(())
+    frames: tuple[tuple[int, list[str]], ...] = omit_if_default(())
 
 
 class DrawnRow(Part):
@@ -317,10 +317,10 @@ class MetricResult(Result):
     value: float
     stderr: float | None
     # For a metric that compares with real text: whose features it used, and that text.
-    judge: str | None = unless(None)
-    data: DataPin | None = unless(None)
+    judge: str | None = omit_if_default(None)
+    data: DataPin | None = omit_if_default(None)
     # Version 1 lacks it.
-    judge_sha256: str | None = unless(None)
+    judge_sha256: str | None = omit_if_default(None)
 
 
 class RealTextResult(Result):

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from duo_scale.config.components import later_setting, register
+from duo_scale.config.components import added_setting, register
 from duo_scale.sampling.ancestral import Ancestral
 from duo_scale.sampling.base import SampleBatch
 from duo_scale.sampling.masked import MaskedSampler
@@ -20,11 +20,11 @@ _READ_BY = {"eta": ("cap", "rescale", "loop"), "kappa": ("constant",), "hold": (
 
 class Renoising(Ancestral):
     schedule: Literal["cap", "rescale", "loop", "constant"] = "cap"
-    eta: float = later_setting(0.01, ge=0, le=1)
-    kappa: float = later_setting(0.99, ge=0, le=1)
+    eta: float = added_setting(0.01, ge=0, le=1)
+    kappa: float = added_setting(0.99, ge=0, le=1)
     # The loop holds α at this value, between these shares of the steps.
-    hold: float = later_setting(0.9, gt=0.001, lt=0.999)
-    during: tuple[float, float] = later_setting((0.45, 0.95))
+    hold: float = added_setting(0.9, gt=0.001, lt=0.999)
+    during: tuple[float, float] = added_setting((0.45, 0.95))
 
     def __post_init__(self) -> None:
         for name, schedules in _READ_BY.items():

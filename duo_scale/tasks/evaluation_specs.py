@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from duo_scale.config.choice import Choice, unless
+from duo_scale.config.choice import Choice, omit_if_default
 from duo_scale.config.recipe import ItemScoring, Resources, Sampling, Scoring
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.evaluation.items import Item
@@ -171,7 +171,7 @@ class JudgeTask(Staged):
     # RUN@STEP of an autoregressive run, or the key of an outside model.
     judge: str
     # If the samples hold no text, it leaves no result and does not fail. A sweep can do without that point.
-    is_optional: bool = unless(False)
+    is_optional: bool = omit_if_default(False)
 
     def key(self, entry: Entry, registry: Registry) -> str | None:
         """None while the judge does not exist."""
@@ -194,7 +194,7 @@ class MetricTask(Staged):
     samples: SampleTask
     metric: Choice
     # For a metric that compares.
-    real: RealText | None = unless(None)
+    real: RealText | None = omit_if_default(None)
 
     def key(self, entry: Entry, registry: Registry) -> str | None:
         if (real := self.real.inputs(registry) if self.real else []) is None:

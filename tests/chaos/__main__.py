@@ -11,9 +11,9 @@ from collections import Counter
 from pathlib import Path
 
 from duo_scale.cli.options import table
+from tests.backends.clusters.cluster import SEARCH_PATH, under
 from tests.chaos.episode import CHECKPOINT_EVERY, RECIPE, RUNS, Episode
 from tests.chaos.faults import FAULTS, STALL_SECONDS, STORE_PATIENCE
-from tests.clusters.cluster import SEARCH_PATH, under
 from tests.workbench import Workbench
 
 FAULTS_AN_EPISODE = 17

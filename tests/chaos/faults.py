@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from duo_scale.storage.store import open_store
-from tests.clusters.cluster import processes_beside, ranks_among
+from tests.backends.clusters.cluster import processes_beside, ranks_among
 from tests.workbench import PROGRAM
 
 # In place of 20 and 3 minutes, so that outages and freezes outlast them.

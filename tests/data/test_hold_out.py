@@ -12,7 +12,7 @@ from duo_scale.data.shards import Dataset
 from duo_scale.errors import UserError
 from duo_scale.pipeline.artifacts import Artifacts
 from duo_scale.recipes.options import resolve_recipe
-from tests.own.preparing import prepared, write_records
+from tests.data.preparing import prepared, write_records
 from tests.workbench import settings
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from duo_scale.errors import UserError
 from duo_scale.recipes.load import load_recipe
-from duo_scale.recipes.plugins import supply
+from duo_scale.recipes.plugins import load_plugin
 from duo_scale.recipes.scale import scaling
 from tests.plugin.copied import HERE
 from tests.workbench import assert_same_weights, settings
@@ -189,7 +189,7 @@ def test_a_file_as_windows_saves_it_is_the_same_plugin(tmp_path):
     (tmp_path / "idea.py").write_bytes(
         codecs.BOM_UTF8 + (HERE / "idea.py").read_bytes().replace(b"\n", b"\r\n")
     )
-    assert supply(tmp_path / "idea.py") == supply(HERE / "idea.py")
+    assert load_plugin(tmp_path / "idea.py") == load_plugin(HERE / "idea.py")
 
 
 @pytest.mark.slow
@@ -209,7 +209,7 @@ def test_a_module_is_hashed_with_its_package_and_reaches_workers_that_lack_it(be
         plugin(bench.folder, f"SHARE = {share}", "our_lab/constants.py")
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", [*sys.path, str(bench.folder)])
-            refs.add(ref := supply("our_lab.ideas"))
+            refs.add(ref := load_plugin("our_lab.ideas"))
     (bench.folder / "our_lab").rename(bench.folder / "gone")
     bench.train("--workers", 2, *settings(plugins=ref, train__schedule="share"))
     assert len(refs) == 2 and bench.registry.get("tiny").history[-1]["lr"] == 0.005

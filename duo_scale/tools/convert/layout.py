@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from duo_scale.config.base import Settings
-from duo_scale.config.choice import MethodChoice, NetworkChoice, unless
+from duo_scale.config.choice import MethodChoice, NetworkChoice, omit_if_default
 from duo_scale.config.training import Fraction
 from duo_scale.data.chat_template import ChatTemplate
 from duo_scale.models.dit import DiTShape
@@ -28,8 +28,8 @@ class OwnTokenizer(Settings):
     name: str
     bos: int = Field(ge=0)
     eos: int = Field(ge=0)
-    pad: NonNegativeInt | None = unless(None)
-    chat_template: ChatTemplate | None = unless(None)
+    pad: NonNegativeInt | None = omit_if_default(None)
+    chat_template: ChatTemplate | None = omit_if_default(None)
 
 
 class Own(Settings):
@@ -42,7 +42,7 @@ class Own(Settings):
     tokenizer: OwnTokenizer
     weights_sha256: str
     trained_on_pairs: bool = False
-    pair_share: Fraction | None = unless(None)
+    pair_share: Fraction | None = omit_if_default(None)
 
 
 class Claims(Settings):
