@@ -27,6 +27,8 @@ _QUESTION = {"role": "user", "content": "Question"}
 
 
 class ChatTemplate(Part):
+    """A chat template as it is stored with its tokenizer."""
+
     # Jinja sources by name: `default`, and in a few tokenizers `tool_use`.
     sources: dict[str, str]
     # The variables that a template may use, such as `eos_token`.
@@ -90,15 +92,20 @@ class Renderer:
         call = {"id": "call00001", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
         caller = {"role": "assistant", "content": "", "tool_calls": [call]}
         thinker = {"role": "assistant", "content": "Answer", "reasoning_content": _PROBE}
-        self._shows_tools = _PROBE in self._tried([_QUESTION], [{"type": "function", "function": function}])
-        self._shows_calls = _PROBE in self._tried([_QUESTION, caller])
-        self._shows_reasoning = _PROBE in self._tried([_QUESTION, thinker])
+        self._shows_tools = _PROBE in self._try_render(
+            [_QUESTION], [{"type": "function", "function": function}]
+        )
+        self._shows_calls = _PROBE in self._try_render([_QUESTION, caller])
+        self._shows_reasoning = _PROBE in self._try_render([_QUESTION, thinker])
         # Many templates write a turn's text or its calls, and not both.
-        self._shows_text_with_calls = "Answer" in self._tried([_QUESTION, {**caller, "content": "Answer"}])
+        self._shows_text_with_calls = "Answer" in self._try_render(
+            [_QUESTION, {**caller, "content": "Answer"}]
+        )
         self._bos = template.special_tokens.get("bos_token", "")
         self._checked_roles: set[tuple[str, ...]] = set()
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        """Renders a chat up to where the assistant's answer would begin."""
         return self._rendered(messages, tools, add_generation_prompt=True)
 
     def example(self, messages: Sequence[Message], tools: Sequence[Tool], answer: Message) -> tuple[str, str]:
@@ -123,9 +130,9 @@ class Renderer:
 
     @functools.cached_property
     def openings(self) -> tuple[str, ...]:
-        """The marks with which a rendered chat may begin, with or without its BOS. A mere word is none."""
+        """Returns the markers that may begin a rendered chat, with or without BOS. A word is not one."""
         chats = [{"role": "user", "content": _PROBE}], [{"role": "system", "content": _PROBE}, _QUESTION]
-        starts = [self._tried(chat).partition(_PROBE)[0].strip() for chat in chats]
+        starts = [self._try_render(chat).partition(_PROBE)[0].strip() for chat in chats]
         starts += [start.removeprefix(self._bos).strip() for start in starts]
         lines = [start.partition("\n")[0] for start in starts]
         return tuple(line for line in lines if line not in ("", self._bos) and not line[0].isalnum())
@@ -133,7 +140,7 @@ class Renderer:
     def _rendered(
         self, messages: Sequence[Message], tools: Sequence[Tool], add_generation_prompt: bool
     ) -> str:
-        turns = [self._shown(message) for message in messages]
+        turns = [self._adapted(message) for message in messages]
         if not self._shows_tools:
             turns = with_tools_as_text(turns, tools)
             tools = ()
@@ -147,7 +154,8 @@ class Renderer:
                 f"{first_line(error)}"
             ) from None
 
-    def _shown(self, message: Message) -> Message:
+    def _adapted(self, message: Message) -> Message:
+        """Moves into the message's text whatever the template would otherwise drop."""
         if not self._shows_reasoning:
             message = with_reasoning_as_text(message)
         if not self._shows_calls or (message["content"] and not self._shows_text_with_calls):
@@ -155,11 +163,11 @@ class Renderer:
         return message
 
     def _require_every_role(self, roles: tuple[str, ...]) -> None:
-        """Some templates pass over a turn whose role they do not know."""
+        """Refuses a chat with a role that the template does not know, and would silently skip."""
         if roles in self._checked_roles:
             return
         probes = [{"role": role, "content": f"{_PROBE}-{place}."} for place, role in enumerate(roles)]
-        rendered = self._tried(probes)
+        rendered = self._try_render(probes)
         for probe in probes:
             if rendered and probe["content"] not in rendered:
                 raise UserError(
@@ -168,8 +176,8 @@ class Renderer:
                 )
         self._checked_roles.add(roles)
 
-    def _tried(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        """Returns nothing where the template refuses the chat."""
+    def _try_render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        """Renders a chat, or returns an empty string if the template refuses it."""
         try:
             return self._apply(messages, tools, add_generation_prompt=False)
         except Exception:

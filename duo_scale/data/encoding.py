@@ -32,20 +32,23 @@ _FEW_BATCHES = 3
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns a batch of documents into one array of token ids. It is pickled and sent to the workers."""
+
     tokenizer: Tokenizer
     eos_between_documents: bool
-    # Of a row, which each pair fills.
+    # The length of a row. Each pair is padded to fill one.
     length: int
     packing_version: int = Source.packing_version
 
     def __call__(self, documents: list[Document]) -> np.ndarray:
-        documents = [kept for each in documents if (kept := self._without_bos_and_eos(each))]
-        starts = [
-            detokenized_text(each.text, each)
-            for each in documents
-            if isinstance(each.text, str) and each.is_first
+        trimmed = map(self._without_bos_and_eos, documents)
+        documents = [document for document in trimmed if document is not None]
+        first_pieces = [
+            detokenized_text(document.text, document)
+            for document in documents
+            if isinstance(document.text, str) and document.is_first
         ]
-        of_starts = iter(self.tokenizer.encode(starts))
+        encoded_first_pieces = iter(self.tokenizer.encode(first_pieces))
         examples = self._examples(documents)
         tokens: list[int] = []
         for document in documents:
@@ -55,7 +58,7 @@ class Encoder:
             if not isinstance(text, str):
                 tokens += text.tolist()
             elif document.is_first:
-                tokens += next(of_starts)
+                tokens += next(encoded_first_pieces)
             else:
                 tokens += self.tokenizer.encode_continuation(text, may_start_word=True)
             if self.eos_between_documents and document.is_last:
@@ -63,7 +66,7 @@ class Encoder:
         return np.array(tokens, np.uint32)
 
     def _without_bos_and_eos(self, document: Document) -> Document | None:
-        """Packing adds them, so a text loses those that it has. A document of nothing else is dropped."""
+        """Strips BOS and EOS from a text, as packing adds them. Returns None if nothing else is left."""
         if not isinstance(document.text, str) or not self.eos_between_documents or self.packing_version == 1:
             return document
         text = self.tokenizer.without_bos_and_eos(document.text, document.is_first, document.is_last)
@@ -73,10 +76,13 @@ class Encoder:
         return None if is_empty else document._replace(text=text)
 
     def _examples(self, documents: list[Document]) -> Iterator[Example]:
-        """Yields the prompt and response of each pair. Plain text loads nothing that only these need."""
-        pairs = [(each.text, each) for each in documents if isinstance(each.text, Pair)]
-        texts = [detokenized_pair(pair, each) for pair, each in pairs if not isinstance(pair, EncodedPair)]
+        """Yields the tokens of each pair's prompt and response."""
+        pairs = [(document.text, document) for document in documents if isinstance(document.text, Pair)]
+        texts = [
+            detokenized_pair(pair, document) for pair, document in pairs if not isinstance(pair, EncodedPair)
+        ]
         encode = encode_examples_v1 if self.packing_version == 1 else encode_examples
+        # Plain text has no pairs, and must not pay for loading the chat template.
         encoded = iter(encode(texts, self.tokenizer) if texts else ())
         for pair, _ in pairs:
             if isinstance(pair, EncodedPair):
@@ -92,6 +98,7 @@ class Encoder:
 
 
 def detokenized_pair(pair: Pair, document: Document) -> tuple[str, str]:
+    """Returns the prompt and the response after the document's de-tokeniser, if it has one."""
     if not document.detokenizer:
         return pair.prompt, pair.response
     edit = functools.partial(detokenize, document.detokenizer)
@@ -115,6 +122,8 @@ class Pool(Protocol):
 
 @dataclass(frozen=True)
 class ProcessPool:
+    """Runs an Encoder in processes on this machine."""
+
     workers: int
 
     @contextlib.contextmanager
@@ -156,13 +165,16 @@ def encode_in_order(
 
 
 def _batches(documents: Iterable[Document], length: int) -> Iterator[list[Document]]:
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     for document in documents:
         batch.append(document)
         # Each document also has a fixed cost, which matters when they are tiny.
-        characters += len(document.text) + (length if isinstance(document.text, Pair) else 50)
+        fixed_cost = length if isinstance(document.text, Pair) else 50
+        characters += len(document.text) + fixed_cost
         if characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch

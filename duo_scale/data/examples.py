@@ -12,7 +12,8 @@ from duo_scale.data.chat_template import Renderer
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
 
-# Half a character, which no text may hold. Put inside a special token that a turn spells, it keeps that text.
+# A lone surrogate, which no valid text holds. Where a turn's text contains a special token, this is put
+# inside it, so that it is encoded as ordinary text.
 _BREAK = "\ud800"
 
 Example = tuple[list[int], list[int]]
@@ -24,7 +25,8 @@ def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[in
         return [[*ids, tokenizer.eos] for ids in _plain(prompts, tokenizer)]
     renderer = tokenizer.chat_template.renderer()
     texts = [
-        _as_rendered(each, renderer) or renderer.prompt(*_turns(each, "user", tokenizer)) for each in prompts
+        _as_rendered(prompt, renderer) or renderer.prompt(*_turns(prompt, "user", tokenizer))
+        for prompt in prompts
     ]
     return [_without_bos(ids, tokenizer) for ids in _encode_rendered(texts, tokenizer)]
 
@@ -40,15 +42,18 @@ def encode_examples(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> l
     wholes = _encode_rendered([prompt + response for prompt, response in rendered], tokenizer)
     examples = []
     for prompt, whole, (_, text) in zip(prompts, wholes, rendered, strict=True):
-        # A token may span the joint, and the prompt must have the tokens that it has alone.
-        response = whole[len(prompt) :] if whole[: len(prompt)] == prompt else _following(text, tokenizer)
+        # A token may span the end of the prompt, which must keep the tokens that it has alone.
+        if whole[: len(prompt)] == prompt:
+            response = whole[len(prompt) :]
+        else:
+            response = _encode_continuation(text, tokenizer)
         end = [*response, tokenizer.eos].index(tokenizer.eos)
         examples.append((_without_bos(prompt, tokenizer), response[:end]))
     return examples
 
 
 def prompt_ending(tokenizer: Tokenizer) -> list[int]:
-    """A chat template ends a prompt itself."""
+    """Returns the tokens that end a prompt: EOS, or none if a chat template ends it itself."""
     return [] if tokenizer.chat_template else [tokenizer.eos]
 
 
@@ -65,7 +70,7 @@ def decode_answer(tokens: Sequence[int], tokenizer: Tokenizer) -> str:
 
 
 def encode_literally(texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-    """In the plain layout an EOS ends a prompt or a response, so none may hold one."""
+    """Encodes special tokens as ordinary text. Refuses a text that still gives an EOS, which would end it."""
     encoded = tokenizer.encode(texts, literal=True)
     for text, ids in zip(texts, encoded, strict=True):
         if tokenizer.eos in ids:
@@ -78,7 +83,7 @@ def _plain(texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def _as_rendered(prompt: str, renderer: Renderer) -> str | None:
-    """Returns a prompt that the user has already put through the template, with its last white space."""
+    """Returns the prompt with the template's exact ending if the user has already rendered it, or None."""
     if isinstance(prompt, Turns):
         return None
     ending = renderer.wrapping.after_question
@@ -93,7 +98,7 @@ def _as_rendered(prompt: str, renderer: Renderer) -> str | None:
 
 
 def _require_one_rendered_answer(response: str, renderer: Renderer, tokenizer: Tokenizer) -> None:
-    """A response ends at its first EOS, so any text after that would be lost."""
+    """Refuses a response that is a chat or has text after its first EOS, where that text would be lost."""
     eos = tokenizer.token(tokenizer.eos)
     rest = tokenizer.special_pattern.sub("", response.partition(eos)[2]).strip()
     if isinstance(response, Turns) or rest not in renderer.wrapping.after_answer:
@@ -106,6 +111,7 @@ def _require_one_rendered_answer(response: str, renderer: Renderer, tokenizer: T
 def _rendered_example(
     prompt: str, response: str, renderer: Renderer, tokenizer: Tokenizer
 ) -> tuple[str, str]:
+    """Returns the text of the prompt and of the response, as the chat template lays them out."""
     if rendered := _as_rendered(prompt, renderer):
         _require_one_rendered_answer(response, renderer, tokenizer)
         # The white space at the joint may have been given with either half, or with neither.
@@ -118,33 +124,40 @@ def _rendered_example(
 
 
 def _turns(text: str, role: str, tokenizer: Tokenizer) -> tuple[list[Message], list[Tool]]:
+    """Returns the messages and tools of a chat. Plain text becomes one message with the given role."""
     messages = text.messages if isinstance(text, Turns) else [{"role": role, "content": text}]
     tools = text.tools if isinstance(text, Turns) else []
-    messages = [{**each, "content": tokenizer.without_bos_and_eos(each["content"])} for each in messages]
-    return _kept_as_text(messages, tokenizer), _kept_as_text(tools, tokenizer)
+    messages = [
+        {**message, "content": tokenizer.without_bos_and_eos(message["content"])} for message in messages
+    ]
+    return _escape_special_tokens(messages, tokenizer), _escape_special_tokens(tools, tokenizer)
 
 
-def _kept_as_text(value: Any, tokenizer: Tokenizer) -> Any:
+def _escape_special_tokens(value: Any, tokenizer: Tokenizer) -> Any:
+    """Puts `_BREAK` after the first character of every special token in a JSON value's strings."""
     if isinstance(value, dict):
-        return {key: _kept_as_text(each, tokenizer) for key, each in value.items()}
+        return {key: _escape_special_tokens(item, tokenizer) for key, item in value.items()}
     if isinstance(value, list):
-        return [_kept_as_text(each, tokenizer) for each in value]
+        return [_escape_special_tokens(item, tokenizer) for item in value]
     if isinstance(value, str):
         return tokenizer.special_pattern.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
     return value
 
 
 def _encode_rendered(texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
+    """Encodes rendered chats piece by piece, so that no token spans a `_BREAK`."""
     parts = [text.partition(_BREAK) for text in texts]
     starts = tokenizer.encode([start for start, _, _ in parts])
-    return [ids + _following(rest, tokenizer) for ids, (_, _, rest) in zip(starts, parts, strict=True)]
+    return [
+        ids + _encode_continuation(rest, tokenizer) for ids, (_, _, rest) in zip(starts, parts, strict=True)
+    ]
 
 
-def _following(text: str, tokenizer: Tokenizer) -> list[int]:
+def _encode_continuation(text: str, tokenizer: Tokenizer) -> list[int]:
     pieces = filter(None, text.split(_BREAK))
     return [id for piece in pieces for id in tokenizer.encode_continuation(piece, may_start_word=True)]
 
 
 def _without_bos(ids: list[int], tokenizer: Tokenizer) -> list[int]:
-    """Every row begins with BOS, whether the template writes one or not."""
+    """Drops the BOS that a template wrote, since packing begins every row with one anyway."""
     return ids[1:] if ids[:1] == [tokenizer.bos] else ids

@@ -16,6 +16,8 @@ _SHORTEST_END = 32
 
 @dataclass
 class FileSize:
+    """How much text one file holds, and the number of the source that it belongs to."""
+
     source: int
     documents: int = 0
     # In characters or token ids. Pairs cannot be divided, and add nothing.
@@ -30,13 +32,15 @@ class Cut:
     boundary: int
     is_within_document: bool = False
 
-    def gives(self, is_held_out: bool) -> bool:
+    def contributes_to(self, is_held_out: bool) -> bool:
+        """Returns whether the file has any text on that side of the split."""
         if self.is_within_document:
             return True
         return self.boundary < self.file.documents if is_held_out else self.boundary > 0
 
 
 def held_out_count(hold_out: float, total: int, unit: str) -> int:
+    """Returns how many units to hold out. `hold_out` is a share if it is below 1, and otherwise a count."""
     count = math.ceil(hold_out * total) if hold_out < 1 else int(hold_out)
     if count >= total:
         raise UserError(
@@ -97,36 +101,44 @@ def _cut_within(file: FileSize, hold_out: float) -> Cut:
 def one_side(pieces: Iterator[Document], cuts: Sequence[Cut], is_held_out: bool) -> Iterator[Document]:
     """Yields the training or the held-out part of each file."""
     for cut in cuts:
-        own = _take(pieces, cut.file.documents)
+        file_pieces = _take(pieces, cut.file.documents)
         divide = _within_document if cut.is_within_document else _by_documents
-        yield from divide(own, cut.boundary, is_held_out)
+        yield from divide(file_pieces, cut.boundary, is_held_out)
         if is_held_out or cut is not cuts[-1]:
-            deque(own, maxlen=0)
+            _exhaust(file_pieces)
     if is_held_out:
         # Blank documents at the very end are still to be counted.
-        deque(pieces, maxlen=0)
+        _exhaust(pieces)
+
+
+def _exhaust(pieces: Iterator[Document]) -> None:
+    deque(pieces, maxlen=0)
 
 
 def _take(pieces: Iterator[Document], documents: int) -> Iterator[Document]:
+    """Yields the pieces of the next `documents` documents."""
     for piece in pieces:
         yield piece
-        documents -= piece.is_last
+        if piece.is_last:
+            documents -= 1
         if not documents:
             return
 
 
 def _by_documents(pieces: Iterable[Document], boundary: int, is_held_out: bool) -> Iterator[Document]:
+    """Yields one side of a file that is divided after `boundary` documents."""
     number = 0
     for piece in pieces:
         if (number >= boundary) == is_held_out:
             yield piece
-        number += piece.is_last
+        if piece.is_last:
+            number += 1
         if number >= boundary and not is_held_out:
             return
 
 
 def _within_document(pieces: Iterable[Document], boundary: int, is_held_out: bool) -> Iterator[Document]:
-    """For a file that is one document. `boundary` counts its characters, or its token ids."""
+    """Yields one side of a file whose only document is divided after `boundary` characters or token ids."""
     for piece in pieces:
         assert not isinstance(piece.text, Pair)
         size = len(piece.text)

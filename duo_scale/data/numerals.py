@@ -1,21 +1,22 @@
-"""The stand-in tokenizer of a model that came without one. It reads and spells ids as their numbers."""
+"""The stand-in tokenizer of a model that came without one. It reads and writes ids as their numbers."""
 
 from typing import Any
 
 import tokenizers
 
-# Id 0 has an end-of-text's usual name, by which a recipe can load the file as its tokenizer.
+# Id 0 has the usual name of an end-of-text token, so that a recipe can load the file as its tokenizer.
 _ZERO = "<|endoftext|>"
 
 
 def numerals(size: int, has_mask: bool) -> Any:
     """Returns the tokenizer's backend. A mask takes the last id."""
-    words = [_ZERO, *map(str, range(1, size - has_mask))]
+    unmasked_size = size - 1 if has_mask else size
+    words = [_ZERO, *map(str, range(1, unmasked_size))]
     model = tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, _ZERO)
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    spelling = [tokenizers.decoders.Replace(_ZERO, "0"), tokenizers.decoders.WordPiece(cleanup=False)]
-    backend.decoder = tokenizers.decoders.Sequence(spelling)
+    decoders = [tokenizers.decoders.Replace(_ZERO, "0"), tokenizers.decoders.WordPiece(cleanup=False)]
+    backend.decoder = tokenizers.decoders.Sequence(decoders)
     if has_mask:
         backend.add_special_tokens(["[MASK]"])
     refuse_words(backend)
@@ -23,7 +24,7 @@ def numerals(size: int, has_mask: bool) -> Any:
 
 
 def is_numerals(backend: Any) -> bool:
-    """Goes by the vocabulary, as an export or a copy of the file has another name."""
+    """Recognises this tokenizer by its vocabulary, since an export or a copy has another name."""
     model = backend.model
     if not isinstance(model, tokenizers.models.WordLevel) or model.id_to_token(0) != _ZERO:
         return False
@@ -32,7 +33,7 @@ def is_numerals(backend: Any) -> bool:
 
 
 def refuse_words(backend: Any) -> None:
-    """Makes anything but an id an error. As earlier releases stored it, any other word is read as 0."""
+    """Makes any word but an id an error. Some stored copies would otherwise read such a word as 0."""
     backend.normalizer = tokenizers.normalizers.Replace(tokenizers.Regex(r"(?<!\S)0(?!\S)"), _ZERO)
     # An unknown token that is not in the vocabulary makes an unknown word an error.
     backend.model.unk_token = "not an id"

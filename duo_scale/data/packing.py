@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from duo_scale.data.shards import RowCodec
+from duo_scale.data.shard_format import RowCodec
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import DamagedError
 from duo_scale.storage.records import Blob, Record
@@ -31,7 +31,7 @@ class Bookmark(Record):
 
     @classmethod
     def upgrade(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
-        """Version 1 counted a long document once, so packing starts again."""
+        """Makes packing start again, because format version 1 counted a long document's pieces as one."""
         return {**document, "tokenizer": ""}
 
 
@@ -39,7 +39,9 @@ def frame(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:
     """Cuts tokens into rows of BOS, length − 2 tokens and EOS."""
     body = tokens.reshape(-1, length - 2)
     rows = np.empty((len(body), length), "<u4")
-    rows[:, 0], rows[:, 1:-1], rows[:, -1] = tokenizer.bos, body, tokenizer.eos
+    rows[:, 0] = tokenizer.bos
+    rows[:, 1:-1] = body
+    rows[:, -1] = tokenizer.eos
     return rows
 
 
@@ -47,7 +49,9 @@ class Packer:
     """Writes shards. Call `add` with the tokens of every document from `documents` on, then `finish`."""
 
     def __init__(self, store: Store, key: str, tokenizer: Tokenizer, length: int, shard_tokens: int) -> None:
-        self._store, self._tokenizer, self._length = store, tokenizer, length
+        self._store = store
+        self._tokenizer = tokenizer
+        self._length = length
         self.folder = shard_folder(key)
         self._codec = RowCodec(key, length, tokenizer.size)
         try:
@@ -61,14 +65,17 @@ class Packer:
         if bookmark is None or bookmark.tokenizer != self._tokenizer_fingerprint:
             rows_per_shard = max(1, shard_tokens // length)
             bookmark = Bookmark(tokenizer=self._tokenizer_fingerprint, rows_per_shard=rows_per_shard)
-        self.rows_per_shard, self.shards = bookmark.rows_per_shard, list(bookmark.shards)
+        self.rows_per_shard = bookmark.rows_per_shard
+        self.shards = list(bookmark.shards)
         self.rows = len(self.shards) * self.rows_per_shard
-        self.fingerprint, self.documents = bookmark.fingerprint, bookmark.document
+        self.fingerprint = bookmark.fingerprint
+        self.documents = bookmark.document
         self._to_skip = bookmark.packed_tokens
         self._buffer = np.empty(self.rows_per_shard * (length - 2), np.uint32)
         self._filled = 0
 
     def add(self, documents: int, tokens: np.ndarray) -> None:
+        """Appends the tokens of so many documents, and writes each shard that they fill with a bookmark."""
         position = min(self._to_skip, len(tokens))
         self._to_skip -= position
         while position < len(tokens):
@@ -105,7 +112,9 @@ class Packer:
             chain = hashlib.sha256(chain + row.tobytes()).digest()
         name = f"{self.folder}/{len(self.shards):05d}.bin"
         self.shards.append(Blob.write(self._store, name, self._codec.encode(rows, self.rows)))
-        self.fingerprint, self.rows, self._filled = chain.hex(), self.rows + len(rows), 0
+        self.fingerprint = chain.hex()
+        self.rows += len(rows)
+        self._filled = 0
 
 
 def shard_folder(key: str) -> str:

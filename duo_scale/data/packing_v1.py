@@ -11,6 +11,8 @@ from duo_scale.data.tokenizer import Tokenizer
 
 
 class SourceV1(Source):
+    """A source that is read by the rules of packing version 1."""
+
     packing_version: ClassVar[int] = 1
 
 
@@ -23,7 +25,7 @@ def tokenizer_as_v1(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def encode_examples_v1(pairs: list[tuple[str, str]], tokenizer: Tokenizer) -> list[Example]:
-    """A BOS or EOS that a prompt or a response spelt was text, even at its ends."""
+    """Encodes pairs as packing version 1 did: a BOS or EOS in the text is text, even at its ends."""
     encoded = encode_literally([text for pair in pairs for text in pair], tokenizer)
     return list(zip(encoded[::2], encoded[1::2], strict=True))
 

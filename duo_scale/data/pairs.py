@@ -13,10 +13,13 @@ import numpy as np
 def example_tokens(prompt: list[int], response: list[int], length: int, eos: int) -> list[int]:
     """Returns a row without its first and last token, or nothing if the example does not fit."""
     padding = length - 3 - len(prompt) - len(response)
-    return [*prompt, eos, *response, *[eos] * padding] if padding >= 0 else []
+    if padding < 0:
+        return []
+    return [*prompt, eos, *response] + [eos] * padding
 
 
 def mark_prompts(rows: np.ndarray, eos: int, has_template: bool = False) -> np.ndarray:
+    """Replaces each id before a row's response by its complement, as described above."""
     rows = rows.astype(np.int64)
     places = np.arange(rows.shape[1])
     is_eos = (rows == eos) & (places > 0)

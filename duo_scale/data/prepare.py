@@ -14,7 +14,8 @@ from duo_scale.data.encoding import Encoder, Pool, encode_in_order
 from duo_scale.data.hold_out import Cut, FileSize, cuts_at_the_end, cuts_in_every_file, one_side
 from duo_scale.data.packing import BOOKMARK, SHARD_TOKENS, Packer, shard_folder
 from duo_scale.data.packing_v1 import tokenizer_as_v1
-from duo_scale.data.shards import MANIFEST, Dataset, Manifest
+from duo_scale.data.shard_format import MANIFEST, Manifest
+from duo_scale.data.shards import Dataset
 from duo_scale.data.sources import Corpus, Document, Pair
 from duo_scale.data.tokenizer import StoredTokenizer, Tokenizer
 from duo_scale.data.too_long import needed_length
@@ -44,7 +45,8 @@ class Text:
             files: dict[tuple[int, int], FileSize] = {}
             size = 0
             for piece in self.read(Progress("count documents", 0, 1), report):
-                size += 0 if isinstance(piece.text, Pair) else len(piece.text)
+                if not isinstance(piece.text, Pair):
+                    size += len(piece.text)
                 if piece.is_last:
                     if (place := self.corpus.current_file) not in files:
                         files[place] = FileSize(self.corpus.source_number)
@@ -57,6 +59,7 @@ class Text:
         return self._files
 
     def cuts(self, hold_out: float, report: ProgressSink) -> list[Cut]:
+        """Returns where each file is divided into its training part and its held-out part."""
         divide = cuts_at_the_end if self.packing_version == 1 else cuts_in_every_file
         return divide(self.files(report), hold_out)
 
@@ -78,6 +81,7 @@ class Preparation:
     tokenizer_signature: Any
     load_tokenizer: LoadTokenizer = field(repr=False)
     eos_between_documents: bool = True
+    # For one side of a split: which side this is, and the share or number of documents that is held out.
     side: tuple[Literal["train", "validation"], float] | None = None
     # The other parts of a mixture, from which a trained tokenizer learns too.
     others: tuple["Preparation", ...] = ()
@@ -89,12 +93,12 @@ class Preparation:
 
     @property
     def sources(self) -> list[str]:
-        """The sources that contribute documents to this data set."""
+        """Returns the sources that contribute documents to this data set."""
         if self.side is None:
             return self.text.names
         side, hold_out = self.side
         cuts = self.text.cuts(hold_out, ignore_progress)
-        numbers = dict.fromkeys(cut.file.source for cut in cuts if cut.gives(side == "validation"))
+        numbers = dict.fromkeys(cut.file.source for cut in cuts if cut.contributes_to(side == "validation"))
         return [self.text.names[number] for number in numbers]
 
     def documents(self, progress: Progress, report: ProgressSink) -> Iterator[Document]:
@@ -105,12 +109,22 @@ class Preparation:
         return one_side(self.text.read(progress, report), cuts, is_held_out=side == "validation")
 
     def tokenizer_text(self, report: ProgressSink, with_held_out: bool) -> Iterator[str]:
-        """Takes the parts of a mixture in turn, as a tokenizer learns from only the start of this."""
-        progress, plans = Progress("make the tokenizer", 0, 1), (self, *self.others)
-        parts = [(each.text.read if with_held_out else each.documents)(progress, report) for each in plans]
-        for document in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*parts))):
-            text = document.text
-            yield from (text.prompt, text.response) if isinstance(text, Pair) else (str(text),)
+        """Yields the text to train a tokenizer on.
+
+        The parts of a mixture take turns, because a tokenizer learns from only the start of this text.
+        """
+        progress = Progress("make the tokenizer", 0, 1)
+        parts = []
+        for plan in (self, *self.others):
+            read = plan.text.read if with_held_out else plan.documents
+            parts.append(read(progress, report))
+        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*parts))
+        for document in filter(None, interleaved):
+            if isinstance(document.text, Pair):
+                yield document.text.prompt
+                yield document.text.response
+            else:
+                yield str(document.text)
         report(replace(progress, done=1))
 
 
@@ -158,6 +172,8 @@ def prepare(
 
 @dataclass
 class _Tally:
+    """Counts documents and files as they pass on their way to the tokenizer."""
+
     text: Text
     documents: int = 0
     are_pairs: bool = False
@@ -173,13 +189,16 @@ class _Tally:
                 "a prompt and a response. List each kind as a source of its own, with a weight"
             )
         # Each example of a chat counts, as each is to fill a row.
-        self.documents += is_pair or piece.is_last
+        if is_pair or piece.is_last:
+            self.documents += 1
         self.are_pairs = is_pair
-        self.has_chats_of_several_rows |= is_pair and not piece.is_last
+        if is_pair and not piece.is_last:
+            self.has_chats_of_several_rows = True
         return piece
 
 
 def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, shard_tokens: int) -> Manifest:
+    """Tokenizes the text and writes its shards. Returns their manifest, which is not yet committed."""
     figures: dict[str, str] = {}
     progress = Progress(f"prepare {plan.side[0]}" if plan.side else "prepare", 0, 1, figures)
     tokenizer = plan.load_tokenizer(functools.partial(plan.tokenizer_text, report))
@@ -190,14 +209,17 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
     tally = _Tally(plan.text)
     encoder = Encoder(tokenizer, plan.eos_between_documents, plan.length, plan.text.packing_version)
     remaining = itertools.islice(map(tally.add, plan.documents(progress, report)), packer.documents, None)
-    started, encoded = time.monotonic(), 0
+    started = time.monotonic()
+    encoded = 0
     for count, tokens in encode_in_order(remaining, encoder, pool):
         packer.add(count, tokens)
         encoded += len(tokens)
         figures["documents"] = f"{tally.documents:,}"
         figures["tokens/s"] = f"{encoded / (time.monotonic() - started):,.0f}"
     dropped = packer.finish()
-    subject = (f"the {plan.side[0]} part of " if plan.side else "") + ", ".join(plan.text.names)
+    subject = ", ".join(plan.text.names)
+    if plan.side:
+        subject = f"the {plan.side[0]} part of {subject}"
     too_long = tally.documents - packer.rows if tally.are_pairs else 0
     if too_long and not packer.rows:
         needed = needed_length(plan.text.corpus, tokenizer, plan.length, pool)

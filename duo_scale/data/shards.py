@@ -1,17 +1,12 @@
-"""Prepared data: fixed-width rows in shards, and the manifest that commits them.
-
-Each row is followed by its own CRC-32, so any range of rows can be fetched and checked without an index.
-The CRC starts from the row's number and the data set's key, and so also catches a row in the wrong place.
-"""
+"""Reading prepared data: a whole data set, some of its rows, or a mixture of several."""
 
 import bisect
 import itertools
 import math
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
@@ -19,74 +14,19 @@ from duo_scale.config.choice import omit_if_default
 from duo_scale.data.cache import RowCache
 from duo_scale.data.order import drawn_before
 from duo_scale.data.pairs import mark_prompts
+from duo_scale.data.shard_format import ALIAS, MANIFEST, Alias, Manifest, RowCodec
 from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
 from duo_scale.errors import DamagedError, UserError
-from duo_scale.storage.records import Blob, InnerName, Part, Record, digest
+from duo_scale.storage.records import Part, digest
 from duo_scale.storage.store import Store, locate
 
-MANIFEST, ALIAS = "manifest.json", "alias.json"
-# Rows that are taken from all over a data set come in at most this many stretches, each a request.
-_STRETCHES = 64
-
-
-class Manifest(Record):
-    FORMAT: ClassVar[str] = "duo-scale/data-set"
-    VERSION: ClassVar[int] = 3
-
-    key: str  # of everything that decides the tokens
-    fingerprint: str  # of the token ids alone
-    sources: list[str]
-    tokenizer: TokenizerInfo
-    length: int
-    eos_between_documents: bool
-    rows: int
-    rows_per_shard: int
-    documents: int
-    blank_documents: int
-    dropped_tokens: int
-    shards: list[Blob]
-    # Whether each row is one prompt with its response, and how many of those did not fit a row.
-    pairs: bool = False
-    too_long: int = 0
-    packing_version: int = 1
-    # How many files its documents came from. Packing version 1 did not count them.
-    files: int | None = None
-    # Whether some chat fills several rows, which a split by rows would part.
-    has_chats_of_several_rows: bool = omit_if_default(False)
-
-
-class Alias(Record):
-    """A pointer from a pruned data set's folder to another in the root that has the same rows."""
-
-    FORMAT: ClassVar[str] = "duo-scale/data-alias"
-
-    url: InnerName
-
-
-class RowCodec:
-    def __init__(self, key: str, length: int, vocabulary: int) -> None:
-        self._salt = int(key[:8], 16)
-        self._layout = np.dtype([("ids", "<u2" if vocabulary <= 2**16 else "<u4", length), ("crc", "<u4")])
-        self.row_bytes = self._layout.itemsize
-
-    def _checksums(self, ids: np.ndarray, first_row: int) -> list[int]:
-        return [zlib.crc32(row, (self._salt + number) % 2**32) for number, row in enumerate(ids, first_row)]
-
-    def encode(self, ids: np.ndarray, first_row: int) -> bytes:
-        rows = np.empty(len(ids), self._layout)
-        rows["ids"] = ids
-        rows["crc"] = self._checksums(rows["ids"], first_row)
-        return rows.tobytes()
-
-    def decode(self, content: bytes, first_row: int, count: int) -> np.ndarray | None:
-        """Returns the token ids, or None unless `content` is exactly those rows."""
-        if len(content) != count * self.row_bytes:
-            return None
-        rows = np.frombuffer(content, self._layout)
-        return rows["ids"] if rows["crc"].tolist() == self._checksums(rows["ids"], first_row) else None
+# Rows that are taken from all over a data set come in at most this many ranges, each a request.
+_MOST_RANGES = 64
 
 
 class Weighted(Part):
+    """One part of a mixture, with its weight."""
+
     name: str
     weight: float
     ref: "DataRef"
@@ -95,7 +35,7 @@ class Weighted(Part):
 class DataRef(Part):
     """A reference to a prepared data set, to a range of its rows, or to a mixture of such."""
 
-    # Of a mixture, its first part's.
+    # For a mixture, this is the URL of its first part.
     url: str
     rows: tuple[int, int] | None = None
     mixture: tuple[Weighted, ...] = omit_if_default(())
@@ -104,7 +44,7 @@ class DataRef(Part):
 
     @property
     def parts(self) -> list["DataRef"]:
-        return [each.ref for each in self.mixture] or [self]
+        return [part.ref for part in self.mixture] or [self]
 
     @classmethod
     def to(cls, store: Store, root: Store, rows: tuple[int, int] | None = None) -> Self:
@@ -113,13 +53,17 @@ class DataRef(Part):
 
 
 class Dataset:
-    # Of a mixture's parts.
+    """The rows of a prepared data set, or a range of them."""
+
+    # The names of a mixture's parts. Any other data set has none.
     names: Sequence[str] = ()
 
     def __init__(self, store: Store, manifest: Manifest, rows: tuple[int, int] | None = None) -> None:
-        self.store, self.manifest = store, manifest
+        self.store = store
+        self.manifest = manifest
         self.first_row, stop = rows or (0, manifest.rows)
-        self.rows, self.length = stop - self.first_row, manifest.length
+        self.rows = stop - self.first_row
+        self.length = manifest.length
         self._codec = RowCodec(manifest.key, manifest.length, manifest.tokenizer.size)
         self._cache = RowCache.of_this_machine() if store.local_path is None else None
         self.fingerprint = digest([manifest.fingerprint, rows]) if rows else manifest.fingerprint
@@ -142,6 +86,7 @@ class Dataset:
 
     @property
     def pair_share(self) -> float:
+        """Returns the share of the rows that hold a prompt and a response."""
         shares = zip(self.parts, self.shares, strict=True)
         return float(sum(share for part, share in shares if part.manifest.pairs))
 
@@ -151,23 +96,23 @@ class Dataset:
 
     @property
     def examples_left_out(self) -> int:
-        """Counts the pairs that were too long. Some rows of a data set bear their share of its count."""
+        """Counts the pairs that were too long. For only some of the rows, the count is in proportion."""
         return sum(math.ceil(part.manifest.too_long * part.rows / part.manifest.rows) for part in self.parts)
 
     def sample(self, rows: int | None) -> "Dataset":
         """Returns at most so many rows: the first or, if it has several files, some from all over it."""
         if rows is None or rows >= self.rows:
             return self
-        return Selection(self, _stretches(self.rows, rows) if self.has_several_files else [(0, rows)])
+        ranges = _spaced_ranges(self.rows, rows) if self.has_several_files else [(0, rows)]
+        return Selection(self, ranges)
 
     @classmethod
     def find(cls, root: Store, ref: DataRef) -> "Dataset | None":
+        """Returns the data set that `ref` names, or None if it, or any part of it, is not there."""
         if ref.mixture:
-            found = [data for each in ref.parts if (data := Dataset.find(root, each))]
+            found = [data for part in ref.parts if (data := Dataset.find(root, part))]
             return Mixture(found, ref) if len(found) == len(ref.mixture) else None
-        # The first release named data in the root by its whole path, which a move of the root changed.
-        parts = ref.url.split("/") if ref.url == locate(root, ref.url).url else []
-        urls = [ref.url, *("/".join(parts[start:]) for start in range(2, len(parts)) if parts[start])]
+        urls = [ref.url, *_urls_after_move(root, ref.url)]
         for url in urls:
             store = locate(root, url)
             if manifest := Manifest.find(store, MANIFEST):
@@ -183,7 +128,8 @@ class Dataset:
     def open(cls, root: Store, ref: DataRef) -> "Dataset":
         if data := cls.find(root, ref):
             return data
-        url = locate(root, next(each.url for each in ref.parts if not cls.find(root, each))).url
+        missing = next(part for part in ref.parts if not cls.find(root, part))
+        url = locate(root, missing.url).url
         raise UserError(f"there is no prepared data set at {url}; make it with `duo-scale prepare`")
 
     def tokenizer(self) -> Tokenizer:
@@ -191,7 +137,9 @@ class Dataset:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Returns token ids [stop − start, length], checked against their CRCs. Prompts are marked."""
-        start, stop, size = start + self.first_row, stop + self.first_row, self.manifest.rows_per_shard
+        start += self.first_row
+        stop += self.first_row
+        size = self.manifest.rows_per_shard
         rows = np.concatenate(
             [
                 self._read_shard(shard, max(start, shard * size), min(stop, (shard + 1) * size))
@@ -204,14 +152,15 @@ class Dataset:
         return mark_prompts(rows, tokenizer.eos, has_template=tokenizer.chat_template is not None)
 
     def _read_shard(self, shard: int, start: int, stop: int) -> np.ndarray:
-        name, first = self.manifest.shards[shard].name, shard * self.manifest.rows_per_shard
+        name = self.manifest.shards[shard].name
+        first = shard * self.manifest.rows_per_shard
         span = (start - first) * self._codec.row_bytes, (stop - first) * self._codec.row_bytes
         advice = f"restore it from a copy, or delete {self.store.url} and prepare the data again"
         cached_as = f"{self.manifest.shards[shard].sha256[:24]}-{start}-{stop}"
         cached = self._cache.get(cached_as) if self._cache else None
         if cached and (ids := self._codec.decode(cached, start, stop - start)) is not None:
             return ids
-        # A second read tells damage on the way from damage at rest.
+        # A second read tells damage in transit from damage in the store.
         for _ in range(2):
             try:
                 content = self.store.read(name, span)
@@ -250,9 +199,20 @@ class Selection(Dataset):
         return np.concatenate(pieces)
 
 
-def _stretches(total: int, wanted: int) -> list[tuple[int, int]]:
+def _urls_after_move(root: Store, url: str) -> list[str]:
+    """Returns every tail of an absolute URL, as the places in the root where its data may now lie.
+
+    Format version 1 named data in the root by its whole path, which changes when the root is moved.
+    """
+    if url != locate(root, url).url:
+        return []
+    parts = url.split("/")
+    return ["/".join(parts[start:]) for start in range(2, len(parts)) if parts[start]]
+
+
+def _spaced_ranges(total: int, wanted: int) -> list[tuple[int, int]]:
     """Returns evenly spaced ranges that hold `wanted` of `total` rows. The last ends with the last row."""
-    count = min(wanted, _STRETCHES)
+    count = min(wanted, _MOST_RANGES)
     ranges = []
     for number in range(1, count + 1):
         skipped = (total - wanted) * number // count
@@ -261,32 +221,40 @@ def _stretches(total: int, wanted: int) -> list[tuple[int, int]]:
 
 
 def _spread_side(whole: Dataset, rows: tuple[int, int]) -> Selection:
-    """`rows` counts as if the held-out rows had been moved to the end."""
+    """Returns one side of a split whose held-out rows lie all over the data set.
+
+    `rows` counts as if the held-out rows had been moved to the end.
+    """
     start, stop = rows
-    held_out = _stretches(whole.rows, whole.rows - (start or stop))
-    if start:
+    is_held_out = start > 0
+    training_rows = start if is_held_out else stop
+    held_out = _spaced_ranges(whole.rows, whole.rows - training_rows)
+    if is_held_out:
         return Selection(whole, held_out)
     gaps = [(before[1], after[0]) for before, after in itertools.pairwise([(0, 0), *held_out])]
     return Selection(whole, gaps)
 
 
 class Mixture(Dataset):
-    """Its parts' rows, taken in their shares until one runs out.
+    """The rows of several data sets, interleaved in their shares until one of them runs out.
 
-    Training goes on past that, and a bound is weighed from those of the parts.
+    Training goes on past that point, and a likelihood bound is the weighted mean of the parts' bounds.
     """
 
     def __init__(self, parts: list[Dataset], ref: DataRef) -> None:
         super().__init__(parts[0].store, parts[0].manifest)
-        self.names = [each.name for each in ref.mixture]
-        weights = [Fraction(str(each.weight)) for each in ref.mixture]
-        self._parts, self._shares = parts, [weight / sum(weights) for weight in weights]
-        self.fingerprint = digest([[each.fingerprint for each in parts], list(map(str, self._shares))])
+        self.names = [part.name for part in ref.mixture]
+        weights = [Fraction(str(part.weight)) for part in ref.mixture]
+        self._parts = parts
+        self._shares = [weight / sum(weights) for weight in weights]
+        self.fingerprint = digest([[part.fingerprint for part in parts], list(map(str, self._shares))])
 
         def runs_out(rows: int) -> bool:
-            return any(n > each.rows for n, each in zip(drawn_before(rows, self._shares), parts, strict=True))
+            counts = drawn_before(rows, self._shares)
+            return any(count > part.rows for count, part in zip(counts, parts, strict=True))
 
-        self.rows = bisect.bisect(range(1, sum(each.rows for each in parts) + 1), False, key=runs_out)
+        total_rows = sum(part.rows for part in parts)
+        self.rows = bisect.bisect(range(1, total_rows + 1), False, key=runs_out)
 
     @property
     def parts(self) -> list[Dataset]:
@@ -306,7 +274,7 @@ class Mixture(Dataset):
 
 
 def whereabouts(root: Store, ref: DataRef) -> Store:
-    """Where the rows are now, or else where they were. A store outside the root is not asked."""
+    """Returns where the rows are now, or else where they were. A store outside the root is not contacted."""
     named = locate(root, ref.url)
     with suppress(DamagedError, UserError):
         if named.url.startswith(root.url_of("")) and (data := Dataset.find(root, ref)):
@@ -321,6 +289,7 @@ def require_same_tokenizer(
     advice: str = "Prepare the text with the same one",
     may_change_template: bool = False,
 ) -> None:
+    """Refuses data that was prepared with another tokenizer than the one that `owner` uses."""
     for part in data.parts:
         if (found := part.manifest.tokenizer).fingerprint != expected.fingerprint:
             raise UserError(

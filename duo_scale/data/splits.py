@@ -12,7 +12,8 @@ from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Pool
 from duo_scale.data.hold_out import held_out_count
 from duo_scale.data.prepare import LoadTokenizer, Preparation, Text, named_tokenizer, prepare
-from duo_scale.data.shards import MANIFEST, DataRef, Dataset, Manifest, Weighted
+from duo_scale.data.shard_format import MANIFEST, Manifest
+from duo_scale.data.shards import DataRef, Dataset, Weighted
 from duo_scale.data.tokenizer import StoredTokenizer
 from duo_scale.errors import UserError
 from duo_scale.runtime.progress import ProgressSink
@@ -21,6 +22,8 @@ from duo_scale.storage.store import Store, locate, open_store
 
 
 class Splits(Part):
+    """References to a run's training data and its validation data."""
+
     train: DataRef
     validation: DataRef
     # The rules by which the sources were read and divided.
@@ -43,6 +46,7 @@ class PlannedData:
         return Dataset.find(root, self.ref) is not None
 
     def make(self, root: Store, pool: Pool, report: ProgressSink) -> Dataset:
+        """Prepares whatever is still missing, and opens the data set."""
         for part in self.parts:
             part.make(root, pool, report)
         if self.preparation and not self.is_ready(root):
@@ -69,8 +73,10 @@ def find_prepared(sources: Sequence[Source]) -> Dataset | None:
 
 
 def source_groups(sources: Sequence[Source]) -> list[Sequence[Source]]:
-    """Sources with weights become a data set each, and the others one together."""
-    return [[each] for each in sources] if sources and sources[0].weight else [sources]
+    """Groups sources by data set: each source that has a weight stands alone, and others go together."""
+    if sources and sources[0].weight:
+        return [[source] for source in sources]
+    return [sources]
 
 
 def plan_splits(
@@ -93,7 +99,7 @@ def plan_splits(
         found = _with_one_tokenizer(found, root)
     if not data.validation:
         version = data.train[0].packing_version
-        sides = [_divided(each, share, root, version) for each, share in zip(found, hold_outs, strict=True)]
+        sides = [_divided(part, share, root, version) for part, share in zip(found, hold_outs, strict=True)]
         train, held_out = zip(*sides, strict=True)
         return _mixed(train, data.train), _mixed(held_out, data.train)
     validation = [
@@ -102,8 +108,8 @@ def plan_splits(
         for group in source_groups(data.validation)
     ]
     return (
-        _mixed([_whole(each, root) for each in found], data.train),
-        _mixed([_whole(each, root) for each in validation], data.validation),
+        _mixed([_whole(part, root) for part in found], data.train),
+        _mixed([_whole(part, root) for part in validation], data.validation),
     )
 
 
@@ -116,6 +122,7 @@ def _whole(found: Dataset | Preparation, root: Store) -> PlannedData:
 def _divided(
     found: Dataset | Preparation, hold_out: float | None, root: Store, packing_version: int
 ) -> list[PlannedData]:
+    """Plans the training side and the held-out side of one data set."""
     assert hold_out is not None
     if isinstance(found, Dataset):
         if found.manifest.has_chats_of_several_rows:
@@ -130,14 +137,17 @@ def _divided(
             PlannedData(DataRef.to(found.store, root, rows).model_copy(update={"is_spread": is_spread}))
             for rows in ((0, boundary), (boundary, found.rows))
         ]
-    end = Preparation(found.text, found.length, *_tokenizer_of(found, root), side=("validation", hold_out))
-    return [PlannedData.in_root(found), PlannedData.in_root(end)]
+    held_out = Preparation(
+        found.text, found.length, *_tokenizer_of(found, root), side=("validation", hold_out)
+    )
+    return [PlannedData.in_root(found), PlannedData.in_root(held_out)]
 
 
 def _is_of_several_files(manifest: Manifest) -> bool:
     if manifest.files is not None:
         return manifest.files > 1
-    # Only names can tell. The disk is not asked, since a run's split must not change when its text is gone.
+    # Packing version 1 did not count files, so only the sources' names can tell. The disk is not consulted,
+    # since a run's split must not change when its text is gone.
     first, *others = manifest.sources
     is_one_file = first.startswith((HUB, BUILTIN)) or (
         PurePosixPath(first).suffix and not glob.has_magic(first)
@@ -146,6 +156,7 @@ def _is_of_several_files(manifest: Manifest) -> bool:
 
 
 def _tokenizer_of(found: Dataset | Preparation, root: Store) -> tuple[object, LoadTokenizer]:
+    """Returns the signature and the loader of a data set's tokenizer, for another Preparation to share."""
     ref = _whole(found, root).ref
     info = found.manifest.tokenizer if isinstance(found, Dataset) else None
     signature = info.signature(info.fingerprint) if info else ref.url
@@ -153,22 +164,26 @@ def _tokenizer_of(found: Dataset | Preparation, root: Store) -> tuple[object, Lo
 
 
 def _with_one_tokenizer(found: list[Dataset | Preparation], root: Store) -> list[Dataset | Preparation]:
-    """A prepared part brings the tokenizer. Otherwise the first trains it, on the text of them all."""
-    plans = [each for each in found if isinstance(each, Preparation)]
+    """Makes the parts of a mixture share one trained tokenizer.
+
+    A part that is already prepared brings it. Otherwise the first part trains it, on the text of them all.
+    """
+    plans = [part for part in found if isinstance(part, Preparation)]
     if len(plans) == len(found):
-        first = replace(plans[0], tokenizer_signature=[each.key for each in plans], others=tuple(plans[1:]))
+        first = replace(plans[0], tokenizer_signature=[plan.key for plan in plans], others=tuple(plans[1:]))
         found = [first, *plans[1:]]
-    leader = next((each for each in found if isinstance(each, Dataset)), found[0])
-    signature, load = _tokenizer_of(leader, root)
+    owner = next((part for part in found if isinstance(part, Dataset)), found[0])
+    signature, load = _tokenizer_of(owner, root)
     return [
-        replace(each, tokenizer_signature=signature, load_tokenizer=load)
-        if isinstance(each, Preparation) and each is not leader
-        else each
-        for each in found
+        replace(part, tokenizer_signature=signature, load_tokenizer=load)
+        if isinstance(part, Preparation) and part is not owner
+        else part
+        for part in found
     ]
 
 
 def _mixed(parts: Sequence[PlannedData], sources: Sequence[Source]) -> PlannedData:
+    """Plans a mixture of the parts, in their sources' weights. A single part stays as it is."""
     if len(parts) == 1:
         return parts[0]
     names = [portable(source.url) for source in sources]
@@ -202,14 +217,11 @@ def plan_scored(
 def _find_as_described(
     sources: Sequence[Source], data: Data, stored: StoredTokenizer | None
 ) -> Dataset | None:
+    """Returns the prepared data set that `sources` names, if any. It must agree with `data`."""
     if (prepared := find_prepared(sources)) is None:
         return None
     found = prepared.manifest.tokenizer
-    if data.tokenizer != found.name and (
-        tokenizers.is_trained(data.tokenizer)
-        or (stored.info if stored else tokenizers.load_pretrained(data.tokenizer)).fingerprint
-        != found.fingerprint
-    ):
+    if not _is_same_tokenizer(data.tokenizer, stored, found):
         raise UserError(
             f"the tokenizer does not match the data: the recipe asks for {data.tokenizer}, but "
             f"{prepared.store.url} was prepared with {found}. Set data.tokenizer to that, or prepare again"
@@ -220,3 +232,12 @@ def _find_as_described(
             f"{prepared.length}. Set data.length to that, or prepare again"
         )
     return prepared
+
+
+def _is_same_tokenizer(name: str, stored: StoredTokenizer | None, found: tokenizers.TokenizerInfo) -> bool:
+    if name == found.name:
+        return True
+    if tokenizers.is_trained(name):
+        return False
+    wanted = stored.info if stored else tokenizers.load_pretrained(name)
+    return wanted.fingerprint == found.fingerprint

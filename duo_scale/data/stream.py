@@ -15,11 +15,14 @@ _FETCHERS = 8
 
 
 class RowStream:
-    """Yields token ids [len(lanes), length] for `first_step` and each later step."""
+    """Yields token ids [len(slots), length] for `first_step` and each later step."""
 
-    def __init__(self, data: Dataset, batch: int, seed: int, lanes: range, first_step: int) -> None:
-        self._length, self._batch, self._lanes = data.length, batch, lanes
-        self._parts, self._shares = data.parts, data.shares
+    def __init__(self, data: Dataset, batch: int, seed: int, slots: range, first_step: int) -> None:
+        self._length = data.length
+        self._batch = batch
+        self._slots = slots
+        self._parts = data.parts
+        self._shares = data.shares
         # Each part of a mixture is walked as if it filled a batch of its own.
         self._widths = [math.ceil(batch * share) for share in self._shares]
         self._orders = [
@@ -44,17 +47,18 @@ class RowStream:
     def __next__(self) -> np.ndarray:
         while len(self._planned) <= _STEPS_AHEAD:
             self._plan_step()
-        rows = np.empty((len(self._lanes), self._length), np.int64)
-        for lane, (block, place) in enumerate(self._planned.popleft()):
-            rows[lane] = block.get()[place]
+        rows = np.empty((len(self._slots), self._length), np.int64)
+        for slot, (block, place) in enumerate(self._planned.popleft()):
+            rows[slot] = block.get()[place]
         return rows
 
     def _plan_step(self) -> None:
+        """Finds the block and place of each row of one more step, and starts fetching any new blocks."""
         places = []
         for part, draw in self._draws(self._next_to_plan):
             block, place = self._orders[part].locate(*divmod(draw, self._widths[part]))
             places.append(((part, block), place))
-        # A lane never returns to a block it has left, so only the blocks of the last step are worth keeping.
+        # A slot never returns to a block it has left, so only the blocks of the last step are worth keeping.
         self._current = {
             block: self._current.get(block) or self._fetchers.apply_async(self._fetch, block)
             for block in dict.fromkeys(block for block, _ in places)
@@ -63,14 +67,16 @@ class RowStream:
         self._next_to_plan += 1
 
     def _draws(self, step: int) -> list[tuple[int, int]]:
-        """For each of this worker's lanes: the part that it reads, and how many rows that gave before."""
-        before, after = (drawn_before(each * self._batch, self._shares) for each in (step, step + 1))
+        """Returns, for each of this worker's slots, the part that it reads and the number of that draw."""
+        before = drawn_before(step * self._batch, self._shares)
+        after = drawn_before((step + 1) * self._batch, self._shares)
         draws: list[tuple[int, int]] = []
         for part, width in enumerate(self._widths):
-            # In the order of the part's own lanes, so that a worker keeps to the same blocks.
+            # In the order of the part's own slots, so that a worker keeps to the same blocks.
             numbers = np.arange(before[part], after[part])
-            draws += ((part, each) for each in numbers[np.argsort(numbers % width, kind="stable")].tolist())
-        return draws[self._lanes.start : self._lanes.stop]
+            by_slot = numbers[np.argsort(numbers % width, kind="stable")]
+            draws += [(part, number) for number in by_slot.tolist()]
+        return draws[self._slots.start : self._slots.stop]
 
     def _fetch(self, part: int, block: RowBlock) -> np.ndarray:
         return self._parts[part].read(block.start, block.stop)[self._orders[part].shuffled_rows(block)]

@@ -12,43 +12,38 @@ from typing import Any, NamedTuple, Self
 import tokenizers
 
 from duo_scale.config.choice import omit_if_default
+from duo_scale.data import tokenizer_backends
 from duo_scale.data.chat_template import ChatTemplate
-from duo_scale.data.downloads import download_pretrained
 from duo_scale.data.numerals import is_numerals, refuse_words
-from duo_scale.data.slow_tokenizers import fast_form
+from duo_scale.data.tokenizer_backends import END_OF_TEXT, PADDING
 from duo_scale.errors import DownloadError, UserError, first_line
 from duo_scale.storage.records import Blob, Part, digest
-from duo_scale.storage.store import Store, open_store
+from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
 
-# As a tokenizer's name: every byte, the characters of the text, and the tokenizer of a run.
-BYTES, CHARACTERS, OF_RUN = "bytes", "chars", "run:"
+# These name the tokenizer of all bytes, and that of the text's characters.
+BYTES = "bytes"
+CHARACTERS = "chars"
+# This prefix, before a run's name, names that run's tokenizer.
+OF_RUN = "run:"
 
-_END_OF_TEXT = "<|endoftext|>"
-_PADDING = "[PAD]"
-_BPE_SMALLEST = 257  # every byte, and the end of a text
-_BPE_TRAINING_CHARACTERS = 100_000_000
+# A byte-level BPE needs a token for every byte, and one for the end of a text.
+_BPE_SMALLEST = 257
 _MOST_ANCHORS = 64
 _LONGEST_QUOTE = 40
-# A lone tokenizer.json does not say which tokens frame a text.
-_USUAL_FRAMES = (
-    ("<s>", "</s>"),
-    ("[CLS]", "[SEP]"),
-    ("<bos>", "<eos>"),
-    ("<|begin_of_text|>", "<|end_of_text|>"),
-    (_END_OF_TEXT, _END_OF_TEXT),
-)
 
 
 class TokenizerInfo(Part):
+    """What a manifest or a run's record says about its tokenizer, and where the tokenizer's file is."""
+
     name: str
     size: int
     bos: int
     eos: int
     # What absorbing diffusion hides tokens with. It is `size` where the tokenizer has no id to spare.
     mask: int
-    # Of what the ids mean, so it survives a change in how the library writes its files.
+    # A hash of what the ids mean, so it survives a change in how the library writes its files.
     fingerprint: str
     file: Blob
     pad: int | None = omit_if_default(None)
@@ -58,13 +53,16 @@ class TokenizerInfo(Part):
         """Returns `identity`, which stands for the file in a key, with whatever else decides the rows."""
         if self.pad is None and self.chat_template is None:
             return identity
-        return [identity, self.pad, self.chat_template and self.chat_template.fingerprint]
+        template = self.chat_template.fingerprint if self.chat_template else None
+        return [identity, self.pad, template]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.size} tokens, fingerprint {self.fingerprint[:12]})"
 
 
 class StoredTokenizer(NamedTuple):
+    """A tokenizer's description, and the store that holds its file."""
+
     store: Store
     info: TokenizerInfo
 
@@ -83,6 +81,8 @@ def _parse(definition: str, literal: bool = False) -> Any:
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A tokenizer of the `tokenizers` library, held as its JSON definition so that it can be pickled."""
+
     name: str
     definition: str
     bos: int
@@ -97,14 +97,16 @@ class Tokenizer:
 
     @functools.cached_property
     def mask(self) -> int:
-        """The mask's id: the tokenizer's own, else its added padding as in MDLM's code, else a new id."""
-        added = {each.content: id for id, each in _parse(self.definition).get_added_tokens_decoder().items()}
-        spare = self.size - 1 if added.get(_PADDING) == self.size - 1 else self.size
+        """Returns the mask's id: the tokenizer's own, else its added padding as in MDLM, else a new id."""
+        decoder = _parse(self.definition).get_added_tokens_decoder()
+        added = {token.content: id for id, token in decoder.items()}
+        spare = self.size - 1 if added.get(PADDING) == self.size - 1 else self.size
         return added.get("[MASK]", added.get("<mask>", spare))
 
     @functools.cached_property
     def padding(self) -> int:
-        ids = (_parse(self.definition).token_to_id(token) for token in (_PADDING, "<pad>", "<|pad|>"))
+        """Returns the id of a pad token that has one of the usual names, or else EOS."""
+        ids = (_parse(self.definition).token_to_id(token) for token in (PADDING, "<pad>", "<|pad|>"))
         return next((id for id in ids if id is not None), self.eos)
 
     @functools.cached_property
@@ -113,14 +115,14 @@ class Tokenizer:
 
     @functools.cached_property
     def takes_only_ids(self) -> bool:
-        """Whether it only stands in for the tokenizer that an imported model lacked."""
+        """Returns whether this only stands in for the tokenizer that an imported model lacked."""
         return is_numerals(_parse(self.definition))
 
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        """Matches any special token that a text spells."""
+        """Returns a pattern that matches any special token in a text."""
         added = _parse(self.definition).get_added_tokens_decoder().values()
-        tokens = sorted((each.content for each in added if each.special), key=len, reverse=True)
+        tokens = sorted((token.content for token in added if token.special), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     @functools.cached_property
@@ -130,6 +132,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _anchors(self) -> list[str]:
+        """Returns single letters and digits that `encode_continuation` can put before a text."""
         letters = (token for token in self.vocabulary() if len(token) == 1 and token.isalnum())
         return sorted(letters)[:_MOST_ANCHORS]
 
@@ -137,7 +140,7 @@ class Tokenizer:
         return _parse(self.definition).id_to_token(id)
 
     def without_bos_and_eos(self, text: str, at_start: bool = True, at_end: bool = True) -> str:
-        """Takes off those that a text spells at its ends, with the whitespace beyond them."""
+        """Strips any BOS and EOS from the ends of a text, with the whitespace outside them."""
         marks = self._bos_and_eos
         if at_start and text.lstrip().startswith(marks):
             text = text[_length_of_run(text, marks) :]
@@ -151,7 +154,7 @@ class Tokenizer:
     def encode(
         self, texts: Sequence[str], add_special_tokens: bool = False, literal: bool = False
     ) -> list[list[int]]:
-        """With `literal`, a special token that a text spells out is encoded as any other text."""
+        """Returns the ids of each text. With `literal`, special tokens are encoded as ordinary text."""
         backend = _parse(self.definition, True) if literal else _parse(self.definition)
         try:
             encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
@@ -182,9 +185,10 @@ class Tokenizer:
         """Returns the first word that cannot be encoded or, if it is long, the character at fault."""
         for text in texts:
             if isinstance(text, str) and self._encoding(text) is None:
-                word = next((each for each in text.split() if self._encoding(each) is None), text)
-                characters = word if len(word) > _LONGEST_QUOTE else ""
-                return next((each for each in characters if self._encoding(each) is None), word)
+                word = next((word for word in text.split() if self._encoding(word) is None), text)
+                if len(word) <= _LONGEST_QUOTE:
+                    return word
+                return next((character for character in word if self._encoding(character) is None), word)
         return None
 
     def encode_continuation(self, text: str, may_start_word: bool = False) -> list[int]:
@@ -208,7 +212,7 @@ class Tokenizer:
         return _parse(self.definition).decode(tokens, skip_special_tokens=False)
 
     def spell(self, token: int) -> str:
-        """One token's text, with the space that it would bring in mid-text."""
+        """Returns one token's text, with the space that it would have in the middle of a text."""
         return self.decode([self.bos, token])[len(self.decode([self.bos])) :]
 
     def save(self, store: Store, name: str) -> TokenizerInfo:
@@ -233,7 +237,7 @@ class Tokenizer:
 
 
 def _length_of_run(text: str, marks: Sequence[str]) -> int:
-    """Returns where the marks end that the text begins with."""
+    """Returns the length of the run of marks, with any whitespace before each, that begins the text."""
     found = re.match(rf"(?:\s*+(?:{'|'.join(map(re.escape, marks))}))*+", text)
     return found.end() if found else 0
 
@@ -248,7 +252,7 @@ def bpe_size(name: str) -> int | None:
 
 
 def is_trained(name: str) -> bool:
-    """Whether the name asks for a vocabulary that is made from the text."""
+    """Returns whether the name asks for a vocabulary that is made from the text."""
     return name == CHARACTERS or bpe_size(name) is not None
 
 
@@ -263,65 +267,29 @@ def signature(name: str) -> Any:
 
 
 def train_bpe(name: str, texts: Iterable[str]) -> Tokenizer:
-    """Trains a byte-level BPE, which can spell any text, on the start of the corpus."""
-
-    def leading() -> Iterable[str]:
-        seen = 0
-        for text in texts:
-            yield text
-            if (seen := seen + len(text)) > _BPE_TRAINING_CHARACTERS:
-                return
-
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=bpe_size(name),
-        special_tokens=[_END_OF_TEXT],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    # A list, so that a reading error surfaces here and not inside the trainer's threads.
-    backend.train_from_iterator(list(leading()), trainer)
-    return _with_end(name, backend)
+    """Trains a byte-level BPE, which can encode any text, on the start of the corpus."""
+    return _with_end_of_text(name, tokenizer_backends.trained_bpe(texts, bpe_size(name)))
 
 
 def of_characters(alphabet: Iterable[str]) -> Tokenizer:
-    # An unknown token that is not in the vocabulary makes a stray character an error. Else it is dropped.
-    backend = _without_merges(sorted(set(alphabet)), unk_token="an unknown character")
-    backend.decoder = tokenizers.decoders.Fuse()
-    return _with_end(CHARACTERS, backend)
+    """Returns a tokenizer with one token for each character of the alphabet."""
+    return _with_end_of_text(CHARACTERS, tokenizer_backends.of_characters(alphabet))
 
 
-def _of_bytes() -> Tokenizer:
-    """A byte's id is its value."""
-    # ByteLevel spells a printable byte as itself, and the others in turn with the characters from 256 on.
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    others = (each for each in alphabet if ord(each) > 255)
-    backend = _without_merges([chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)])
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return _with_end(BYTES, backend)
-
-
-def _without_merges(tokens: list[str], **options: str) -> Any:
-    return tokenizers.Tokenizer(
-        tokenizers.models.BPE({each: id for id, each in enumerate(tokens)}, [], **options)
-    )
-
-
-def _with_end(name: str, backend: Any) -> Tokenizer:
-    backend.add_special_tokens([_END_OF_TEXT])
-    end = backend.token_to_id(_END_OF_TEXT)
+def _with_end_of_text(name: str, backend: Any) -> Tokenizer:
+    backend.add_special_tokens([END_OF_TEXT])
+    end = backend.token_to_id(END_OF_TEXT)
     return Tokenizer(name, backend.to_str(), end, end)
 
 
 def fixed_vocabulary(name: str) -> Tokenizer | None:
     """Returns the tokenizer `bytes` or `chars:ALPHABET`, if the name is one of those."""
+    if name == BYTES:
+        return _with_end_of_text(BYTES, tokenizer_backends.of_bytes())
     kind, _, alphabet = name.partition(":")
-    return (
-        _of_bytes() if name == BYTES else of_characters(alphabet) if kind == CHARACTERS and alphabet else None
-    )
+    if kind == CHARACTERS and alphabet:
+        return of_characters(alphabet)
+    return None
 
 
 def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
@@ -330,7 +298,10 @@ def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
         return fixed
     is_file = name.startswith("s3://") or os.path.isfile(os.path.expanduser(name))
     try:
-        backend, settings = _from_file(name) if is_file else _from_transformers(name, add_padding)
+        if is_file:
+            backend, settings = tokenizer_backends.from_file(name)
+        else:
+            backend, settings = tokenizer_backends.from_transformers(name, add_padding)
     except DownloadError:
         raise
     # The libraries raise bare Exception, among many others.
@@ -339,7 +310,7 @@ def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
             f"cannot load the tokenizer {name}: {first_line(error)} "
             "(give a Hugging Face name, a folder, a tokenizer.json, bpe:N, chars or bytes)"
         ) from None
-    # Some tokenizers are saved with these on, and would cut documents short without a word.
+    # Some tokenizers are saved with these on, and would silently cut documents short.
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
@@ -347,32 +318,3 @@ def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
         backend.model.dropout = None
     tokenizer = Tokenizer(name, backend.to_str(), **settings)
     return replace(tokenizer, pad=None) if tokenizer.pad == tokenizer.padding else tokenizer
-
-
-def _from_file(url: str) -> tuple[Any, dict[str, Any]]:
-    """Returns the backend, and the other fields of a Tokenizer."""
-    backend = tokenizers.Tokenizer.from_str(open_store(url).read("").decode("utf-8-sig"))
-    for frame in _USUAL_FRAMES:
-        bos, eos = (backend.token_to_id(token) for token in frame)
-        if bos is not None and eos is not None:
-            return backend, {"bos": bos, "eos": eos, "pad": (backend.padding or {}).get("pad_id")}
-    raise ValueError(
-        "it has no recognisable end-of-text token; give the folder with its tokenizer_config.json"
-    )
-
-
-def _from_transformers(name: str, add_padding: bool) -> tuple[Any, dict[str, Any]]:
-    from transformers import AutoTokenizer
-
-    path = os.path.expanduser(name)
-    load = functools.partial(AutoTokenizer.from_pretrained, path, trust_remote_code=False)
-    loaded = download_pretrained(path, ["tokenizer_config.json", "tokenizer.json"], load)
-    eos = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
-    if eos is None:
-        raise ValueError("it has neither an end-of-text nor a separator token")
-    bos = next(token for token in (loaded.bos_token_id, loaded.cls_token_id, eos) if token is not None)
-    settings = {"bos": bos, "eos": eos, "pad": loaded.pad_token_id, "chat_template": ChatTemplate.of(loaded)}
-    # As in the paper, where this makes GPT-2's vocabulary 50258.
-    if add_padding and loaded.pad_token is None:
-        loaded.add_special_tokens({"pad_token": _PADDING})
-    return loaded.backend_tokenizer if loaded.is_fast else fast_form(loaded), settings

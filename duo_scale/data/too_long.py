@@ -16,6 +16,8 @@ _FRAMING = 3
 
 
 class _Measurer(Encoder):
+    """Returns the length of each example in place of its tokens."""
+
     def __call__(self, documents: list[Document]) -> np.ndarray:
         return np.array([len(prompt) + len(response) for prompt, response in self._examples(documents)])
 
@@ -28,17 +30,22 @@ def needed_length(corpus: Corpus, tokenizer: Tokenizer, length: int, pool: Pool)
 
 
 def share_to_allow(lost: int, total: int) -> float:
+    """Returns the share of examples that is lost, rounded up to a whole percent."""
     return math.ceil(100 * lost / total) / 100
 
 
 def require_few_too_long(
     sets: Sequence[tuple[Dataset, Corpus | None]], allowed: float, option: str, pool: Pool
 ) -> None:
-    """Each data set comes with its text, unless the user prepared it. `option` is what sets `allowed`."""
+    """Refuses data sets that lose more than the `allowed` share of their examples.
+
+    Each data set comes with its text, unless the user prepared it. `option` is what sets `allowed`.
+    """
     losing = [(data, corpus) for data, corpus in sets if data.manifest.too_long]
     if not losing:
         return
-    worst = max((data.manifest for data, _ in losing), key=lambda each: each.too_long / each.documents)
+    manifests = [data.manifest for data, _ in losing]
+    worst = max(manifests, key=lambda manifest: manifest.too_long / manifest.documents)
     if worst.too_long / worst.documents <= allowed:
         return
     # The two sides of a split have one text.

@@ -68,7 +68,7 @@ def test_long_files_of_one_document_each_give_their_last_characters(bench):
 
 def test_thousands_of_small_files_are_held_out_whole_at_even_intervals():
     cuts = cuts_in_every_file([FileSize(0, 1, 5000) for _ in range(3000)], 0.05)
-    assert [number for number, cut in enumerate(cuts) if cut.gives(True)] == list(range(9, 3000, 20))
+    assert [number for number, cut in enumerate(cuts) if cut.contributes_to(True)] == list(range(9, 3000, 20))
 
 
 def test_a_count_is_met_exactly_and_each_file_gives_its_share_to_within_a_document():

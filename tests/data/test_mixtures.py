@@ -38,8 +38,8 @@ def test_the_stream_gives_each_row_once_an_epoch_on_any_workers_and_from_any_ste
         parts.append(Weighted(name=letter, weight=weight, ref=DataRef(url=url)))
     data = Dataset.open(bench.registry.root, DataRef(url=parts[0].ref.url, mixture=parts))
 
-    def steps(lanes, first=0):
-        with RowStream(data, 4, 0, lanes, first) as stream:
+    def steps(slots, first=0):
+        with RowStream(data, 4, 0, slots, first) as stream:
             return np.stack(list(itertools.islice(stream, 25 - first)))
 
     whole = steps(range(4))
@@ -53,7 +53,7 @@ def test_the_stream_gives_each_row_once_an_epoch_on_any_workers_and_from_any_ste
     assert np.array_equal(data.read(3, 11), scored[3:11])
 
 
-def test_a_source_that_keeps_to_one_lane_meets_every_noise_level():
+def test_a_source_that_keeps_to_one_slot_meets_every_noise_level():
     share = Share(4, range(4), 1, 4, shuffles_times=True)
     batches = [share.split(np.zeros((4, 3), int), 0, step, torch.device("cpu"))[0] for step in range(40)]
     strata = (torch.stack([batch.time for batch in batches]) * 4).long()

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from duo_scale.data.cache import RowCache
 from duo_scale.data.order import RowOrder
 from duo_scale.data.packing import Packer
-from duo_scale.data.shards import MANIFEST, DataRef, Dataset, Manifest
+from duo_scale.data.shard_format import MANIFEST, Manifest
+from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.data.tokenizer import train_bpe
 from duo_scale.errors import DamagedError
@@ -45,9 +46,9 @@ def numbered_data(url):
     return sum(shard.size for shard in manifest.shards)
 
 
-def streamed(url, steps, lanes=range(BATCH), first_step=0):
-    with RowStream(Dataset.open(open_store(url), DataRef(url=url)), BATCH, 0, lanes, first_step) as stream:
-        rows = np.array(list(itertools.islice(stream, steps))).reshape(steps, len(lanes), LENGTH)
+def streamed(url, steps, slots=range(BATCH), first_step=0):
+    with RowStream(Dataset.open(open_store(url), DataRef(url=url)), BATCH, 0, slots, first_step) as stream:
+        rows = np.array(list(itertools.islice(stream, steps))).reshape(steps, len(slots), LENGTH)
     return rows[..., 1] * 256 + rows[..., 2]
 
 
@@ -61,7 +62,7 @@ def test_every_epoch_visits_each_row_once(rows, length, batch, epoch):
 
 def test_the_order_never_changes():
     """A stored run resumes on it."""
-    assert [RowOrder(8_800_000, 1024, 512, 7).row(900_000, lane) for lane in (0, 1, 511)] == [
+    assert [RowOrder(8_800_000, 1024, 512, 7).row(900_000, slot) for slot in (0, 1, 511)] == [
         4497789,
         3440095,
         8076951,
@@ -73,7 +74,7 @@ def test_the_shuffle_mixes_like_a_perfect_one_and_differs_by_epoch_and_seed():
     assert figures["shards_per_batch"] > 0.97 * figures["shards_per_batch_if_perfect"]
     assert abs(figures["step_row_correlation"]) < 0.02
     first, later, reseeded = (
-        {RowOrder(51_200, 1024, 512, seed).row(step, lane) for lane in range(512)}
+        {RowOrder(51_200, 1024, 512, seed).row(step, slot) for slot in range(512)}
         for seed, step in ((0, 0), (0, 100), (1, 0))
     )
     assert len(first & later) < 20 and len(first & reseeded) < 20
@@ -87,7 +88,7 @@ def test_workers_that_share_no_disk_fetch_the_data_about_once(bucket, relay, mon
         monkeypatch.setenv("DUO_SCALE_CACHE", str(tmp_path / f"cache-{rank}"))
         shares.append(streamed(bucket, ROWS // BATCH, Share.of(BATCH, rank, workers, 1).lanes))
     assert np.hstack(shares).tolist() == [
-        [order.row(step, lane) for lane in range(BATCH)] for step in range(100)
+        [order.row(step, slot) for slot in range(BATCH)] for step in range(100)
     ]
     assert size <= relay.shard_bytes() <= 1.1 * size
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from duo_scale.config.source import Source
 from duo_scale.data.sources.arrow_layout import unpacked_sizes
-from duo_scale.data.sources.columns import choose_columns, read_batches
+from duo_scale.data.sources.arrow_rows import read_batches
+from duo_scale.data.sources.columns import choose_columns
 from duo_scale.data.sources.errors import MAX_CHARACTERS, ROW_BYTES, most_unpacked, refuse_bomb, too_long
 from duo_scale.data.sources.records import Record, RecordError
 from duo_scale.errors import UserError
@@ -64,12 +65,17 @@ def read_arrow(stream: IO[bytes], name: str, source: Source, size: int, is_file:
         whole = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         wanted = sorted(set(columns.positions))
         checked = _within_ratio((_undamaged(batch.select(wanted)) for batch in whole), name, size)
-        batches = (each.slice(at, _BATCH_ROWS) for each in checked for at in range(0, len(each), _BATCH_ROWS))
-        yield from read_batches(batches, names, columns, name)
+        yield from read_batches(_in_small_batches(checked), names, columns, name)
     except RecordError as error:
         raise UserError(f"{name}: {error}") from None
     except (pyarrow.ArrowException, OSError, EOFError, ValueError, struct.error) as error:
         raise UserError(f"{name} is not Arrow, or is damaged or cut short: {error}") from error
+
+
+def _in_small_batches(batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield batch.slice(start, _BATCH_ROWS)
 
 
 def _chunks(metadata: Any) -> Iterator[tuple[int, Any]]:
@@ -80,7 +86,7 @@ def _chunks(metadata: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _require_one_file(stream: IO[bytes], metadata: Any) -> None:
-    """In files joined with `cat`, the last one's footer may fit the first one's data, and hide the rest."""
+    """Refuses files joined with `cat`, where the last footer may fit the first file and hide the rest."""
     ends = (
         (chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size
         for _, chunk in _chunks(metadata)
@@ -95,7 +101,11 @@ def _measure_parquet(stream: IO[bytes], metadata: Any, wanted: list[str], name: 
     import pyarrow.parquet
 
     prefixes = tuple(f"{column}." for column in wanted)
-    chunks = [each for each in _chunks(metadata) if f"{each[1].path_in_schema}.".startswith(prefixes)]
+    chunks = [
+        (group, chunk)
+        for group, chunk in _chunks(metadata)
+        if f"{chunk.path_in_schema}.".startswith(prefixes)
+    ]
     sizes = [0] * metadata.num_row_groups
     for group, chunk in chunks:
         sizes[group] += chunk.total_uncompressed_size + chunk.num_values
@@ -109,17 +119,18 @@ def _measure_parquet(stream: IO[bytes], metadata: Any, wanted: list[str], name: 
             paths = [chunk.path_in_schema]
             file = pyarrow.parquet.ParquetFile(stream, metadata=metadata, read_dictionary=paths)
             column = file.read_row_group(group, paths, use_threads=False).column(0)
-            repeated += sum(map(_expanded, column.chunks))
+            repeated += sum(map(_expanded_size, column.chunks))
             refuse_bomb(name, repeated, size)
     return max([1, *sizes])
 
 
 def _has_dictionary(chunk: Any) -> bool:
-    """pyarrow cannot keep the dictionary of a chunk that goes on in a delta encoding."""
-    return chunk.has_dictionary_page and not any(each.startswith("DELTA") for each in chunk.encodings)
+    """Returns whether pyarrow can keep the chunk's dictionary, which it cannot with a delta encoding."""
+    return chunk.has_dictionary_page and not any(name.startswith("DELTA") for name in chunk.encodings)
 
 
 def _undamaged(batch: Any) -> Any:
+    """Returns the batch, after checking that it is valid and that its text has not been zeroed."""
     import pyarrow.compute
 
     batch.validate(full=True)
@@ -131,9 +142,10 @@ def _undamaged(batch: Any) -> Any:
 
 
 def _within_ratio(batches: Iterable[Any], name: str, size: int) -> Iterator[Any]:
+    """Passes batches on until they have unpacked to more than a file of `size` bytes may."""
     unpacked = 0
     for batch in batches:
-        unpacked += sum(map(_expanded, batch.columns))
+        unpacked += sum(map(_expanded_size, batch.columns))
         refuse_bomb(name, unpacked, size)
         yield batch
 
@@ -152,7 +164,7 @@ def _leaves(array: Any) -> Iterator[Any]:
         yield array
 
 
-def _expanded(array: Any) -> int:
+def _expanded_size(array: Any) -> int:
     """Returns the bytes of an array's strings and the number of its other values, with every repetition."""
     import pyarrow
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from duo_scale.data.sources.errors import ROW_BYTES
 
-# Without it, Arrow data is in the streaming format, which `datasets` writes.
+# The first bytes of an Arrow file. The streaming format, which `datasets` writes, lacks them.
 ARROW_FILE = b"ARROW1"
 _CONTINUATION = b"\xff" * 4
 # A file has only an end-of-stream marker and padding between its last message and its footer.
@@ -32,7 +32,10 @@ def unpacked_sizes(file: IO[bytes], is_file: bool) -> Iterator[int]:
         is_compressed = bool(_follow(data, batch, 3))
         for offset, length in _vector(data, _follow(data, batch, 2), "<qq"):
             # A compressed buffer starts with its unpacked length, or with -1 if it is stored as it is.
-            size += max(length, _number("<q", message.body, offset)) if is_compressed and length else length
+            if is_compressed and length:
+                size += max(length, _number("<q", message.body, offset))
+            else:
+                size += length
         yield size
 
 
@@ -82,5 +85,6 @@ def _follow(data: bytes, table: int, field: int) -> int:
 
 
 def _vector(data: bytes, position: int, layout: str) -> Iterator[tuple[int, ...]]:
+    """Unpacks the structs of the vector at `position`. Position 0 means that there is no vector."""
     size = _number("<I", data, position) * struct.calcsize(layout) if position else 0
     return struct.iter_unpack(layout, data[position + 4 : position + 4 + size])

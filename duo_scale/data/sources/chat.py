@@ -8,10 +8,10 @@ from typing import Any
 from duo_scale.config.turns import Message, Tool, Turns, as_prompt
 from duo_scale.data.sources.records import Chat, RecordError
 
-# The columns that say whether a record is to be learnt.
-VERDICTS = ("label", "kto_tag")
+# The columns in which data for KTO says whether an answer is desirable.
+KTO_LABELS = ("label", "kto_tag")
 # The columns that say more about a chat or a pair beside them.
-CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "history", *VERDICTS)
+CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "history", *KTO_LABELS)
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -27,13 +27,13 @@ def is_chat(value: Any) -> bool:
     return (
         isinstance(value, list)
         and bool(value)
-        and all(isinstance(each, dict | tuple) for each in value)
+        and all(isinstance(turn, dict | tuple) for turn in value)
         and bool(dict(value[0]).keys() & {"role", "from"})
     )
 
 
 def decoded_chat(value: Any, is_expected: bool) -> Any:
-    """Returns the chat that a string spells in JSON, as it must in a CSV file, or else the value itself."""
+    """Returns the chat that a string holds as JSON, as it must in a CSV file, or else the value itself."""
     if not isinstance(value, str) or not _LIST_OF_OBJECTS.match(value):
         return value
     try:
@@ -49,7 +49,7 @@ def decoded_chat(value: Any, is_expected: bool) -> Any:
 def read_chat(
     context: list[Any], turns: list[Any], extras: Mapping[str, Any], heeds_weights: bool = True
 ) -> Chat:
-    """The assistant's `turns` are answers to learn. Those in `context` are only part of the prompt."""
+    """Builds a chat. The assistant's `turns` are answers to learn, and `context` is part of the prompt."""
     history = _history(extras.get("history"))
     given = [*history, *context, *turns]
     messages = [_message(dict(turn)) for turn in given]
@@ -76,17 +76,17 @@ def read_chat(
 
 
 def chat_prompt(turns: list[Any], extras: Mapping[str, Any], is_written_as_chat: bool = False) -> str:
-    """A last turn of the assistant is left out, so that a file of examples can be answered."""
-    chat = read_chat(turns, [], {name: extras[name] for name in extras.keys() - VERDICTS})
+    """Returns a chat as a prompt. A last answer is left out, so that a file of examples can be answered."""
+    chat = read_chat(turns, [], {name: extras[name] for name in extras.keys() - KTO_LABELS})
     messages = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
     # Even a lone question stays a chat, so that a model of both text and pairs answers it.
-    return (
-        Turns.of(messages, chat.tools) if is_written_as_chat and messages else as_prompt(messages, chat.tools)
-    )
+    if is_written_as_chat and messages:
+        return Turns.of(messages, chat.tools)
+    return as_prompt(messages, chat.tools)
 
 
 def _require_known_answerer(roles: list[str]) -> None:
-    """An unknown role is part of a prompt, unless it stands where an answer would."""
+    """Refuses an unknown role that stands where an answer would. Elsewhere it is part of the prompt."""
     for before, role, after in zip([None, *roles[:-1]], roles, [*roles[1:], None], strict=True):
         answers_user = before == "user" and after in ("user", None)
         if role not in _ROLES and (answers_user or "assistant" not in roles):
@@ -96,6 +96,7 @@ def _require_known_answerer(roles: list[str]) -> None:
 
 
 def _message(turn: dict[str, Any]) -> Message:
+    """Converts a turn in any of the known formats to the message that chat templates take."""
     role = turn.get("role") or turn.get("from")
     content = next((turn[key] for key in ("content", "value", "parts") if turn.get(key) is not None), None)
     calls = turn.get("tool_calls") or turn.get("function_call")
@@ -103,10 +104,11 @@ def _message(turn: dict[str, Any]) -> Message:
         raise RecordError("each turn of a chat needs a `role`, and text as its `content`.")
     role = role.strip().lower()
     if role == "function_call":
-        content, calls = None, content
+        calls = content
+        content = None
     message: Message = {"role": _ROLES.get(role, role), "content": _content(content)}
     if calls:
-        message["tool_calls"] = [_call(each) for each in _objects(calls, "a tool call")]
+        message["tool_calls"] = [_call(call) for call in _objects(calls, "a tool call")]
     if reasoning := turn.get("reasoning_content") or turn.get("thinking") or turn.get("reasoning"):
         message["reasoning_content"] = _content(reasoning)
     return message | {key: turn[key] for key in ("name", "tool_call_id") if isinstance(turn.get(key), str)}
@@ -132,7 +134,7 @@ def _text_of_part(part: Any) -> str:
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI writes a call's arguments as a string of JSON, and chat templates take an object."""
+    """Normalises a tool call. OpenAI writes its arguments as a JSON string, and templates take an object."""
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RecordError("a tool call needs the `name` of its function.")
@@ -145,7 +147,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 def _tools(value: Any) -> list[Tool]:
     tools = _objects(value, "`tools`") if value else []
-    return [each if "function" in each else {"type": "function", "function": each} for each in tools]
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def _system_turn(extras: Mapping[str, Any]) -> Message | None:
@@ -158,24 +160,32 @@ def _system_turn(extras: Mapping[str, Any]) -> Message | None:
 
 
 def _history(value: Any) -> list[Message]:
-    """LLaMA-Factory's earlier rounds, each a question and its answer."""
-    rounds = (_decoded(value, "`history`") if isinstance(value, str) else value) if value else []
-    if not isinstance(rounds, list) or not all(isinstance(each, list) and len(each) == 2 for each in rounds):
+    """Returns the messages of LLaMA-Factory's `history`, which lists questions with their answers."""
+    if not value:
+        return []
+    rounds = _decoded(value, "`history`") if isinstance(value, str) else value
+    if not isinstance(rounds, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
         raise RecordError("`history` is not a list of questions with their answers. Rename the column.")
-    roles = ("user", "assistant")
-    return [{"role": role, "content": each[at]} for each in rounds for at, role in enumerate(roles)]
+    messages: list[Message] = []
+    for question, answer in rounds:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
+    return messages
 
 
 def _is_learnt(turn: dict[str, Any]) -> bool:
-    """OpenAI's key is `weight`, Axolotl's are `train` and `training`, and ms-swift's is `loss`."""
+    """Returns whether a turn is to be learnt.
+
+    OpenAI's key for that is `weight`, Axolotl's are `train` and `training`, and ms-swift's is `loss`.
+    """
     if turn.get("weight") not in (None, 0, 1):
         raise RecordError(f"a turn has the `weight` {turn['weight']!r:.40}. Give 1 to learn it, or 0 not to.")
     return not any(turn.get(key) == 0 for key in ("weight", "train", "training", "loss"))
 
 
 def _is_rejected(extras: Mapping[str, Any]) -> bool:
-    """In data for KTO, false marks an answer that is not wanted."""
-    for name in VERDICTS:
+    """Returns whether a KTO label of false marks the answer as one not to learn."""
+    for name in KTO_LABELS:
         verdict = str(extras.get(name)).strip().lower()
         if verdict in ("0", "0.0"):
             raise RecordError(
@@ -188,10 +198,10 @@ def _is_rejected(extras: Mapping[str, Any]) -> bool:
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """Reads one object or a list of them, which a string may spell in JSON."""
+    """Reads one object or a list of them, which may be given as a JSON string."""
     found = _decoded(value, what) if isinstance(value, str) else _without_nulls(value)
     objects = found if isinstance(found, list) else [found]
-    if not all(isinstance(each, dict) for each in objects):
+    if not all(isinstance(item, dict) for item in objects):
         raise RecordError(f"{what} must be an object or a list of objects, but is {value!r:.40}.")
     return objects
 
@@ -204,11 +214,11 @@ def _decoded(text: str, what: str) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others in its column, with nulls as their values."""
+    """Drops null keys. Arrow gives every object the keys of all the others in its column, set to null."""
     if isinstance(value, dict | tuple):
-        return {key: _without_nulls(each) for key, each in dict(value).items() if each is not None}
+        return {key: _without_nulls(item) for key, item in dict(value).items() if item is not None}
     if isinstance(value, list):
-        return [_without_nulls(each) for each in value]
+        return [_without_nulls(item) for item in value]
     if not isinstance(value, str | int | float | None):
         # Arrow's JSON reader takes a string that looks like a date for one, and its spelling is then lost.
         raise RecordError(

@@ -1,13 +1,12 @@
 """Choose the columns that hold the text, and turn their values into one record."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from duo_scale.config.source import Source
 from duo_scale.data.sources import records_v1
-from duo_scale.data.sources.arrow_json import holds_json, with_json_decoded
-from duo_scale.data.sources.chat import CHAT_EXTRAS, VERDICTS, chat_prompt, decoded_chat, is_chat, read_chat
-from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, refusal, too_long
+from duo_scale.data.sources.chat import CHAT_EXTRAS, KTO_LABELS, chat_prompt, decoded_chat, is_chat, read_chat
+from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, too_long
 from duo_scale.data.sources.records import Chat, Pair, PromptRow, Record, RecordError, require_within_limits
 from duo_scale.data.sources.token_ids import ID_EXTRAS, are_ids, decoded_ids, read_ids
 
@@ -15,7 +14,7 @@ DEFAULT_COLUMN = "text"
 # Where no column is named, the first of these that a record has a value for is read. Two make a pair.
 _USUAL = (("text",), ("messages",), ("conversations",), ("prompt", "response"), ("prompt", "completion"))
 _USUAL_OF_PROMPTS = (("prompt",), *_USUAL[:3])
-# In these a string spells a list, as it must in a CSV file.
+# In these columns a string holds a list, as it must in a CSV file.
 _ID_COLUMNS = ("input_ids", "token_ids")
 _CHAT_COLUMNS = ("messages", "conversations")
 
@@ -25,12 +24,12 @@ class Candidate(NamedTuple):
 
     positions: list[int]
     is_pair: bool
-    # Of the first column.
+    # The name of the first column.
     name: str = ""
 
 
 class Columns:
-    """What a reader needs: it fetches the columns at `positions`, and hands their values to `record`.
+    """Turns rows into records. A reader fetches the columns at `positions`, and passes them to `record`.
 
     Readers get one from `choose_columns` or `numbered_columns`.
     """
@@ -38,13 +37,13 @@ class Columns:
     def __init__(self, source: Source, candidates: Sequence[Candidate], extras: Mapping[str, int]) -> None:
         self.source = source
         self._candidates = candidates
-        ignored = VERDICTS if source.holds_items else ()
+        ignored = KTO_LABELS if source.holds_items else ()
         self._extras = {name: position for name, position in extras.items() if name not in ignored}
         chosen = [position for candidate in candidates for position in candidate.positions]
         self.positions = list(dict.fromkeys([*chosen, *extras.values()]))
 
     def record(self, values: Sequence[Any], name: str, unit: str, number: int) -> Record:
-        """A nested object may be a dict, or a tuple of its keys and values in pairs."""
+        """Returns a row's record. A nested object may be a dict, or a tuple of (key, value) pairs."""
         row = dict(zip(self.positions, values, strict=True))
         candidate = self._candidate_for(row)
         chosen = [row[position] for position in candidate.positions]
@@ -64,14 +63,15 @@ class Columns:
         return record
 
     def _candidate_for(self, row: Mapping[int, Any]) -> Candidate:
-        filled = (each for each in self._candidates if not _is_empty(row[each.positions[-1]]))
+        """Returns the first choice of columns for which this row has a value."""
+        filled = (candidate for candidate in self._candidates if not _is_empty(row[candidate.positions[-1]]))
         return next(filled, self._candidates[0])
 
     def _pair(self, values: list[Any], extras: Mapping[str, Any]) -> Pair | Chat:
         if self.source.packing_version > 1:
             values = [decoded_chat(value, is_expected=False) for value in values]
         *prompts, response = values
-        if not any(map(is_chat, values)) and all(_is_empty(extras.get(each)) for each in CHAT_EXTRAS):
+        if not any(map(is_chat, values)) and all(_is_empty(extras.get(name)) for name in CHAT_EXTRAS):
             return Pair(to_text(prompts), to_text([response]))
         answer = response if is_chat(response) else [{"role": "assistant", "content": to_text([response])}]
         return read_chat(_turns_of_prompt(prompts), answer, extras, heeds_weights=not self.source.holds_items)
@@ -79,15 +79,16 @@ class Columns:
     def _single(
         self, candidate: Candidate, values: list[Any], extras: Mapping[str, Any], place: str
     ) -> Record:
+        """Reads a record that is not a pair: text, token ids, a chat or a prompt."""
         if len(values) > 1:
             return to_text(values)
         (value,) = values
         if candidate.name in _ID_COLUMNS and isinstance(value, str):
             value = decoded_ids(value)
-        elif self._may_spell_chat(candidate):
+        elif self._may_be_json_chat(candidate):
             value = decoded_chat(value, is_expected=candidate.name in _CHAT_COLUMNS)
         if are_ids(value):
-            return read_ids(value, {each: extras[each] for each in ID_EXTRAS if each in extras}, place)
+            return read_ids(value, {name: extras[name] for name in ID_EXTRAS if name in extras}, place)
         if not self.source.holds_prompts:
             heeds_weights = not self.source.holds_items
             return read_chat([], value, extras, heeds_weights) if is_chat(value) else to_text([value])
@@ -95,8 +96,8 @@ class Columns:
             return to_text([value])
         return chat_prompt(_turns_of_prompt([value]), extras, is_written_as_chat=is_chat(value))
 
-    def _may_spell_chat(self, candidate: Candidate) -> bool:
-        """A corpus that is read from its column `text` by default may have any JSON among its documents."""
+    def _may_be_json_chat(self, candidate: Candidate) -> bool:
+        """Returns whether a string may be a chat in JSON. In the default column `text`, JSON is only text."""
         is_named = bool(self.source.columns) or candidate.name != DEFAULT_COLUMN
         return is_named and self.source.packing_version > 1
 
@@ -123,11 +124,14 @@ class PromptColumns(Columns):
         if not isinstance(prompt, str):
             return prompt
         used = self._candidate_for(dict(enumerate(values))).positions
-        return PromptRow(prompt, {self._names[at]: each for at, each in enumerate(values) if at not in used})
+        others = {
+            self._names[position]: value for position, value in enumerate(values) if position not in used
+        }
+        return PromptRow(prompt, others)
 
 
 def _is_empty(value: Any) -> bool:
-    """A CSV file has no null, and writes an empty cell for it."""
+    """Returns whether a value is null or blank. A CSV file has no null, and writes an empty cell for it."""
     return value in (None, "", []) or (isinstance(value, str) and value.isspace())
 
 
@@ -147,15 +151,19 @@ def _require_encodable(record: Record) -> None:
 
 
 def possible_columns(source: Source) -> tuple[tuple[str, ...], ...]:
-    return (source.columns,) if source.columns else _USUAL_OF_PROMPTS if source.holds_prompts else _USUAL
+    """Returns the choices of columns that a source may be read from, in order of preference."""
+    if source.columns:
+        return (source.columns,)
+    return _USUAL_OF_PROMPTS if source.holds_prompts else _USUAL
 
 
 def choose_columns(names: Sequence[str], source: Source, by_number: bool = False) -> Columns:
-    present = set(map(loosely, names))
+    """Chooses the source's columns among `names`. With `by_number`, a column may be given by its number."""
+    present = set(map(normalized_name, names))
     possible = possible_columns(source)
-    wanted = [each for each in possible if present.issuperset(each)] or [possible[0]]
+    wanted = [choice for choice in possible if present.issuperset(choice)] or [possible[0]]
     try:
-        candidates = [_candidate(names, each, source, by_number) for each in wanted]
+        candidates = [_candidate(names, choice, source, by_number) for choice in wanted]
     except RecordError as error:
         if possible == _USUAL and DEFAULT_COLUMN not in present:
             raise RecordError(f"{error} For pairs, set `prompt_column` and `response_column`.") from None
@@ -170,19 +178,19 @@ def choose_columns(names: Sequence[str], source: Source, by_number: bool = False
 def _candidate(names: Sequence[str], wanted: tuple[str, ...], source: Source, by_number: bool) -> Candidate:
     positions = [_find_column(names, column, by_number) for column in wanted]
     is_pair = source.response_column is not None if source.columns else len(wanted) == 2
-    return Candidate(positions, is_pair, loosely(names[positions[0]]))
+    return Candidate(positions, is_pair, normalized_name(names[positions[0]]))
 
 
 def _extras(names: Sequence[str], candidates: list[Candidate]) -> dict[str, int]:
     """Finds the columns that say more about a chat or about token ids."""
     chosen = {position for candidate in candidates for position in candidate.positions}
-    others = {loosely(name) for position, name in enumerate(names) if position not in chosen}
+    others = {normalized_name(name) for position, name in enumerate(names) if position not in chosen}
     extras = [extra for extra in (*CHAT_EXTRAS, *ID_EXTRAS) if extra in others]
     return {extra: _find_column(names, extra, by_number=False) for extra in extras}
 
 
 def numbered_columns(positions: list[int], source: Source, width: int) -> Columns:
-    """For a table whose columns have no names."""
+    """Chooses columns by position, for a table whose columns have no names."""
     candidates = [Candidate(positions, source.response_column is not None)]
     if source.holds_prompts:
         return PromptColumns(source, candidates, {}, [str(number) for number in range(1, width + 1)])
@@ -190,6 +198,7 @@ def numbered_columns(positions: list[int], source: Source, width: int) -> Column
 
 
 def require_whole_characters(text: str) -> None:
+    """Refuses a text that holds a lone surrogate."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -197,14 +206,14 @@ def require_whole_characters(text: str) -> None:
         raise RecordError(f"the text holds {half}. Remove or complete it.") from None
 
 
-def loosely(name: str) -> str:
+def normalized_name(name: str) -> str:
     return name.strip().casefold()
 
 
 def _find_column(names: Sequence[str], column: str, by_number: bool) -> int:
-    """By exact name, else ignoring case and padding, else by number."""
+    """Finds a column's position by its exact name, else ignoring case and padding, else by its number."""
     found = [i for i, name in enumerate(names) if name == column]
-    found = found or [i for i, name in enumerate(names) if loosely(name) == loosely(column)]
+    found = found or [i for i, name in enumerate(names) if normalized_name(name) == normalized_name(column)]
     if len(found) == 1:
         return found[0]
     if found:
@@ -218,7 +227,7 @@ def _find_column(names: Sequence[str], column: str, by_number: bool) -> int:
 
 
 def to_text(values: Sequence[Any]) -> str:
-    """Columns are joined by a space, and the strings of a list by newlines. A null is no text."""
+    """Joins the values of columns by a space, and the strings of a list by newlines. Nulls are skipped."""
     text = _value_text(values[0]) if len(values) == 1 else " ".join(filter(None, map(_value_text, values)))
     if len(text) > MAX_CHARACTERS:
         raise RecordError(too_long("the document"))
@@ -246,30 +255,3 @@ def _value_text(value: Any) -> str:
     raise RecordError(
         f"the value is {found}, not text. Store it as a string, or choose another {option('column')}."
     )
-
-
-def read_batches(
-    batches: Iterable[Any], names: Sequence[str], columns: Columns, name: str
-) -> Iterator[Record]:
-    """Each row of some Arrow batches. `columns` were chosen among `names`."""
-    row = 1
-    try:
-        for batch in batches:
-            arrays = [batch.column(names[at]) for at in columns.positions]
-            for values in zip(*(_values(array, columns.source) for array in arrays), strict=True):
-                yield columns.record(values, name, "row", row)
-                row += 1
-    except RecordError as error:
-        raise refusal(name, row, error, unit="row") from None
-    except UnicodeDecodeError:
-        cause = "the text is not valid UTF-8. Write the data again."
-        raise refusal(name, row, cause, unit="row") from None
-
-
-def _values(array: Any, source: Source) -> Iterable[Any]:
-    if holds_json(array.type) and source.packing_version > 1:
-        return (with_json_decoded(value.as_py(), array.type) for value in array)
-    try:
-        return array.to_pylist()
-    except UnicodeDecodeError:  # Go one by one, so that the error comes at its own row.
-        return (value.as_py() for value in array)

@@ -34,7 +34,7 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
 
 
 def decompress(stream: io.BufferedReader, name: str, size: int) -> io.BufferedReader:
-    """The content of a stream, compressed or not, that takes at most `size` bytes on the disk."""
+    """Returns a stream's content, unpacked if it is compressed. It takes at most `size` bytes on the disk."""
     for magic, opener in _OPENERS.items():
         if re.match(magic, stream.peek()):
             return io.BufferedReader(_Checked(stream, opener, name, size))

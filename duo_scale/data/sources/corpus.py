@@ -20,16 +20,16 @@ class Reader(Protocol):
     """One kind of source."""
 
     def identity(self) -> dict[str, Any]:
-        """JSON that changes whenever the content could."""
+        """Returns JSON that changes whenever the content could."""
 
     def records(self) -> Iterator[Record]:
-        """Every record, blank ones included."""
+        """Yields every record, blank ones included."""
 
     def fraction_read(self) -> float:
-        """How far `records` has come."""
+        """Returns how far `records` has come, from 0 to 1."""
 
     def size(self) -> int | None:
-        """Bytes to read, where they are known in advance."""
+        """Returns the bytes to read, if they are known in advance."""
 
 
 class Corpus:
@@ -45,7 +45,7 @@ class Corpus:
         self.tokenizer: Tokenizer | None = None
 
     def signature(self) -> list[dict[str, Any]]:
-        """Cheap JSON that changes whenever the documents could."""
+        """Returns JSON that is cheap to compute, and changes whenever the documents could."""
         return [
             source.model_dump(mode="json", exclude={"url", *MIXING_OPTIONS}, exclude_defaults=True)
             | reader.identity()
@@ -53,24 +53,26 @@ class Corpus:
         ]
 
     def __iter__(self) -> Iterator[Document]:
-        self.blank = self._finished = 0
+        self.blank = 0
+        self._finished = 0
         for source, reader in self._parts:
             yield from self._documents(source, reader)
             self._finished += 1
 
     @property
     def source_number(self) -> int:
-        """The place of the source that the latest document came from."""
+        """Returns the position of the source that the latest document came from."""
         return self._finished
 
     @property
     def current_file(self) -> tuple[int, int]:
         """Identifies the file that the latest document came from. A hub data set counts as one file."""
         _, reader = self._parts[self._finished]
-        return self._finished, reader.file_number if isinstance(reader, FileReader) else 0
+        file_number = reader.file_number if isinstance(reader, FileReader) else 0
+        return self._finished, file_number
 
     def fraction_read(self) -> float:
-        """An estimate from 0 to 1 of how far the latest iteration has come."""
+        """Estimates how far the latest iteration has come, from 0 to 1."""
         current = self._finished
         if current == len(self._parts):
             return 1.0
@@ -84,7 +86,9 @@ class Corpus:
                 self.blank += 1
             else:
                 yield document
-            if (rows := rows + document.is_last) == source.limit:
+            if document.is_last:
+                rows += 1
+            if rows == source.limit:
                 break
         if source.expected_records not in (None, rows) and rows != source.limit:
             raise UserError(
@@ -102,6 +106,7 @@ def _is_blank(document: Document) -> bool:
 
 
 def reader_for(source: Source) -> Reader:
+    """Returns the reader for a source. A folder from `save_to_disk` is read as files, even after `hub:`."""
     if source.url.startswith(BUILTIN):
         return BuiltinReader(source)
     if source.url.startswith(HUB):

@@ -18,7 +18,7 @@ from duo_scale.data.sources.records import (
     Fragment,
     Pair,
     Record,
-    TokenIds,
+    TokenRecord,
 )
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
@@ -31,32 +31,38 @@ _TO_LAST_WORD = re.compile(r".*[^\W_](?= )", re.DOTALL)
 def documents_of(
     records: Iterable[Record], source: Source, tokenizer: Tokenizer | None
 ) -> Iterator[Document]:
+    """Yields the documents of some records, long ones in pieces. Only token ids need the tokenizer."""
+
     def holds_ids(record: Record) -> bool:
-        return isinstance(record, TokenIds)
+        return isinstance(record, TokenRecord)
 
     for are_ids, group in itertools.groupby(records, holds_ids):
         if not are_ids:
-            yield from _of_text(cast(Iterator[str | Pair | Chat], group), source)
+            yield from _text_documents(cast(Iterator[str | Pair | Chat], group), source)
         elif tokenizer is None:
             raise UserError(
                 f"{source.url} holds token ids, where text is needed. To train on ids, name the "
                 "tokenizer that made them, and not bpe:N or chars"
             )
         else:
-            yield from _of_ids(cast(Iterator[TokenIds], group), source, tokenizer)
+            yield from _id_documents(cast(Iterator[TokenRecord], group), source, tokenizer)
 
 
 def _last_word_end(text: str, stop: int) -> int:
-    """A place up to `stop` at which the text can be cut: after a word, if one ends in the second half."""
+    """Returns where to cut the text, up to `stop`: after a word, if one ends in the second half."""
     found = _TO_LAST_WORD.match(text, stop // 2, stop + 1)
     return found.end() if found else stop
 
 
-def _of_text(records: Iterable[str | Pair | Chat], source: Source) -> Iterator[Document]:
-    held, is_first, strip, rules = "", True, source.strip, source.detokenizer
+def _text_documents(records: Iterable[str | Pair | Chat], source: Source) -> Iterator[Document]:
+    strip = source.strip
+    rules = source.detokenizer
+    # The part of the current document that has not been yielded yet.
+    held = ""
+    is_first = True
     for record in records:
         if isinstance(record, Chat):
-            yield from _of_chat(record, source)
+            yield from _chat_documents(record, source)
             continue
         if isinstance(record, Turns):
             yield Document(edited(record, str.strip) if strip else record, rules)
@@ -64,18 +70,22 @@ def _of_text(records: Iterable[str | Pair | Chat], source: Source) -> Iterator[D
         if isinstance(record, Pair):
             yield Document(Pair(record.prompt.strip(), record.response.strip()) if strip else record, rules)
             continue
-        held = (held + record).lstrip() if strip and is_first else held + record
+        held += record
+        if strip and is_first:
+            held = held.lstrip()
         while len(held) > LONGEST_WHOLE and not rules:
             cut = _last_word_end(held, _PIECE)
             yield Document(held[:cut], None, is_first, is_last=False)
-            held, is_first = held[cut:], False
+            held = held[cut:]
+            is_first = False
         if not isinstance(record, Fragment):
             yield Document(held.rstrip() if strip else held, rules, is_first)
-            held, is_first = "", True
+            held = ""
+            is_first = True
 
 
-def _of_chat(chat: Chat, source: Source) -> Iterator[Document]:
-    """Each answer is an example, with the turns before it as its prompt. A chat with none is blank."""
+def _chat_documents(chat: Chat, source: Source) -> Iterator[Document]:
+    """Yields an example for each answer, with the turns before it as its prompt, or else one blank pair."""
     messages = chat.messages
     if source.strip:
         messages = [{**message, "content": message["content"].strip()} for message in messages]
@@ -84,16 +94,17 @@ def _of_chat(chat: Chat, source: Source) -> Iterator[Document]:
         yield Document(Pair("", ""))
     for place in answers:
         # Even a lone question stays a chat, so that a model of both text and pairs scores it as a pair.
-        prompt = (Turns.of if source.holds_items else as_prompt)(messages[:place], chat.tools)
+        make_prompt = Turns.of if source.holds_items else as_prompt
+        prompt = make_prompt(messages[:place], chat.tools)
         pair = Pair(prompt, as_response(messages[place]))
         yield Document(pair, source.detokenizer, place == answers[0], place == answers[-1])
 
 
-def _of_ids(records: Iterable[TokenIds], source: Source, tokenizer: Tokenizer) -> Iterator[Document]:
-    """BOS, EOS and padding are taken off the ends of a document, so that it packs as its text would."""
+def _id_documents(records: Iterable[TokenRecord], source: Source, tokenizer: Tokenizer) -> Iterator[Document]:
+    """Yields documents without BOS, EOS or padding at their ends, so that they pack as their text would."""
     is_text = np.ones(tokenizer.size, bool)
     is_text[[tokenizer.bos, tokenizer.eos, tokenizer.padding]] = False
-    # A tokenizer may pad with a token that is also text, and then a mask knows better.
+    # A tokenizer may pad with a token that is also text. An attention mask, if there is one, tells which.
     is_text_without_mask = is_text.copy()
     if tokenizer.pad is not None:
         is_text_without_mask[tokenizer.pad] = False
@@ -102,43 +113,47 @@ def _of_ids(records: Iterable[TokenIds], source: Source, tokenizer: Tokenizer) -
         inner = np.flatnonzero((is_text_without_mask if may_be_padded else is_text)[values])
         return values[inner[0] : inner[-1] + 1] if len(inner) else values[:0]
 
-    held, is_first = np.empty(0, np.uint32), True
+    # The ids of a flat file's current document that have not been yielded yet.
+    held = np.empty(0, np.uint32)
+    is_first = True
     for record in records:
         values = _checked(record, tokenizer)
         if record.offset is None:
-            ended, held = list(filter(len, [held])), held[:0]
+            ended = [held] if len(held) else []
+            held = held[:0]
         else:
             values = np.concatenate([held, values])
             *ended, held = np.split(values, _boundaries(values, source, tokenizer))
-        for each in ended:
-            yield Document(trimmed(each), None, is_first)
+        for ids in ended:
+            yield Document(trimmed(ids), None, is_first)
             is_first = True
         if record.offset is None:
             is_token = (is_text_without_mask if record.may_be_padded else is_text)[values]
             if record.is_learnt is None or record.is_learnt[is_token].all():
                 yield Document(trimmed(values, record.may_be_padded), None, is_first)
             else:
-                yield from _of_labels(values, record.is_learnt, is_token, record.place, tokenizer)
+                yield from _labelled_documents(values, record.is_learnt, is_token, record.place, tokenizer)
             is_first = True
         if len(held) > _PIECE:
             yield Document(trimmed(held[:-1]), None, is_first, is_last=False)
-            held, is_first = held[-1:], False
+            held = held[-1:]
+            is_first = False
     if len(held):
         yield Document(trimmed(held), None, is_first)
 
 
 def _boundaries(values: np.ndarray, source: Source, tokenizer: Tokenizer) -> np.ndarray:
-    """In a flat file a document ends after an EOS, or before a BOS."""
+    """Returns where the documents of a flat file end: after an EOS, or before a BOS."""
     after_eos = np.flatnonzero(values == tokenizer.eos) + 1
     if tokenizer.bos == tokenizer.eos or source.packing_version == 1:
         return after_eos
     return np.union1d(after_eos, np.flatnonzero(values[1:] == tokenizer.bos) + 1)
 
 
-def _of_labels(
+def _labelled_documents(
     values: np.ndarray, is_learnt: np.ndarray, is_token: np.ndarray, place: str, tokenizer: Tokenizer
 ) -> Iterator[Document]:
-    """Each stretch of ids to learn is an example, with the ids before it as its prompt."""
+    """Yields an example for each stretch of ids to learn, with the ids before it as its prompt."""
     first, last = np.flatnonzero(is_token)[[0, -1]]
     values = values[first : last + 1]
     is_answer = is_learnt[first : last + 1] & (values != tokenizer.eos)
@@ -150,7 +165,7 @@ def _of_labels(
         )
 
     def only_follows_eos(start: int, stop: int) -> bool:
-        """ChatML has a line break after a turn's EOS, which its labels may include."""
+        """Returns whether a stretch is only whitespace after an EOS, as ChatML's labels may include."""
         follows_eos = start > 0 and values[start - 1] == tokenizer.eos
         return bool(follows_eos) and tokenizer.decode(values[start:stop].tolist()).isspace()
 
@@ -164,7 +179,8 @@ def _of_labels(
         yield Document(pair, None, number == 0, number == len(answers) - 1)
 
 
-def _checked(record: TokenIds, tokenizer: Tokenizer) -> np.ndarray:
+def _checked(record: TokenRecord, tokenizer: Tokenizer) -> np.ndarray:
+    """Returns the record's ids, after checking that they are all in the vocabulary."""
     outside = np.flatnonzero((record.values < 0) | (record.values >= tokenizer.size))
     if len(outside):
         raise UserError(

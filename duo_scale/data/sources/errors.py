@@ -14,18 +14,21 @@ ROW_BYTES = 32
 
 
 def option(name: str, example: str = "") -> str:
-    """An option, as both the command line and a recipe spell it."""
+    """Names an option for a message, as both the command line and a recipe write it."""
     flag = f"--{name.replace('_', '-')} {example}".rstrip()
     return f"`{flag}` (recipe key `{name}`)"
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
-    """Some names for a message, kept short even when they are really a row of text."""
+    """Lists some names for a message, briefly even when they are really a row of text."""
     shown = [repr(name if len(name) <= 50 else name[:47] + "...") for name in names[:most]]
-    return ", ".join(shown + ["..."] * (len(names) > most)) or "nothing"
+    if len(names) > most:
+        shown.append("...")
+    return ", ".join(shown) or "nothing"
 
 
 def refusal(name: str, number: int, cause: object, unit: str = "line") -> UserError:
+    """Returns the error for a fault at a given line or row of a file."""
     return UserError(f"{name}, {unit} {number}: {cause}")
 
 
@@ -34,10 +37,12 @@ def damaged(name: str, cause: object) -> UserError:
 
 
 def most_unpacked(packed: int) -> int:
+    """Returns the most bytes that `packed` bytes may unpack to."""
     return max(ALWAYS_UNPACKED, MAX_RATIO * packed)
 
 
 def refuse_bomb(name: str, unpacked: int, packed: int) -> None:
+    """Refuses a decompression bomb: a file that unpacks to far more than text would."""
     if unpacked > most_unpacked(packed):
         raise UserError(
             f"{name} unpacks to more than the limit of {MAX_RATIO} times its size ({packed:,} bytes give "

@@ -9,7 +9,7 @@ from duo_scale.data.sources.records import LONGEST_WHOLE, Fragment
 
 
 def read_fasta(stream: io.BufferedReader, name: str, encoding: str | None) -> Iterator[str]:
-    """A long sequence, such as a chromosome, comes as Fragments. Biopython would hold it whole."""
+    """Yields each sequence. A long one, such as a chromosome, comes as Fragments, unlike in Biopython."""
     sequence: io.StringIO | None = None
     number = 0
     first = ""  # The first character of the current line.

@@ -72,14 +72,16 @@ class FileReader:
 
 
 def _indexes(files: list[File]) -> dict[str, File]:
-    """Megatron's .idx for each .bin that has one, by the URL of the .bin."""
+    """Returns Megatron's .idx for each .bin that has one, by the URL of the .bin."""
     listed = {file.path: file for file in files}
     indexes = {}
     for file in files:
         stem, suffix = os.path.splitext(file.path)
         if suffix == ".bin":
             # A folder's listing is complete, but a name or a glob may leave the index out.
-            index = listed.get(f"{stem}.idx") or (None if file.in_folder else beside(file, ".idx"))
+            index = listed.get(f"{stem}.idx")
+            if index is None and not file.in_folder:
+                index = beside(file, ".idx")
             if index:
                 indexes[file.url] = index
     return indexes
@@ -151,7 +153,8 @@ class _WebFile:
     """Opens the file again where a read failed, provided that it is still the same file."""
 
     def __init__(self, file: File, ranges: bool) -> None:
-        self._file, self._ranges = file, ranges
+        self._file = file
+        self._ranges = ranges
         self._handle: Any = None
         self._position = 0
 
@@ -159,7 +162,8 @@ class _WebFile:
         return download(self._file.url, lambda: self._read(size))
 
     def seek(self, offset: int, whence: int) -> int:
-        self._position = offset + (0, self._position, self._file.size or 0)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size or 0}
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:
@@ -196,7 +200,7 @@ class _WebFile:
 
 
 def _open(file: File, seeks: bool) -> tuple[Any, bool]:
-    """A binary handle, and whether it can seek."""
+    """Returns a binary handle, and whether it can seek."""
     if file.filesystem is None:
         return open(file.path, "rb", buffering=0), True
     if file.on_web:
@@ -206,7 +210,10 @@ def _open(file: File, seeks: bool) -> tuple[Any, bool]:
 
 
 def _serves_ranges(file: File) -> bool:
-    """Many servers do without saying so. With ranges, one member of a huge zip costs only its own bytes."""
+    """Tries a range request, since many servers honour one without saying so.
+
+    With ranges, one member of a huge zip costs only its own bytes.
+    """
     try:
         with file.filesystem.open(file.path, "rb", cache_type="none") as handle:
             handle.seek(1)

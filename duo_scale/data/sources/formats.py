@@ -22,7 +22,7 @@ from duo_scale.data.sources.decoding import marked_encoding, read_lines, read_lo
 from duo_scale.data.sources.errors import damaged, listing, option, refuse_bomb
 from duo_scale.data.sources.fasta import read_fasta
 from duo_scale.data.sources.json_records import read_json
-from duo_scale.data.sources.locate import is_litter
+from duo_scale.data.sources.locate import is_junk
 from duo_scale.data.sources.megatron import OpenIndex, read_megatron
 from duo_scale.data.sources.plain import read_plain
 from duo_scale.data.sources.records import Record
@@ -58,6 +58,7 @@ def needs_seeking(name: str, source: Source) -> bool:
 
 
 def read_entry(stream: io.BufferedReader, entry: SourceFile, source: Source) -> Iterator[Record]:
+    """Unpacks a file or a member of a zip, and returns its records as its format's reader gives them."""
     if not stream.peek() and entry.name.lower().endswith(compression.SUFFIXES):
         raise damaged(entry.label, "it is empty")
     # Bare ids may begin with any bytes, those of a compressed file too.
@@ -81,9 +82,8 @@ def read_entry(stream: io.BufferedReader, entry: SourceFile, source: Source) -> 
     if kind == "bin" and entry.open_index:
         return read_megatron(stream, entry.label, entry.open_index)
     if kind == "bin":
-        return read_bin(
-            stream, entry.label, source.dtype, entry.size if is_bare and not entry.in_zip else None
-        )
+        size = entry.size if is_bare and not entry.in_zip else None
+        return read_bin(stream, entry.label, source.dtype, size)
     _refuse_mixed_encodings(head, entry, source.encoding)
     if kind in ("json", "jsonl"):
         return read_json(stream, entry.label, source, by_lines=kind == "jsonl")
@@ -91,14 +91,15 @@ def read_entry(stream: io.BufferedReader, entry: SourceFile, source: Source) -> 
         return read_fasta(stream, entry.label, source.encoding)
     # A de-tokeniser's rules need the whole document.
     has_no_limit = kind == "text" and source.documents == "line" and not source.detokenizer
-    lines = (read_long_lines if has_no_limit else read_lines)(stream, entry.label, source.encoding)
+    line_reader = read_long_lines if has_no_limit else read_lines
+    lines = line_reader(stream, entry.label, source.encoding)
     if kind == "text":
         return read_plain(lines, entry.label, source)
     return read_table(lines, entry.label, source, tabs=kind == "tsv")
 
 
 def _suffix(name: str) -> str:
-    """The extension, under that of any compression."""
+    """Returns the file's extension, ignoring that of any compression."""
     stem, suffix = os.path.splitext(name.strip().lower())
     return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
 
@@ -124,7 +125,7 @@ def _format_of(entry: SourceFile, head: bytes, source: Source) -> Format:
 
 
 def _refuse_mixed_encodings(head: bytes, entry: SourceFile, encoding: str | None) -> None:
-    """An encoding given for one old file would garble the UTF-8 files beside it, without any error."""
+    """Refuses a UTF-8 file that an encoding, given for the files beside it, would silently garble."""
     if not encoding or encoding.startswith("utf") or entry.alone or marked_encoding(head):
         return
     # Unlike `decode`, this lets the head end inside a character.
@@ -166,7 +167,8 @@ def _read_zip(stream: IO[bytes], entry: SourceFile, source: Source) -> Iterator[
                     raise UserError(f"{label} is encrypted. Unpack the zip with its password.")
                 if member.filename.endswith(".bin") and f"{member.filename[:-4]}.idx" in names:
                     raise UserError(f"{label} has an index, which is not read from a zip. Unpack the zip.")
-                name, size = os.path.basename(member.filename), min(member.compress_size, packed)
+                name = os.path.basename(member.filename)
+                size = min(member.compress_size, packed)
                 inner = SourceFile(label, name, not source.member, alone, size, in_zip=True)
                 entry.on_member()
                 with archive.open(member) as content:
@@ -178,8 +180,9 @@ def _read_zip(stream: IO[bytes], entry: SourceFile, source: Source) -> Iterator[
 
 
 def _members(archive: zipfile.ZipFile, label: str, pattern: str | None) -> list[zipfile.ZipInfo]:
+    """Returns the member that is named exactly `pattern`, or else those that it matches as a glob."""
     files = [member for member in archive.infolist() if not member.filename.endswith("/")]
-    visible = [member for member in files if not is_litter(member.filename)]
+    visible = [member for member in files if not is_junk(member.filename)]
     chosen = [member for member in files if member.filename == pattern]
     chosen = chosen or [member for member in visible if fnmatchcase(member.filename, pattern or "*")]
     if not visible and not chosen:
@@ -192,7 +195,7 @@ def _members(archive: zipfile.ZipFile, label: str, pattern: str | None) -> list[
 
 @contextmanager
 def _seekable(stream: IO[bytes], entry: SourceFile) -> Iterator[IO[bytes]]:
-    """Zip, Parquet and Arrow keep their index at the end. What cannot seek cheaply goes through the disk."""
+    """Gives a stream that can seek, by a copy on the disk if need be. Zip, Parquet and Arrow need one."""
     if stream.seekable() and not entry.in_zip:
         yield stream
         return

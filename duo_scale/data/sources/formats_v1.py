@@ -4,10 +4,10 @@ from duo_scale.config.source import Source
 
 
 def ignores_indexes(source: Source) -> bool:
-    """It read Megatron's .bin as a flat stream, and the .idx was no part of its key."""
+    """Returns whether Megatron's .bin is read as a flat stream, with its .idx no part of the key."""
     return source.packing_version == 1
 
 
 def takes_lookalikes_for_text(source: Source) -> bool:
-    """It read FASTA and most tables as plain text, if they were named so."""
+    """Returns whether FASTA and most tables are read as plain text when they are named like it."""
     return source.packing_version == 1

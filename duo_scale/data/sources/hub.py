@@ -9,7 +9,8 @@ from typing import Any
 
 from duo_scale.config.source import HUB, Source
 from duo_scale.data.downloads import download_from_hub
-from duo_scale.data.sources.columns import choose_columns, read_batches
+from duo_scale.data.sources.arrow_rows import read_batches
+from duo_scale.data.sources.columns import choose_columns
 from duo_scale.data.sources.errors import listing, option
 from duo_scale.data.sources.locate import locate
 from duo_scale.data.sources.records import Record, RecordError
@@ -72,7 +73,9 @@ class HubReader:
             ) from error
         except Exception as error:  # `datasets` has no exception type of its own for a wrong name.
             cause = f"{error}: {error.__cause__}" if error.__cause__ else error
-            advice = f"\nCheck {option('subset')} and {option('split')}." * (type(error) is ValueError)
+            advice = ""
+            if type(error) is ValueError:
+                advice = f"\nCheck {option('subset')} and {option('split')}."
             verb = "streamed" if self._streams else "loaded"
             raise UserError(f"{url} cannot be {verb}: {cause}{advice}") from error
 
@@ -92,7 +95,11 @@ class HubReader:
         return builder.as_dataset(split)
 
     def _builder(self) -> Any:
-        """Some splits of a data set get a cache of their own, where nobody takes them for all of it."""
+        """Returns the data set's builder.
+
+        When only some splits are wanted, they get a cache of their own, so that no other program mistakes
+        them for the whole data set.
+        """
         import datasets
 
         load = partial(
@@ -130,12 +137,12 @@ class HubReader:
 
 
 def _named_splits(split: str | None) -> set[str]:
-    """The names in `train[:1%]+test`. None are named where all are meant."""
+    """Returns the names in a split such as `train[:1%]+test`, or none if all splits are meant."""
     return set() if split in (None, "all") else set(re.findall(r"(?:^|\+)\s*(\w[\w.]*)", str(split)))
 
 
 def _leave_out(builder: Any, splits: set[str]) -> None:
-    """`datasets` downloads and prepares every split that its builder knows, whichever is asked for."""
+    """Removes splits from a builder, since `datasets` prepares all that it knows, whichever is asked for."""
     for name in splits:
         del builder.config.data_files[name]
         # The rows of the other splits are still checked against the data set's card.

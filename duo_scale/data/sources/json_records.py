@@ -29,6 +29,7 @@ Events = Iterator[tuple[str, Any]]
 
 
 def read_json(stream: io.BufferedReader, name: str, source: Source, by_lines: bool) -> Iterator[Record]:
+    """Yields the records of a JSON file or, with `by_lines`, of a JSON Lines file."""
     choose = lru_cache(64)(partial(choose_columns, source=source))
     if by_lines:
         values = _line_values(read_lines(stream, name, source.encoding), name)
@@ -68,7 +69,7 @@ def _line_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
 
 
 class _JsonFile:
-    """Hands ijson a line at a time, which tells each record's line and size."""
+    """Feeds ijson one line at a time, so that each record's line number and size are known."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self._pieces = pieces
@@ -108,7 +109,8 @@ class _JsonFile:
             if self._characters > MAX_CHARACTERS:
                 raise RecordError(too_long("the record"))
             self._characters += len(piece)
-            self._line += escapes.endswith("\n")
+            if escapes.endswith("\n"):
+                self._line += 1
             escapes = (escapes[-10:] + piece).replace("\\\\", "..")
             if found := _LONE_SURROGATE.search(escapes):
                 raise RecordError(f"the lone surrogate {found[0]} is half a character. {_IF_LINES}")
@@ -120,10 +122,13 @@ def _until(end: str, events: Events) -> Events:
 
 
 def _value(event: tuple[str, Any], events: Events) -> Any:
-    """ijson's own builder takes memory by the square of the depth: 100 kB of `[` would take 25 GB."""
+    """Builds the value that begins with `event`.
+
+    ijson's own builder takes memory by the square of the depth: 100 kB of `[` would take 25 GB.
+    """
     kind, value = event
     if kind == "start_map":
         return tuple([(key, _value(next(events), events)) for _, key in _until("end_map", events)])
     if kind == "start_array":
-        return [_value(each, events) for each in _until("end_array", events)]
+        return [_value(item, events) for item in _until("end_array", events)]
     return float(value) if isinstance(value, Decimal) else value

@@ -15,7 +15,7 @@ from duo_scale.config.source import HUB
 from duo_scale.data.downloads import download
 from duo_scale.errors import DownloadError, DuoScaleError, SourceMissingError, StoreError, UserError
 
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "_success"}
+_JUNK_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "_success"}
 # What fsspec's file systems call a file's version.
 _VERSION_KEYS = (
     "ETag", "etag", "generation", "blob_id", "CRC", "mtime", "LastModified", "Last-Modified", "last_modified",
@@ -40,7 +40,7 @@ class File:
 
     @property
     def label(self) -> str:
-        """What messages call it."""
+        """Returns the name by which messages refer to the file."""
         return self.url if self.filesystem else self.path
 
     @property
@@ -48,20 +48,21 @@ class File:
         return os.path.basename(unquote(urlsplit(self.path).path) if self.on_web else self.path)
 
     def stamp(self) -> dict[str, Any]:
+        """Returns what identifies this version of the file in a key."""
         return {"url": self.url, "size": self.size, "version": self.version}
 
 
-def is_litter(relative_path: str) -> bool:
-    """Hidden files, and what operating systems and editors leave beside the real ones."""
+def is_junk(relative_path: str) -> bool:
+    """Returns whether a path is hidden, or is something that an operating system or editor left behind."""
     return any(
-        part.startswith((".", "~$")) or part.endswith("~") or part.lower() in _LITTER
+        part.startswith((".", "~$")) or part.endswith("~") or part.lower() in _JUNK_NAMES
         for part in relative_path.split("/")
         if part not in (".", "..")
     )
 
 
 def locate(url: str) -> list[File]:
-    """The files of a file, folder or glob, sorted. A name that exists is never read as a pattern."""
+    """Returns the files of a file, folder or glob, sorted. A name that exists is never read as a pattern."""
     path = url.removeprefix("file://")
     try:
         if os.path.lexists(path) or "://" not in path:
@@ -84,7 +85,7 @@ def locate(url: str) -> list[File]:
 
 
 def beside(file: File, suffix: str) -> File | None:
-    """The file that differs from this one only in its extension, if there is one."""
+    """Returns the file that differs from this one only in its extension, if there is one."""
     stem, old = os.path.splitext(file.path)
     if file.filesystem is None:
         return _local_file(stem + suffix, False) if os.path.isfile(stem + suffix) else None
@@ -100,7 +101,8 @@ def beside(file: File, suffix: str) -> File | None:
 def _hub_hint(url: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", url) or re.search(r"\.[a-zA-Z]\w*$", url):
         return ""
-    return f" For a data set on the Hugging Face hub, write `{HUB}{url if '/' in url else f'ORG/{url}'}`."
+    name = url if "/" in url else f"ORG/{url}"
+    return f" For a data set on the Hugging Face hub, write `{HUB}{name}`."
 
 
 def _local_files(path: str) -> Iterator[File]:
@@ -111,7 +113,7 @@ def _local_files(path: str) -> Iterator[File]:
     else:
         root, pattern = _split_at_existing_folder(path)
         found = sorted(glob.glob(pattern, root_dir=root or None, recursive=True))
-        matches = [os.path.join(root, name) for name in found if is_litter(pattern) or not is_litter(name)]
+        matches = [os.path.join(root, name) for name in found if is_junk(pattern) or not is_junk(name)]
     # `**` matches a folder and its files too, so the same file can come up twice.
     files: dict[str, File] = {}
     for match in matches:
@@ -123,7 +125,7 @@ def _local_files(path: str) -> Iterator[File]:
 
 
 def _split_at_existing_folder(path: str) -> tuple[str, str]:
-    """In `notes [old]/*.txt` the brackets belong to a folder's name, not to the pattern."""
+    """Splits off the deepest folder that exists, so that `notes [old]/*.txt` is a pattern only in `*.txt`."""
     root = os.path.dirname(path)
     while root and not os.path.isdir(root):
         root = os.path.dirname(root)
@@ -135,9 +137,12 @@ def _walk(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
     if real in ancestors:  # A link back up the tree.
         return
     for name in os.listdir(folder):
-        if not is_litter(name):
+        if not is_junk(name):
             path = os.path.join(folder, name)
-            yield from _walk(path, (*ancestors, real)) if os.path.isdir(path) else [path]
+            if os.path.isdir(path):
+                yield from _walk(path, (*ancestors, real))
+            else:
+                yield path
 
 
 def _local_file(path: str, in_folder: bool) -> File:
@@ -169,13 +174,15 @@ def _remote_files(url: str) -> Iterator[File]:
     filesystem, path, container = _resolve(url)
     filesystem.invalidate_cache()
     if filesystem.isfile(path):
-        found, in_folder = {path: filesystem.info(path)}, False
+        in_folder = False
+        found = {path: filesystem.info(path)}
     else:
         in_folder = filesystem.isdir(path)
-        found = (filesystem.find if in_folder else filesystem.glob)(path, detail=True)
+        search = filesystem.find if in_folder else filesystem.glob
+        found = search(path, detail=True)
         depth = next((i for i, part in enumerate(path.split("/")) if glob.has_magic(part)), 0)
         root = path if in_folder else "/".join(path.split("/")[:depth])
-        found = {name: info for name, info in found.items() if not is_litter(name[len(root) :])}
+        found = {name: info for name, info in found.items() if not is_junk(name[len(root) :])}
     for name, info in found.items():
         if info["type"] != "directory" and not name.endswith("/"):
             absolute = filesystem.unstrip_protocol(name) + container
@@ -183,7 +190,7 @@ def _remote_files(url: str) -> Iterator[File]:
 
 
 def _resolve(url: str) -> tuple[Any, str, str]:
-    """The file system, the path on it, and the `::URL` that a chained URL ends with."""
+    """Returns the file system, the path on it, and the `::URL` that a chained URL ends with."""
     import fsspec
 
     if "::" in url:

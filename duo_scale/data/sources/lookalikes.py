@@ -33,7 +33,7 @@ def refuse_other_formats(sample: list[str], name: str, source: Source) -> None:
         return
     elif _is_fasta(opening):
         cause = "this is named like plain text but looks like FASTA. Pass `--format fasta`"
-    elif found := [each for each in source.delimiter or DELIMITERS if _is_table(opening, each, source)]:
+    elif found := [mark for mark in source.delimiter or DELIMITERS if _is_table(opening, mark, source)]:
         kind = "tsv" if "\t" in found else "csv"
         cause = f"this is named like plain text but looks like a table. Pass `--format {kind}` and `--column`"
     else:
@@ -82,7 +82,7 @@ def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _is_described(first: list[str], source: Source) -> bool:
-    """Whether the reading options speak of a table, or name the columns that this row has."""
+    """Returns whether the reading options are those of a table, or name the columns that this row has."""
     if source.delimiter or source.header is not None or any(map(str.isdecimal, source.columns)):
         return True
     # "Text, images and sound" is prose, unless that column was asked for.

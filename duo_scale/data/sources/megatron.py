@@ -15,7 +15,7 @@ import numpy as np
 
 from duo_scale.data.sources.arrays import chunks, require_end, take
 from duo_scale.data.sources.errors import MAX_CHARACTERS, damaged
-from duo_scale.data.sources.records import TokenIds
+from duo_scale.data.sources.records import TokenRecord
 from duo_scale.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")
@@ -25,15 +25,16 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 OpenIndex = Callable[[], AbstractContextManager[io.BufferedReader]]
 
 
-def read_megatron(stream: io.BufferedReader, name: str, open_index: OpenIndex) -> Iterator[TokenIds]:
+def read_megatron(stream: io.BufferedReader, name: str, open_index: OpenIndex) -> Iterator[TokenRecord]:
     index_name = f"the .idx of {name}"
     # An index may take gigabytes, so its two lists are streamed side by side.
-    with open_index() as of_lengths, open_index() as of_documents:
-        dtype, sequences, boundaries = _read_header(of_lengths, index_name)
-        for _ in chunks(of_documents, index_name, np.dtype("u1"), _HEADER.size + 12 * sequences):
+    with open_index() as length_stream, open_index() as start_stream:
+        dtype, sequences, boundaries = _read_header(length_stream, index_name)
+        # The documents' starts follow each sequence's length (4 bytes) and place (8 bytes).
+        for _ in chunks(start_stream, index_name, np.dtype("u1"), _HEADER.size + 12 * sequences):
             pass
-        lengths = _numbers(of_lengths, index_name, "<i4", sequences)
-        starts = _numbers(of_documents, index_name, "<i8", boundaries)
+        lengths = _numbers(length_stream, index_name, "<i4", sequences)
+        starts = _numbers(start_stream, index_name, "<i8", boundaries)
         listed = (stop - start for start, stop in pairwise(starts))
         # A writer that never ended a document leaves each sequence as one.
         sizes = listed if boundaries > 1 else (1 for _ in range(sequences))
@@ -46,11 +47,12 @@ def read_megatron(stream: io.BufferedReader, name: str, open_index: OpenIndex) -
                     f"{name}, document {number}: it is longer than the limit of {MAX_CHARACTERS:,} ids. "
                     "Move the .idx away to read the ids as one stream."
                 )
-            yield TokenIds(take(stream, name, dtype, count), f"{name}, document {number}")
+            yield TokenRecord(take(stream, name, dtype, count), f"{name}, document {number}")
     require_end(stream, name, "its .idx")
 
 
 def _read_header(stream: io.BufferedReader, name: str) -> tuple[np.dtype, int, int]:
+    """Returns the type of the ids, the number of sequences and the number of document boundaries."""
     header = take(stream, name, np.dtype("u1"), _HEADER.size)
     magic, version, code, sequences, boundaries = _HEADER.unpack(header.tobytes())
     if magic != _MAGIC or version != 1 or code not in _DTYPES:

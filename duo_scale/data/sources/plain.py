@@ -33,6 +33,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 
 def _join(lines: Iterator[str], name: str, unit: str) -> Iterator[str]:
+    """Joins lines into documents. `unit` says whether each is a paragraph or the whole file."""
     held: list[str] = []
     size = 0
     for number, line in enumerate(lines, 1):
@@ -44,7 +45,8 @@ def _join(lines: Iterator[str], name: str, unit: str) -> Iterator[str]:
                 raise refusal(name, number + 1 - len(held), too_long(f"the {unit}", fix))
         elif held:
             yield "\n".join(held)
-            held, size = [], 0
+            held = []
+            size = 0
     while held and not held[-1].strip():
         held.pop()
     if held or unit == "file":

@@ -46,6 +46,8 @@ class EncodedPair(Pair):
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, with the tools that it may call."""
+
     messages: list[Message]
     tools: list[Tool]
     # The places of the messages that are to be learnt.
@@ -59,12 +61,15 @@ class Chat:
         return len(self.text)
 
 
-class TokenIds(NamedTuple):
+class TokenRecord(NamedTuple):
+    """Token ids that a source holds in place of text."""
+
     values: np.ndarray
+    # Where they are in the source, for messages.
     place: str
-    # Set for a stretch of a flat file, in which BOS or EOS parts documents: the number of ids before it.
+    # For a stretch of a flat file, in which BOS or EOS separates documents, the number of ids before it.
     offset: int | None = None
-    # For each id, where the record can say so.
+    # Whether each id is to be learnt, if the record says so.
     is_learnt: np.ndarray | None = None
     # False where a mask has already said which ids are padding.
     may_be_padded: bool = True
@@ -82,11 +87,11 @@ class PromptRow:
         return not self.prompt.strip()
 
 
-Record = str | Pair | Chat | TokenIds | PromptRow
+Record = str | Pair | Chat | TokenRecord | PromptRow
 
 
 def require_within_limits(record: Record) -> None:
-    """An example cannot be tokenized in pieces, so a huge one is refused before it takes gigabytes."""
+    """Refuses a huge example before it takes gigabytes, since it cannot be tokenized in pieces."""
     if isinstance(record, Pair | Chat) and len(record) > LONGEST_WHOLE:
         raise RecordError(
             f"the prompt and response have {len(record):,} characters, and the limit for a pair or a chat is "

@@ -12,6 +12,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def last_answer(messages: Sequence[Any]) -> Pair:
+    """Returns a chat's last answer as the response, with all earlier turns as its prompt."""
     *earlier, (role, response) = map(_turn, messages)
     if role != "assistant":
         raise RecordError(f"the chat ends with a turn of {role!r}, so it has no response. Remove it.")

@@ -9,12 +9,16 @@ from duo_scale.data.sources.errors import damaged, listing, option
 from duo_scale.data.sources.locate import File
 from duo_scale.errors import UserError
 
-STATE, SPLITS = "state.json", "dataset_dict.json"
+STATE = "state.json"
+SPLITS = "dataset_dict.json"
 _INFO = "dataset_info.json"
 
 
 def data_files(files: list[File], source: Source, read: Callable[[File], bytes]) -> list[File]:
-    """Of a saved data set, the shards that its state lists: caches and older shards may lie beside them."""
+    """Returns the files to read: all of them or, for a saved data set, the shards that its state lists.
+
+    Caches and older shards may lie beside those.
+    """
     by_path = {file.path: file for file in files}
     saved = [
         folder

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from duo_scale.config.source import Source
-from duo_scale.data.sources.columns import Columns, choose_columns, loosely, numbered_columns
+from duo_scale.data.sources.columns import Columns, choose_columns, normalized_name, numbered_columns
 from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, refusal, too_long
 from duo_scale.data.sources.records import Record, RecordError
 
@@ -33,6 +33,8 @@ def read_table(lines: Iterator[str], name: str, source: Source, tabs: bool) -> I
 
 
 class _Table:
+    """Reads one table, and keeps track of the current line for messages."""
+
     def __init__(self, source: Source, tabs: bool) -> None:
         self._source = source
         self._is_numbered = bool(source.columns) and all(map(str.isdecimal, source.columns))
@@ -96,7 +98,8 @@ class _Table:
     def _sniff(self, line: str) -> tuple[str, bool]:
         """Returns the first row's delimiter, and whether a space follows each one, as in `id, text`."""
         unquoted = re.sub(r'"[^"]*"', '""', line)
-        possible = self._delimiter or "".join(each for each in DELIMITERS if each in unquoted) or ","
+        present = "".join(delimiter for delimiter in DELIMITERS if delimiter in unquoted)
+        possible = self._delimiter or present or ","
         # A wrong guess would hide a column that has a name, but a number always finds one.
         if len(possible) > 1 and (self._is_numbered or not self._has_header):
             raise RecordError(
@@ -124,7 +127,7 @@ class _Table:
             ) from None
 
     def _numbered(self, first: list[str]) -> Columns:
-        if self._source.header is None and _USUAL_NAMES & set(map(loosely, first)):
+        if self._source.header is None and _USUAL_NAMES & set(map(normalized_name, first)):
             raise RecordError(f"this may be a header or data. Say which: {option('header')} or {_NO_HEADER}.")
         columns = self._source.columns or ["1" if len(first) == 1 else ""]
         if not all(column.isdecimal() and 1 <= int(column) <= len(first) for column in columns):
@@ -135,6 +138,7 @@ class _Table:
         return numbered_columns([int(column) - 1 for column in columns], self._source, len(first))
 
     def _ragged(self, width: int, expected: int) -> str:
+        """Returns the message for a row that has another number of fields than the first."""
         fields = "1 field" if width == 1 else f"{width} fields"
         return (
             f"this row has {fields} and the first has {expected}. Put quotes around text that holds "

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from duo_scale.data.sources.records import RecordError, TokenIds
+from duo_scale.data.sources.records import RecordError, TokenRecord
 
 # These are 1 where a token is to be learnt. The first two are TRL's.
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 ID_EXTRAS = ("attention_mask", "labels", *_LOSS_MASKS)
 _IGNORED_LABEL = -100
-_SPELT_IDS = re.compile(r"\s*\[?[-0-9,\s]*\]?\s*")
+_IDS_AS_TEXT = re.compile(r"\s*\[?[-0-9,\s]*\]?\s*")
 
 
 def are_ids(value: Any) -> bool:
@@ -20,16 +20,17 @@ def are_ids(value: Any) -> bool:
 
 
 def decoded_ids(text: str) -> list[int]:
-    """Reads a list that a string spells, as it must in a CSV file."""
-    if not _SPELT_IDS.fullmatch(text):
+    """Reads a list of ids from a string, as a CSV file must hold it."""
+    if not _IDS_AS_TEXT.fullmatch(text):
         raise RecordError(f"{text!r:.40} is not a whole list of token ids. Save it as JSON or Parquet.")
-    return [int(each) for each in re.findall(r"-?[0-9]{1,30}", text)]
+    return [int(number) for number in re.findall(r"-?[0-9]{1,30}", text)]
 
 
-def read_ids(ids: list[int], extras: Mapping[str, Any], place: str) -> TokenIds:
+def read_ids(ids: list[int], extras: Mapping[str, Any], place: str) -> TokenRecord:
+    """Drops the padding from a record's ids, and marks those to learn, by their masks and labels."""
     values = np.array(ids)
-    lists = {name: _one_for_each(name, value, len(ids)) for name, value in extras.items()}
-    masks = {name: each for name, each in lists.items() if each is not None}
+    lists = {name: _per_token_values(name, value, len(ids)) for name, value in extras.items()}
+    masks = {name: mask for name, mask in lists.items() if mask is not None}
     is_token = masks["attention_mask"] != 0 if "attention_mask" in masks else np.ones(len(ids), bool)
     is_learnt = np.ones(len(ids), bool)
     for name in masks.keys() & _LOSS_MASKS:
@@ -41,13 +42,13 @@ def read_ids(ids: list[int], extras: Mapping[str, Any], place: str) -> TokenIds:
                 f"label {other[0] + 1} is neither the id in its place nor {_IGNORED_LABEL}. Do not shift "
                 "`labels` or, if they are not a language model's, rename the column."
             )
-    return TokenIds(
+    return TokenRecord(
         values[is_token], place, is_learnt=is_learnt[is_token], may_be_padded="attention_mask" not in masks
     )
 
 
-def _one_for_each(name: str, value: Any, count: int) -> np.ndarray | None:
-    """Returns None where the value is no list, as the label of a whole text is not."""
+def _per_token_values(name: str, value: Any, count: int) -> np.ndarray | None:
+    """Returns a column that has a number for each id, or None for another value, such as a class."""
     if isinstance(value, str) and len(re.findall("[0-9]+", value[:100])) > 1:
         value = decoded_ids(value)
     if not isinstance(value, list) or not value:

@@ -101,7 +101,7 @@ def test_zip_members(tmp_path):
     assert "is not a zip" in refusal(write(tmp_path / "a.txt", "a"), member="*")
 
 
-def test_zip_is_sorted_and_skips_litter(tmp_path):
+def test_zip_is_sorted_and_skips_junk_files(tmp_path):
     members = {"./b.txt": "b", "./a.txt": "a", "__MACOSX/._a.txt": b"\0", ".DS_Store": b"\0", "empty/": ""}
     assert texts(write_zip(tmp_path / "a.ZIP", members)) == ["a", "b"]
     assert "--member" in refusal(write_zip(tmp_path / "a.zip", {"a.txt": "a", "b.png": "b"}))
