@@ -13,6 +13,7 @@ from duo_scale.diffusion.uniform import corrupt as corrupt_uniform
 from duo_scale.evaluation.metrics import Metric, Samples
 from duo_scale.methods.autoregressive import Autoregressive
 from duo_scale.methods.base import Batch, Bound, Method
+from duo_scale.methods.distiller import Distiller
 from duo_scale.methods.mdlm import MaskedDiffusion
 from duo_scale.methods.udlm import UniformDiffusion
 from duo_scale.models.dit import DiTShape, Transformer
@@ -34,6 +35,7 @@ __all__ = [
     "Callback",
     "Cost",
     "DiTShape",
+    "Distiller",
     "KVCache",
     "Logits",
     "MaskedDiffusion",

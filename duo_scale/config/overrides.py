@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from duo_scale.config.training import WINDOW_UNITS
+from duo_scale.config.training import DISTILLATION_BUDGET, WINDOW_UNITS, distillers_by_kind
 from duo_scale.config.yaml_files import MAX_DEPTH, Tree, parse_yaml
 from duo_scale.errors import UserError
 
 # Holds the settings that a network is to take only if it has them.
 IF_KNOWN = "(if known)"
+# A `distill` section that names no kind is written for these two, which have the same settings.
+_PAPERS_DISTILLERS = (None, "dcd", "sdtt")
 DEFAULT_KINDS = {
     "objective": "duo",
     "model": "dit",
@@ -47,6 +49,8 @@ def merge(base: Tree, changes: Tree, path: tuple[str, ...] = ()) -> Tree:
         name = ".".join(place[2:] if place[0] == "variations" else place)
         if name in DEFAULT_KINDS:
             old, value = ({"kind": each} if isinstance(each, str) else each for each in (old, value))
+        if name == "distill.also" and value:
+            old, value = distillers_by_kind(old), distillers_by_kind(value)
         if isinstance(value, dict) and isinstance(old, dict):
             value = merge(_inherited(name, old, value), value, place)
         merged[key] = value
@@ -55,6 +59,18 @@ def merge(base: Tree, changes: Tree, path: tuple[str, ...] = ()) -> Tree:
 
 def _inherited(name: str, old: Tree, new: Tree) -> Tree:
     """A window in another unit, or another kind, inherits nothing. Another network keeps what it can use."""
+    if name == "distill" and "kind" in new:
+        return _inherited_by_distiller(old, new["kind"])
     if name in DEFAULT_KINDS and "kind" in new and new["kind"] != old.get("kind", DEFAULT_KINDS[name]):
         return {IF_KNOWN: old.get(IF_KNOWN, {}) | old} if name == "model" else {}
     return {} if name.endswith("window") and any(unit in new for unit in WINDOW_UNITS) else old
+
+
+def _inherited_by_distiller(old: Tree, kind: Any) -> Tree:
+    """Another distiller keeps the budget, and the settings that `also` had for it."""
+    if kind == old.get("kind") or (kind in _PAPERS_DISTILLERS and old.get("kind") in _PAPERS_DISTILLERS):
+        return old
+    budget = {key: old[key] for key in DISTILLATION_BUDGET if key in old}
+    further = distillers_by_kind(old.get("also"))
+    own = further.get(str(kind)) if isinstance(further, dict) else None
+    return budget | own if isinstance(own, dict) else budget

@@ -329,13 +329,17 @@ class Recipe(Settings):
     @property
     def weight_plugins(self) -> list[str]:
         """The plug-ins whose code decides the weights."""
-        stages = filter(None, (self.train, self.distill))
-        choices = (
-            self.objective,
-            self.model,
-            *(each for stage in stages for each in (stage.optimizer, stage.schedule)),
-        )
-        return sorted({choice.plugin for choice in choices if choice.plugin})
+        distillations = self.distill.sections if self.distill else []
+        chosen: list[Choice | Distillation] = [self.objective, self.model, *distillations]
+        for stage in (self.train, *distillations):
+            chosen += [stage.optimizer, stage.schedule]
+        return sorted({choice.plugin for choice in chosen if choice.plugin})
+
+    @property
+    def for_each_distiller(self) -> list["Recipe"]:
+        """This recipe once for each of its distillers, with that one alone as its `distill` section."""
+        sections = self.distill.sections if self.distill else []
+        return [self.model_copy(update={"distill": section}) for section in sections]
 
     @model_validator(mode="after")
     def _samples_fit_in_memory(self, info: ValidationInfo) -> Self:

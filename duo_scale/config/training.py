@@ -1,14 +1,25 @@
 """Settings of the ways that a network is trained."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from duo_scale.config.base import Settings
-from duo_scale.config.choice import Choice, omit_if_default
+from duo_scale.config.choice import Choice, PluginRef, omit_if_default
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 WINDOW_UNITS = ("alpha", "t", "gamma")
+# What a distiller takes over from the recipe's `distill` section, unless it is given its own.
+DISTILLATION_BUDGET = ("steps", "batch", "warmup")
 
 
 class Window(Settings):
@@ -71,29 +82,63 @@ class Optimization(Settings):
 
 
 class Distillation(Optimization):
-    """Rounds of DCD, or of SDTT for MDLM, each of `steps` steps. The defaults are the paper's."""
+    """Rounds of distillation, each of `steps` steps. The defaults are the paper's.
 
+    Any other key is a setting of the distiller, which checks it when the recipe is loaded.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    # None stands for the method's own distiller.
+    kind: str | None = omit_if_default(None)
+    plugin: PluginRef | None = omit_if_default(None)
     rounds: PositiveInt = 5
     steps: PositiveInt = 10_000
     batch: PositiveInt = 128
     lr: PositiveFloat = 6e-5
     warmup: NonNegativeInt = 500
     ema: Fraction = 0.999
-    delta: PositiveFloat = 1 / 512
-    # DCD alone has a window.
-    window: Window = Window(alpha=(0.0062, 0.9987))
     teacher_mode: Literal["frozen", "ema"] = "frozen"
-    kl: Literal["student-teacher", "teacher-student"] = "student-teacher"
+    # Further distillers of the same teacher, by kind.
+    also: dict[str, "Distillation"] = omit_if_default({})
 
-    def delta_in(self, round_number: int) -> float:
-        """The gap between teacher and student, which doubles every round. Rounds count from 1."""
-        return self.delta * 2.0 ** (round_number - 1)
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The distiller's own settings."""
+        return self.model_extra or {}
 
-    @model_validator(mode="after")
-    def _last_gap_fits(self) -> Self:
-        if self.rounds > 64 or self.delta_in(self.rounds) > 1:
-            raise ValueError(
-                f"delta = {self.delta:g} doubles every round and would pass 1 within {self.rounds} rounds; "
-                "lower delta or rounds"
-            )
-        return self
+    @property
+    def sections(self) -> list["Distillation"]:
+        """This distillation and the further ones, each as if it were the recipe's only one."""
+        return [self.model_copy(update={"also": {}}), *self.also.values()]
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.rounds, self.steps, self.batch, self.lr))
+
+    @field_validator("also", mode="before")
+    @classmethod
+    def _by_kind(cls, value: Any) -> Any:
+        """Kinds may be given without settings, and null takes out one that was inherited, or all."""
+        value = distillers_by_kind(value)
+        if not isinstance(value, dict):
+            return value
+        sections = {}
+        for kind, section in value.items():
+            if isinstance(section, dict):
+                if section.get("kind", kind) != kind or section.get("also"):
+                    raise ValueError(f"{kind} is the distiller's kind, and takes no other kind and no also")
+                sections[kind] = {**section, "kind": kind}
+            elif section is not None:
+                sections[kind] = section
+        return sections
+
+
+def distillers_by_kind(value: Any) -> Any:
+    """Turns the short forms of `distill.also`, a kind or a list of kinds, into a mapping."""
+    if value is None:
+        return {}
+    if isinstance(value, str):
+        return {value: {}}
+    if isinstance(value, list) and all(isinstance(kind, str) for kind in value):
+        return {kind: {} for kind in value}
+    return value

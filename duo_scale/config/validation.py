@@ -12,8 +12,13 @@ from duo_scale.errors import UserError
 S = TypeVar("S", bound=BaseModel)
 
 
-def validate(schema: type[S], tree: Any, subject: str, within: tuple[str, ...] = ()) -> S:
-    """Check `tree`, found under the keys `within`, and explain every mistake in one message."""
+def validate(
+    schema: type[S], tree: Any, subject: str, within: tuple[str, ...] = (), siblings: Sequence[str] = ()
+) -> S:
+    """Checks `tree`, found under the keys `within`, and explains every mistake in one message.
+
+    `siblings` are other keys that the same section may have, and that a mistyped key may have meant.
+    """
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
@@ -21,14 +26,16 @@ def validate(schema: type[S], tree: Any, subject: str, within: tuple[str, ...] =
         # A list whose only item is wrong is also reported as too short, which would mislead.
         causes = [detail for detail in details if detail["type"] != "too_short"] or details
         raise UserError(
-            f"{subject}: " + "; ".join(_explain(schema, cause, within) for cause in causes)
+            f"{subject}: " + "; ".join(_explain(schema, cause, within, siblings) for cause in causes)
         ) from None
 
 
-def _explain(schema: type[BaseModel], cause: Any, within: tuple[str, ...]) -> str:
+def _explain(schema: type[BaseModel], cause: Any, within: tuple[str, ...], siblings: Sequence[str]) -> str:
     location = ".".join(map(str, (*within, *cause["loc"])))
     if cause["type"] == "extra_forbidden":
         known = _keys_at(schema, cause["loc"][:-1])
+        if len(cause["loc"]) == 1:
+            known += siblings
         close = difflib.get_close_matches(str(cause["loc"][-1]).lower(), known, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known) or 'none'}"
         return f"unknown key {location} ({hint})"

@@ -14,13 +14,12 @@ from duo_scale.config.components import NOT_A_SETTING, Component
 from duo_scale.diffusion.noise import Noise
 from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.errors import UserError
-from duo_scale.models.dit import Denoiser, DiTShape
+from duo_scale.models.dit import DiTShape
 from duo_scale.models.network import Architecture, Cost, Network
 from duo_scale.sampling.base import Output, Process, Sampler, Vocabulary
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Protocol
-    from duo_scale.config.training import Distillation
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Method(Component):
     output: ClassVar[Output] = "logits"
     # Used unless another is asked for.
     sampler: ClassVar[type[Sampler]]
-    # How it is distilled, if it can be. This also names its rounds.
+    # The kind of Distiller that is used unless `distill.kind` names another.
     distiller: ClassVar[str | None] = None
     # Whether `vocabulary.counts` is filled in.
     needs_counts: ClassVar[bool] = False
@@ -89,10 +88,6 @@ class Method(Component):
     def describe(self, step: int) -> dict[str, float]:
         """Figures to log beside the loss, such as a schedule's value at this step."""
         return {}
-
-    def distillation(self, settings: Distillation, round_number: int, teacher: Denoiser) -> Objective:
-        """The loss of one round, for a method that names a `distiller`."""
-        raise NotImplementedError
 
     def network(self) -> Network:
         if self.is_causal and not self.architecture.can_be_causal:

@@ -12,8 +12,7 @@ from duo_scale.diffusion import absorbing
 from duo_scale.diffusion.categorical import cross_entropy
 from duo_scale.diffusion.noise import Noise
 from duo_scale.diffusion.schedule import FIRST_TIME, LEAST_ALPHA, LINEAR_SLOPE, linear_alpha
-from duo_scale.methods.base import Batch, Bound, Method, Objective
-from duo_scale.methods.sdtt import TwoStepObjective
+from duo_scale.methods.base import Batch, Bound, Method
 from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import TokenLoss
 from duo_scale.models.network import Cost, Network
@@ -21,7 +20,6 @@ from duo_scale.sampling.masked import MaskedSampler
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Protocol
-    from duo_scale.config.training import Distillation
 
 
 def masked_loss(
@@ -76,18 +74,11 @@ class MaskedDiffusion(Method):
     def bound(self, protocol: Protocol) -> Bound:
         return MaskedBound(self.vocabulary.mask, protocol)
 
-    def distillation(self, settings: Distillation, round_number: int, teacher: Denoiser) -> Objective:
-        return TwoStepObjective(settings, round_number, teacher, self.vocabulary.mask)
-
     def network(self) -> Network:
         network = super().network()
         if not self.time_conditioning:
             network.register_forward_pre_hook(lambda _, inputs: (inputs[0], torch.ones_like(inputs[1])))
         return network
-
-    def training_cost(self, distilling: bool) -> Cost:
-        """SDTT calls its teacher twice, and makes its logits once."""
-        return Cost(5, 4) if distilling else Cost(3, 3)
 
     def scoring_cost(self, protocol: Protocol) -> Cost:
         return Cost(2, 2) if protocol == "strict" else Cost(1, 1)

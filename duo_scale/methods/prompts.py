@@ -28,18 +28,19 @@ class _CleanPrompt:
 
 
 class PromptedNetwork:
-    """Stands in for a network while an objective works on `batch`."""
+    """Stands in for a network while an objective works on rows that have prompts."""
 
-    def __init__(self, network: Any, batch: Batch | None = None) -> None:
-        self._network, self.batch = network, batch
+    def __init__(self, network: Any, clean: Tensor, given: Tensor) -> None:
+        self._network = network
+        self._clean = clean
+        self._given = given
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)
 
     def __call__(self, tokens: Tensor | SoftTokens, *alpha: Tensor) -> Logits:
-        if self.batch is None or self.batch.given is None:
-            return self._network(tokens, *alpha)
-        clean, given = self.batch.tokens, self.batch.given
+        clean = self._clean
+        given = self._given
         if not alpha:
             # A position predicts the next token. A left-to-right model stops at EOS, and needs no padding.
             has_ended = given[:, :1] & ~given & (clean == clean[:, -1:])
@@ -53,16 +54,19 @@ class PromptedNetwork:
         return replace(logits, hidden=logits.hidden * scored[..., None], scored=scored)
 
 
+def with_prompts(network: Any, batch: Batch) -> Any:
+    """Returns the network as an objective should call it on this batch."""
+    return network if batch.given is None else PromptedNetwork(network, batch.tokens, batch.given)
+
+
 @dataclass(frozen=True)
 class Prompted(Objective):
+    """Runs an objective that knows nothing of prompts on rows that may have them."""
+
     objective: Objective
-    # The one that the objective was given.
-    teacher: PromptedNetwork | None = None
 
     def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        if self.teacher:
-            self.teacher.batch = batch
-        return self.objective.loss(model if batch.given is None else PromptedNetwork(model, batch), batch)
+        return self.objective.loss(with_prompts(model, batch), batch)
 
     def describe(self, step: int) -> dict[str, float]:
         return self.objective.describe(step)

@@ -10,8 +10,7 @@ from torch import Tensor
 from duo_scale.config.components import added_setting, register
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.schedule import FIRST_TIME, LINEAR_SLOPE, linear_alpha
-from duo_scale.methods.base import Batch, Bound, Method, Objective
-from duo_scale.methods.dcd import ConsistencyObjective
+from duo_scale.methods.base import Batch, Bound, Method
 from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import Logits, TokenLoss
 from duo_scale.models.network import Cost
@@ -19,7 +18,6 @@ from duo_scale.sampling.uniform import UniformSampler
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Protocol
-    from duo_scale.config.training import Distillation
 
 
 class UniformBound(Bound):
@@ -72,9 +70,6 @@ class UniformDiffusion(Method):
     def describe(self, step: int) -> dict[str, float]:
         low, high = linear_alpha(torch.tensor([1, FIRST_TIME], dtype=torch.float64)).tolist()
         return {"tau": 0.0, "alpha_low": low, "alpha_high": high}
-
-    def distillation(self, settings: Distillation, round_number: int, teacher: Denoiser) -> Objective:
-        return ConsistencyObjective(settings, round_number, teacher)
 
     def scoring_cost(self, protocol: Protocol) -> Cost:
         """The reconstruction term takes a call of its own."""

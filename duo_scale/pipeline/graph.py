@@ -72,7 +72,12 @@ def _to_train(group: list[Recipe], given: Given | None) -> list[Recipe]:
 
 
 def distillation(recipe: Recipe, data: Splits, teacher: str) -> list[TrainTask]:
-    return rounds_of(recipe, data, teacher, traits_of(recipe).distiller)
+    """Returns the rounds of each of the recipe's distillers in turn."""
+    return [
+        task
+        for alone in recipe.for_each_distiller
+        for task in rounds_of(alone, data, teacher, traits_of(alone).distiller)
+    ]
 
 
 def reproduction(

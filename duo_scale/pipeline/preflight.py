@@ -23,7 +23,7 @@ from duo_scale.pipeline.evaluation import (
 from duo_scale.pipeline.metric_samples import require_enough_real_text, require_enough_samples
 from duo_scale.pipeline.requests import DistillRequest, ReproduceRequest, Request, SweepRequest, runs_in
 from duo_scale.pipeline.sweep_decisions import SweepDecisions
-from duo_scale.recipes.components import suits, traits_of
+from duo_scale.recipes.components import distiller_of, method_of, suits, traits_of
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
@@ -34,6 +34,7 @@ from duo_scale.registry.outlines import Outline, outlines
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.run import Run
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
+from duo_scale.sampling.base import Vocabulary
 from duo_scale.tasks.conditioning import conditioning_rows, require_conditional
 from duo_scale.tasks.evaluation_specs import EvaluateTask
 from duo_scale.tasks.items import require_scorable
@@ -159,7 +160,8 @@ def _require_lasting(entry: Entry) -> None:
 
 
 def _check_distillable(recipe: Recipe) -> None:
-    if (method := traits_of(recipe)).distiller is None:
+    method = traits_of(recipe)
+    if method.distiller is None and not (recipe.distill and recipe.distill.also):
         raise UserError(f"{method.title} cannot be distilled: DCD needs Duo or UDLM, and SDTT needs MDLM")
     if recipe.distill is None:
         raise UserError(
@@ -301,6 +303,7 @@ def _check_trials(trials: list[TrainTask], teacher: str | None, registry: Regist
 
 
 def _check_window(task: TrainTask, vocabulary: int) -> None:
-    stage = task.recipe.distill if task.round else task.recipe.curriculum
-    if stage and (not task.round or traits_of(task.recipe).distiller == "dcd"):
-        GaussianWindow(stage.window, vocabulary)
+    if task.round:
+        distiller_of(task.recipe, method_of(task.recipe, Vocabulary(vocabulary)), task.round).check()
+    elif curriculum := task.recipe.curriculum:
+        GaussianWindow(curriculum.window, vocabulary)

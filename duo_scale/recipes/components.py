@@ -17,8 +17,10 @@ import duo_scale.baselines.omninet
 import duo_scale.baselines.transformer_xl
 import duo_scale.methods.autoregressive
 import duo_scale.methods.d3pm
+import duo_scale.methods.dcd
 import duo_scale.methods.duo
 import duo_scale.methods.plaid
+import duo_scale.methods.sdtt
 import duo_scale.methods.sedd
 import duo_scale.sampling.psi
 import duo_scale.training.callbacks
@@ -31,11 +33,12 @@ from duo_scale.config.environment import redact
 from duo_scale.config.overrides import IF_KNOWN
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.secrets import with_secrets
-from duo_scale.config.training import Curriculum
+from duo_scale.config.training import Curriculum, Window
 from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
 from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
+from duo_scale.methods.distiller import Distiller
 from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.plugins import components_in
 from duo_scale.registry.records import DataPin, MethodTraits
@@ -93,8 +96,10 @@ def omitted_defaults(role: Role[Component], choice: Choice) -> dict[str, Any]:
     return {each.name: each.default for each in fields if "exclude_if" in each.metadata}
 
 
-def choose(role: Role[Component], choice: Chosen, plugins: Sequence[str], subject: str, key: str) -> Chosen:
-    """The choice, checked. Defaults are written out, so reading a stored choice needs no code."""
+def find(
+    role: Role[C], choice: Choice, plugins: Sequence[str], subject: str, key: str
+) -> tuple[str | None, type[C]]:
+    """Returns the plug-in that registers the chosen kind, or None if it is built in, and the class."""
     origins = [choice.plugin] if choice.plugin else [None, *plugins]
     known = [(origin, each) for origin in origins for each in kinds_of(role, origin)]
     found = [(origin, each) for origin, each in known if each.kind == choice.kind]
@@ -104,7 +109,23 @@ def choose(role: Role[Component], choice: Chosen, plugins: Sequence[str], subjec
     if len(found) > 1:
         owners = " and ".join(shortened(origin) if origin else "duo-scale" for origin, _ in found)
         raise UserError(f"{subject}: {key}: {choice.kind} is registered twice, by {owners}; rename one")
-    origin, component = found[0]
+    return found[0]
+
+
+def choose(
+    role: Role[Component],
+    choice: Chosen,
+    plugins: Sequence[str],
+    subject: str,
+    key: str,
+    siblings: Sequence[str] = (),
+    **fields: Any,
+) -> Chosen:
+    """Returns the choice, checked. Defaults are written out, so reading a stored choice needs no code.
+
+    `siblings` is as in `validate`, and `fields` are those of the component that are not settings.
+    """
+    origin, component = find(role, choice, plugins, subject, key)
     schema, settings = _schema(component), dict(choice.settings)
     inherited = {
         name: value for name, value in settings.pop(IF_KNOWN, {}).items() if name in schema.model_fields
@@ -112,9 +133,9 @@ def choose(role: Role[Component], choice: Chosen, plugins: Sequence[str], subjec
     given = inherited | settings
     usable = _usable(given, origin)
     references = {name: value for name, value in given.items() if value != usable[name]}
-    checked = validate(schema, usable, subject, within=(key,))
+    checked = validate(schema, usable, subject, within=(key,), siblings=siblings)
     try:
-        component(**dict(checked))
+        component(**dict(checked), **fields)
     except ValueError as error:
         raise UserError(f"{subject}: {key}: {redact(str(error))}") from None
     return type(choice)(kind=choice.kind, plugin=origin, **checked.model_dump(mode="json") | references)
@@ -122,8 +143,10 @@ def choose(role: Role[Component], choice: Chosen, plugins: Sequence[str], subjec
 
 @functools.cache
 def _schema(component: type[Component]) -> type[Settings]:
-    # A method can name Curriculum without importing pydantic.
-    types = typing.get_type_hints(component, localns={"Curriculum": Curriculum}, include_extras=True)
+    # A component can name these two without importing pydantic.
+    types = typing.get_type_hints(
+        component, localns={"Curriculum": Curriculum, "Window": Window}, include_extras=True
+    )
     fields: dict[str, Any] = {}
     for each in dataclasses.fields(typing.cast(Any, component)):
         if each.name in Choice.model_fields or (
@@ -165,7 +188,31 @@ def is_pretrained(recipe: Recipe) -> bool:
 
 def traits_of(recipe: Recipe) -> MethodTraits:
     method = class_of(Method, recipe.objective)
-    return MethodTraits(title=method.title, process=method.process, distiller=method.distiller)
+    label = None
+    if choice := distiller_choice(recipe):
+        distiller = class_of(Distiller, choice)
+        label = distiller.label or distiller.kind
+    return MethodTraits(title=method.title, process=method.process, distiller=label)
+
+
+def distiller_choice(recipe: Recipe) -> Choice | None:
+    """Returns the distiller that `distill.kind` names, or else the method's own, if it has one."""
+    section = recipe.distill
+    if section and section.kind:
+        return Choice(kind=section.kind, plugin=section.plugin, **section.settings)
+    own = class_of(Method, recipe.objective).distiller
+    if own is None:
+        return None
+    # A plug-in's method may name a distiller of the same plug-in.
+    plugin = recipe.objective.plugin
+    is_beside = plugin is not None and any(each.kind == own for each in kinds_of(Distiller, plugin))
+    return Choice(kind=own, plugin=plugin if is_beside else None, **(section.settings if section else {}))
+
+
+def distiller_of(recipe: Recipe, method: Method, round_number: int = 1) -> Distiller:
+    choice = distiller_choice(recipe)
+    assert choice is not None, "only a recipe that has a distiller has rounds"
+    return build(Distiller, choice, method=method, round=round_number)
 
 
 def suits(sampler: Choice, recipe: Recipe) -> bool:

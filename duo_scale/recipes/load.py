@@ -44,7 +44,7 @@ def load_recipe(
 def _default_minutes(recipe: Recipe) -> float | None:
     """Returns the time between the checkpoints of a recipe that does not space them. None means by steps."""
     rows = recipe.train.steps * recipe.train.batch
-    if distill := recipe.distill:
+    for distill in recipe.distill.sections if recipe.distill else ():
         rows += distill.rounds * distill.steps * distill.batch
     return _CHECKPOINT_MINUTES if rows * recipe.data.length >= _LARGE_RECIPE_TOKENS else None
 
@@ -133,6 +133,9 @@ def as_written(recipe: Recipe) -> Tree:
         cadence.pop("checkpoint_minutes", None)
     elif recipe.cadence.checkpoint_minutes is None:
         tree["cadence"] = cadence | {"checkpoint_every": recipe.cadence.checkpoint_every}
+    if recipe.distill and (recipe.distill.kind or recipe.distill.also):
+        # What is left out here would be the distiller's own default, and not the section's.
+        tree["distill"] = unpinned(recipe.distill.model_dump(mode="json"))
     objective = {"kind": recipe.objective.kind, **tree.get("objective", {})}
     if recipe.init_from:
         # What is left out here would be the parent's, and not the default.

@@ -10,12 +10,14 @@ import torch
 from duo_scale.config.choice import Choice
 from duo_scale.config.overrides import DEFAULT_KINDS
 from duo_scale.config.recipe import Recipe
+from duo_scale.config.training import Distillation
 from duo_scale.config.validation import validate
 from duo_scale.config.yaml_files import Tree, parse_yaml
 from duo_scale.data.tokenizer import OF_RUN
 from duo_scale.errors import UserError
 from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
+from duo_scale.methods.distiller import Distiller
 from duo_scale.models.layers import OutputLayer
 from duo_scale.models.network import Architecture
 from duo_scale.recipes.components import (
@@ -28,6 +30,7 @@ from duo_scale.recipes.components import (
     method_of,
     suits,
 )
+from duo_scale.recipes.distillation import complete_distillation
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.records import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
@@ -61,6 +64,8 @@ def resolve(tree: Tree, subject: str) -> Recipe:
     plugins = list(dict.fromkeys(map(load_plugin, plugins_named(tree, subject))))
     recipe = validate(Recipe, {**tree, "plugins": plugins}, subject)
     for key, role in _ROLES.items():
+        if key.startswith("distill."):
+            continue
         complete = functools.partial(choose, role, plugins=plugins, subject=subject, key=key)
         recipe = _changed(recipe, key.split("."), complete)
     plan = recipe.evaluate
@@ -70,7 +75,7 @@ def resolve(tree: Tree, subject: str) -> Recipe:
     _check_start(recipe, subject)
     if recipe.objective.plugin or recipe.model.plugin:
         _check_plugins(recipe)
-    return recipe
+    return recipe.model_copy(update={"distill": complete_distillation(recipe, plugins, subject)})
 
 
 def _check_start(recipe: Recipe, subject: str) -> None:
@@ -86,15 +91,18 @@ def _check_start(recipe: Recipe, subject: str) -> None:
 
 def is_setting_in(tree: Tree, key: str) -> bool:
     """False if the key lies in a component whose chosen kind lacks it."""
-    section = next((each for each in _ROLES if key.startswith(f"{each}.")), None)
-    if section is None or (name := key.removeprefix(f"{section}.").partition(".")[0]) in Choice.model_fields:
+    roles = _ROLES | {"distill": Distiller}
+    section = next((each for each in roles if key.startswith(f"{each}.")), None)
+    name = key.removeprefix(f"{section}.").partition(".")[0]
+    common = Distillation.model_fields if section == "distill" else Choice.model_fields
+    if section is None or name in common:
         return True
     chosen: Any = tree
     for step in section.split("."):
         chosen = (chosen or {}).get(step)
     kind = chosen if isinstance(chosen, str) else (chosen or {}).get("kind", DEFAULT_KINDS.get(section))
     origins = [None, *map(load_plugin, plugins_named(tree, key))]
-    found = [each for origin in origins for each in kinds_of(_ROLES[section], origin) if each.kind == kind]
+    found = [each for origin in origins for each in kinds_of(roles[section], origin) if each.kind == kind]
     return not found or name in {field.name for field in dataclasses.fields(found[0])}
 
 
@@ -109,6 +117,8 @@ def _check_plugins(recipe: Recipe) -> None:
     kind = class_of(Method, recipe.objective)
     if lacking := [name for name in ("process", "sampler") if not hasattr(kind, name)]:
         raise UserError(f"the method {kind.kind} lacks {' and '.join(lacking)}")
+    if hasattr(kind, "distillation"):
+        raise UserError(f"the method {kind.kind} defines distillation; move it into an ext.Distiller")
     validate(
         MethodTraits,
         {name: getattr(kind, name) for name in MethodTraits.model_fields},

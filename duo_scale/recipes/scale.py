@@ -7,6 +7,7 @@ from typing import Any
 from duo_scale.config.recipe import OWN_JUDGE, Recipe, Scale
 from duo_scale.config.source import Source
 from duo_scale.config.sweep import Sweep
+from duo_scale.config.training import Distillation
 from duo_scale.config.yaml_files import Tree
 from duo_scale.data.tokenizer import OF_RUN
 from duo_scale.recipes.components import is_pretrained, least_samples
@@ -82,12 +83,17 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
     }
     if curriculum := recipe.curriculum:
         changes["objective"] = {"curriculum": {"steps": round(curriculum.steps * share)}}
-    if distill := recipe.distill:
-        changes["distill"] = {
+
+    def shortened(distill: Distillation) -> Tree:
+        return {
             "steps": min(distill.steps, math.ceil(steps / 20)),
             "batch": min(distill.batch, batch),
             "warmup": min(distill.warmup, interval),
         }
+
+    if recipe.distill:
+        also = {kind: shortened(section) for kind, section in recipe.distill.also.items()}
+        changes["distill"] = shortened(recipe.distill) | {"also": also}
     if recipe.evaluate.frontier:
         changes["evaluate"]["frontier"] = {"sample_steps": []}
     if scale == "tiny" and recipe.evaluate.judge:

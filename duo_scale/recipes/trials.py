@@ -97,9 +97,13 @@ def _check_keys(sweep: Sweep) -> None:
         if (section := key.partition(".")[0]) not in _EXPERIMENT or (section == "distill") != sweep.distils:
             instead = "use sweep.seeds" if key == "seed" else f"choose keys under {', '.join(_EXPERIMENT)}"
             raise UserError(f"sweep.space: {key} does not tell one trained model from another; {instead}")
-        if key == "distill.rounds" and sweep.search == "optuna":
+        if key.startswith("distill.also"):
             raise UserError(
-                "sweep.space: a trial is named after its last round, so Optuna cannot vary the rounds"
+                "sweep.space: a trial has one distiller; choose it with distill.kind, and vary its keys there"
+            )
+        if key in ("distill.rounds", "distill.kind") and sweep.search == "optuna":
+            raise UserError(
+                f"sweep.space: a trial is named after its last round, so Optuna cannot vary {key}"
             )
         if section == "data" and sweep.search == "optuna":
             raise UserError(
@@ -169,7 +173,9 @@ def _trial(recipe: Recipe, sweep: Sweep, options: Sequence[Option]) -> Trial:
     if not (own.distill and (distiller := traits_of(own).distiller)):
         raise UserError("a sweep of distillation needs a distill section, and a method that can be distilled")
     teacher = sweep.teacher or f"{teacher_of(recipe).name}@{recipe.train.steps}"
-    return trial.model_copy(update={"teacher": teacher, "distiller": distiller})
+    return trial.model_copy(
+        update={"teacher": teacher, "distiller": distiller, "recipe": own.for_each_distiller[0]}
+    )
 
 
 def _changed(tree: Tree, changes: dict[str, Any]) -> tuple[Tree, set[str]]:

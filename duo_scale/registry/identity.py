@@ -21,7 +21,7 @@ def _settings(recipe: Recipe, round_number: int | None) -> dict[str, Any]:
         own = dict.fromkeys(("start_from", "init_from", "objective", "train"), True)
         return recipe.model_dump(mode="json", include=shared | own)
     included = {**shared, "objective": {"kind", "plugin"}, "distill": True}
-    return recipe.model_dump(mode="json", include=included, exclude={"distill": {"rounds"}})
+    return recipe.model_dump(mode="json", include=included, exclude={"distill": {"rounds", "also"}})
 
 
 def _inputs(record: RunRecord) -> dict[str, Any]:

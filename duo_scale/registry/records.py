@@ -16,6 +16,7 @@ WeightSet = Literal["model", "ema"]
 
 
 HELD_OUT = "held-out"
+DISTILLER_LABEL = "[a-z][a-z-]{0,11}"
 
 
 def spell_left_out(examples: int) -> str:
@@ -77,8 +78,8 @@ class MethodTraits(Part):
 
     title: str
     process: Literal["autoregressive", "absorbing", "uniform", "gaussian"]
-    # It names the rounds, and so folders.
-    distiller: Annotated[str, Field(pattern="^[a-z][a-z-]{0,11}$")] | None
+    # The label of the recipe's distiller. It names the rounds, and so folders.
+    distiller: Annotated[str, Field(pattern=f"^{DISTILLER_LABEL}$")] | None
 
     @property
     def is_causal(self) -> bool:

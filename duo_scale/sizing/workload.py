@@ -13,9 +13,10 @@ from duo_scale.config.recipe import Recipe
 from duo_scale.diffusion.schedule import GaussianWindow, temperature
 from duo_scale.diffusion.truncation import top_k_needed
 from duo_scale.methods.base import Method
+from duo_scale.methods.distiller import Distiller
 from duo_scale.models.head import VOCABULARY_MULTIPLE
 from duo_scale.models.network import Cost, Network
-from duo_scale.recipes.components import build, method_of
+from duo_scale.recipes.components import build, distiller_of, method_of
 from duo_scale.sampling.autoregressive import LeftToRight
 from duo_scale.sampling.base import SampleBatch, Sampler, Vocabulary
 from duo_scale.training.optimizers import Optimizer, groups_of
@@ -146,6 +147,17 @@ class Workload:
         with torch.device("meta"):
             return self.method.network()
 
+    @functools.cached_property
+    def distiller(self) -> Distiller:
+        return distiller_of(self.recipe, self.method)
+
+    def step_cost(self, distilling: bool) -> Cost:
+        """Returns the work of one update on one row."""
+        return self.distiller.cost() if distilling else self.method.training_cost(distilling=False)
+
+    def trained_networks(self, distilling: bool) -> int:
+        return 1 + len(self.distiller.auxiliary_networks) if distilling else 1
+
     def flops_of(self, cost: Cost) -> float:
         return self.network.flops_of(cost, self.length, self.padded_vocabulary)
 
@@ -176,9 +188,10 @@ class Workload:
         return [_update(build(Optimizer, stage.optimizer), self.network) for stage in stages]
 
     def checkpoint_bytes(self, distilling: bool) -> int:
-        """The weights, their EMA and the optimiser's state."""
+        """Counts the EMA, and each trained network's weights and optimiser state."""
         update = self.update(distilling)
-        return 4 * (2 * self.parameters + update.sharded_state + update.whole_state)
+        trained = self.parameters + update.sharded_state + update.whole_state
+        return 4 * (self.parameters + self.trained_networks(distilling) * trained)
 
     @property
     def parameters(self) -> int:

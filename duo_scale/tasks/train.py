@@ -1,10 +1,10 @@
 """Training and distillation: the same loop, with another objective and another start."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -13,11 +13,12 @@ from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import DamagedError, DivergedError, NonFiniteError, StoreError, UserError
-from duo_scale.methods.base import Batch, Objective
-from duo_scale.methods.prompts import Prompted, PromptedNetwork
+from duo_scale.methods.base import Batch
+from duo_scale.methods.distiller import DistillationLoss
+from duo_scale.methods.prompts import Prompted
 from duo_scale.models.dit import Denoiser
 from duo_scale.models.network import Network
-from duo_scale.recipes.components import build
+from duo_scale.recipes.components import build, distiller_of
 from duo_scale.registry import retention
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.cautions import blow_up, blow_up_in
@@ -43,7 +44,7 @@ from duo_scale.training.loop import Loop
 from duo_scale.training.monitor import Monitor
 from duo_scale.training.optimizers import Optimizer
 from duo_scale.training.schedules import Schedule
-from duo_scale.training.state import TrainState
+from duo_scale.training.state import TrainingLoss, TrainState
 from duo_scale.training.tensorboard_logger import TensorBoardLogger
 from duo_scale.training.throughput import Throughput
 from duo_scale.training.trace import traced
@@ -62,6 +63,7 @@ class Training:
         self._world.on_leader(lambda: register(task, context.registry).name)
         self._run = context.registry.get(task.run)
         self._method = method_in(self._run.record)
+        self._distiller = distiller_of(task.recipe, self._method, task.round) if task.round else None
         self._numerics = training_numerics(task, self._run, context)
         self._share = worker_share(task, self._run, self._world, self._numerics)
 
@@ -101,7 +103,7 @@ class Training:
         share = dataclasses.replace(
             self._share, shuffles_times=len(data.parts) > 1, has_prompts=data.has_pairs
         )
-        objective = self._objective(state, data.has_pairs)
+        objective = self._objective(state)
         logger = (
             TensorBoardLogger(root, self._run.name, state.step, self._hparams()) if world.is_leader else None
         )
@@ -127,7 +129,14 @@ class Training:
             cadence=self._recipe.cadence,
             world=world,
             monitor=Monitor(
-                self._run, world, throughput, self._context.report, logger, self._context.watchdog, callbacks
+                self._run,
+                world,
+                throughput,
+                self._context.report,
+                logger,
+                self._context.watchdog,
+                callbacks,
+                list(state.auxiliary),
             ),
             checkpointer=checkpointer,
             validate=validate,
@@ -146,7 +155,8 @@ class Training:
 
     def _throughput(self, state: TrainState) -> Throughput:
         length, rows = self._recipe.data.length, self._settings.batch
-        row = state.model.flops_of(self._method.training_cost(bool(self._distillation)), length)
+        cost = self._distiller.cost() if self._distiller else self._method.training_cost(distilling=False)
+        row = state.model.flops_of(cost, length)
         peak = sum(self._world.gather(peak_rate(self._world.device, self._numerics.dtype)))
         return Throughput(rows * length, rows * row, peak)
 
@@ -192,8 +202,17 @@ class Training:
             build(Optimizer, self._settings.optimizer),
             build(Schedule, self._settings.schedule),
         )
+        names = self._distiller.auxiliary_networks if self._distiller else ()
+        auxiliary = {name: copy.deepcopy(network) for name in names}
         return TrainState(
-            network, self._settings, optimizer, schedule, self._world, self._numerics.dtype, self._seed
+            network,
+            self._settings,
+            optimizer,
+            schedule,
+            self._world,
+            self._numerics.dtype,
+            self._seed,
+            auxiliary,
         )
 
     def _take_over_from_parent(self, state: TrainState) -> None:
@@ -209,9 +228,9 @@ class Training:
         assert parent is not None
         return parent
 
-    def _objective(self, state: TrainState, has_pairs: bool) -> Objective:
+    def _objective(self, state: TrainState) -> TrainingLoss:
         record = self._run.record
-        if self._distillation is None or record.round is None or record.parent is None:
+        if self._distillation is None or self._distiller is None or record.parent is None:
             return Prompted(self._method)
         teacher: Denoiser = state.ema
         if self._distillation.teacher_mode == "frozen":
@@ -219,9 +238,7 @@ class Training:
             teacher, sha256 = load_network(entry, self._world.device, self._numerics, record.parent.weights)
             if sha256 != record.parent.weights_sha256:
                 raise UserError(f"{entry.ref} no longer has the weights that {record.name} is pinned to")
-        prompted: Any = PromptedNetwork(teacher) if has_pairs else None
-        objective = self._method.distillation(self._distillation, record.round, prompted or teacher)
-        return Prompted(objective, prompted)
+        return DistillationLoss(self._distiller, teacher, state.auxiliary)
 
     def _hparams(self) -> dict[str, str | float]:
         """The columns of TensorBoard's HParams table."""

@@ -13,7 +13,6 @@ from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.evaluation.bound import estimate_bound, weighed, weighed_score
-from duo_scale.methods.base import Objective
 from duo_scale.models.network import Network
 from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, VALIDATION_ROWS, Run
 from duo_scale.runtime.world import World
@@ -21,7 +20,7 @@ from duo_scale.tasks.drawing import draw
 from duo_scale.tasks.networks import method_in
 from duo_scale.training.batches import Share
 from duo_scale.training.callbacks import Callback, TrainingView
-from duo_scale.training.state import TrainState
+from duo_scale.training.state import TrainingLoss, TrainState
 
 _SAMPLING_STEPS = 32
 
@@ -38,7 +37,7 @@ class Validation:
     run: Run
     recipe: Recipe
     state: TrainState
-    objective: Objective
+    objective: TrainingLoss
     train: Dataset
     validation: Dataset
     share: Share

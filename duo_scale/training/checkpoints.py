@@ -40,7 +40,7 @@ def _original_errors() -> Iterator[None]:
 def load(state: TrainState, entry: Entry, world: World) -> None:
     """Raises DamagedError on every worker if any of them meets damage."""
     index = world.on_leader(entry.read_index)
-    state.optimizer.make_state()
+    state.make_optimizer_state()
 
     def read() -> None:
         # Each worker knows its own pieces, so none has to gather the plans of all.

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from duo_scale.config.recipe import Cadence
 from duo_scale.config.training import Optimization
 from duo_scale.errors import DivergedError, DuoScaleError, StoppedError
-from duo_scale.methods.base import Batch, Objective
+from duo_scale.methods.base import Batch
 from duo_scale.runtime.world import World
 from duo_scale.training.agreement import Agreement
 from duo_scale.training.checkpoints import Checkpointer
 from duo_scale.training.divergence import DivergenceWatch
 from duo_scale.training.monitor import Monitor, Validate
-from duo_scale.training.state import TrainState
+from duo_scale.training.state import TrainingLoss, TrainState
 
 
 @dataclass(frozen=True)
 class Loop:
     state: TrainState
-    objective: Objective
+    objective: TrainingLoss
     settings: Optimization
     cadence: Cadence
     world: World

@@ -43,7 +43,9 @@ class Monitor:
         logger: TensorBoardLogger | None,
         watchdog: Watchdog,
         callbacks: Sequence[Callback],
+        auxiliary_networks: Sequence[str] = (),
     ) -> None:
+        self._auxiliary_networks = auxiliary_networks
         self._run, self._world, self._throughput, self._report = run, world, throughput, report
         self._logger, self._watchdog = logger, watchdog
         self._callbacks = callbacks if world.is_leader else ()
@@ -65,10 +67,12 @@ class Monitor:
 
     def log(self, step: int, settings: dict[str, float], validate: Validate | None) -> dict[str, float]:
         """Makes one row of the steps since the last, and returns it. Every worker must call it."""
-        losses, norms = self._world.total(torch.stack(self._steps)).T
+        # Each has a row for each step, and a column for each trained network.
+        all_losses, all_norms = self._world.total(torch.stack(self._steps)).chunk(2, dim=1)
+        losses = all_losses[:, 0]
         speed = self._throughput.figures(len(self._steps), max(self._world.gather(self._throughput.waited)))
-        for what, values in (("loss", losses), ("gradient", norms)):
-            if len(bad := (~values.isfinite()).nonzero()):
+        for what, values in (("loss", all_losses), ("gradient", all_norms)):
+            if len(bad := (~values.isfinite().all(dim=1)).nonzero()):
                 raise self.non_finite(what, step - len(values) + 1 + int(bad[0]))
         figures, texts = validate() if validate else ({}, [])
         if len(losses) > 1:
@@ -77,10 +81,12 @@ class Monitor:
         row = {
             "step": step,
             "loss": float(losses.mean()),
-            "grad_norm": float(norms.mean()) / self._world.size,
+            "grad_norm": float(all_norms[:, 0].mean()) / self._world.size,
             **speed,
             **settings,
         }
+        for column, name in enumerate(self._auxiliary_networks, 1):
+            row[f"{name}_loss"] = float(all_losses[:, column].mean())
         # A callback cannot overwrite the run's own figures.
         row |= {name: value for name, value in figures.items() if name not in row}
         if not math.isfinite(row.get(VALIDATION_METRIC, 0)):

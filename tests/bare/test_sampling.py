@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from duo_scale.diffusion.schedule import linear_levels
-from duo_scale.methods.sdtt import TwoStepObjective
+from duo_scale.methods.distiller import DistillationLoss
+from duo_scale.methods.mdlm import MaskedDiffusion
+from duo_scale.methods.sdtt import Sdtt
 from duo_scale.models import head
 from duo_scale.models.dit import CausalTransformer, DiT
 from duo_scale.runtime.hardware import Numerics
@@ -17,10 +19,9 @@ from duo_scale.sampling.gaussian import GaussianSampler
 from duo_scale.sampling.masked import MaskedSampler, MaskedScoreSampler
 from duo_scale.sampling.psi import Psi, Remdm
 from duo_scale.sampling.uniform import UniformSampler, UniformScoreSampler
-from duo_scale.tools.bench.setup import DISTILLATION
 from duo_scale.training.batches import Share
 from tests.bare.conftest import ON_GPU
-from tests.bare.test_steps import GAUSSIAN, IDS, MASK, frozen
+from tests.bare.test_steps import GAUSSIAN, IDS, frozen
 
 SAMPLERS = {
     "ancestral": (DiT, UniformSampler()),
@@ -84,7 +85,7 @@ def test_no_step_after_the_first_waits_for_a_gpu(name, manner, device):
 
 def test_sdtts_teacher_reads_nothing_from_the_device(meta):
     network = frozen(DiT, meta, Numerics())
-    objective = TwoStepObjective(DISTILLATION, 1, network, MASK)
+    objective = DistillationLoss(Sdtt(method=MaskedDiffusion(vocabulary=IDS)), network)
     for batch in Share.of(4, 0, 1, 2).split(torch.ones(4, 8, dtype=torch.long), 0, 0, meta):
         assert objective.loss(network, batch)[0].is_meta
 

@@ -12,7 +12,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.overrides import TorchFunctionMode
 
 from duo_scale.diffusion.schedule import Ladder
-from duo_scale.methods import autoregressive, d3pm, dcd, duo, mdlm, plaid, sdtt, sedd, udlm
+from duo_scale.methods import autoregressive, d3pm, duo, mdlm, plaid, sdtt, sedd, udlm
+from duo_scale.methods.distiller import DistillationLoss
 from duo_scale.models.dit import CausalTransformer, DiT
 from duo_scale.models.gaussian import GaussianDiT
 from duo_scale.runtime import compiler
@@ -24,7 +25,7 @@ from duo_scale.sampling.masked import MaskedSampler, MaskedScoreSampler
 from duo_scale.sampling.psi import Psi, Remdm
 from duo_scale.sampling.uniform import UniformSampler, UniformScoreSampler
 from duo_scale.tools.bench import dense_forms, fast_forms
-from duo_scale.tools.bench.setup import CURRICULUM, DISTILLATION, LEVELS, OPTIMIZATION, Setup
+from duo_scale.tools.bench.setup import CURRICULUM, LEVELS, OPTIMIZATION, Setup
 from duo_scale.training.muon import Muon
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
@@ -67,10 +68,13 @@ OBJECTIVES = {
     "curriculum": (DiT, lambda _: curriculum()),
     "fast": (mixing, lambda _: udlm.Udlm(training_loss="cross-entropy")),
     "udlm": (DiT, lambda _: udlm.UniformBound()),
-    "dcd": (DiT, lambda teacher: dcd.ConsistencyObjective(DISTILLATION, 1, teacher)),
+    "dcd": (DiT, lambda teacher: DistillationLoss(SMALL.distiller, teacher)),
     "ar": (CausalTransformer, lambda _: autoregressive.NextToken()),
     "mdlm": (DiT, lambda _: mdlm.MaskedBound(MASK)),
-    "sdtt": (DiT, lambda teacher: sdtt.TwoStepObjective(DISTILLATION, 1, teacher, MASK)),
+    "sdtt": (
+        DiT,
+        lambda teacher: DistillationLoss(sdtt.Sdtt(method=mdlm.MaskedDiffusion(vocabulary=IDS)), teacher),
+    ),
     "sedd-absorb": (DiT, lambda _: sedd.AbsorbingScoreBound(MASK)),
     "sedd-uniform": (DiT, lambda _: sedd.UniformScoreBound()),
     "d3pm-absorb": (DiT, lambda _: d3pm.AbsorbingSteps(Ladder(1000, False), MASK, 0.01)),

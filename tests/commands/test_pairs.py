@@ -11,12 +11,15 @@ import pytest
 import torch
 
 import duo_scale
+from duo_scale.config.choice import Choice
 from duo_scale.config.recipe import Scoring
-from duo_scale.config.training import Curriculum, Distillation
+from duo_scale.config.training import Curriculum
 from duo_scale.data.pairs import example_tokens, mark_prompts
 from duo_scale.evaluation.bound import estimate_bound
-from duo_scale.methods.prompts import Prompted, PromptedNetwork
+from duo_scale.methods.distiller import DistillationLoss, Distiller
+from duo_scale.methods.prompts import Prompted
 from duo_scale.models.dit import DiTShape
+from duo_scale.recipes.components import build
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import Vocabulary
 from duo_scale.training.batches import Share
@@ -142,12 +145,11 @@ def test_student_and_teacher_see_the_prompt_clean_and_only_the_rest_is_scored(ki
     (batch,) = Share(32, range(32), 1, 32, has_prompts=True).split(
         rows_of([([1, 2, 3], [3, 1])] * 32, 10), 0, 0, CPU
     )
-    teacher, objectives = PromptedNetwork(copy.deepcopy(network)), [Prompted(method)]
+    teacher, objectives = copy.deepcopy(network), [Prompted(method)]
     torch.nn.init.normal_(teacher.output_layer.linear.weight)
     if method.distiller:
-        objectives.append(
-            Prompted(method.distillation(Distillation(delta=0.5, rounds=1), 1, teacher), teacher)
-        )
+        distiller = build(Distiller, Choice(kind=method.distiller, delta=0.5), method=method)
+        objectives.append(DistillationLoss(distiller, teacher))
     for objective in objectives:
         objective.loss(network, batch)[0].backward()
         assert not outputs[-1].grad[:, :5].any() and outputs[-1].grad[:, 5:].any()

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from duo_scale.config.recipe import Sampling
-from duo_scale.config.training import Distillation
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.schedule import Ladder
-from duo_scale.methods.sdtt import TwoStepObjective
+from duo_scale.methods.mdlm import MaskedDiffusion
+from duo_scale.methods.sdtt import Sdtt
 from duo_scale.models.dit import DiTShape
 from duo_scale.models.head import Logits, pad_vocabulary
 from duo_scale.recipes.components import vocabulary_of
-from duo_scale.sampling.base import FREE
+from duo_scale.sampling.base import FREE, Vocabulary
 from duo_scale.tasks.drawing import sample_batch
 from tests import dense
 from tests.oracles import assert_drawn_from, assert_rate, batch_of, doubles, random_network, zipf
@@ -205,11 +205,9 @@ def test_sdtt_learns_each_masked_token_from_the_teachers_step_that_unmasked_it(k
         seen.append((tokens, alpha))
         return network(tokens, alpha)
 
-    batch, objective = (
-        batch_of(torch.arange(4000).view(200, 20) % K),
-        TwoStepObjective(Distillation(delta=0.1, rounds=3, kl=kl), 3, teacher, K),
-    )
-    total, _ = objective.loss(student, batch)
+    batch = batch_of(torch.arange(4000).view(200, 20) % K)
+    sdtt = Sdtt(method=MaskedDiffusion(vocabulary=Vocabulary(K + 1, mask=K)), round=3, delta=0.1, kl=kl)
+    total = sdtt.losses({"teacher": teacher, "student": student}, batch)["student"]
     (z_t, alpha_t), (z_half, alpha_half) = seen
     torch.testing.assert_close(alpha_half - alpha_t, torch.full_like(alpha_t, 0.999 * 0.2))
     assert_rate(z_t != z_half, 0.999 * 0.2)

@@ -6,14 +6,14 @@ import torch
 
 from duo_scale.api.model import _Rows
 from duo_scale.config.recipe import Sampling, Scoring
-from duo_scale.config.training import Curriculum, Distillation, Window
+from duo_scale.config.training import Curriculum, Window
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.evaluation.bound import estimate_bound
 from duo_scale.evaluation.counts import entropies, unigram_nll
-from duo_scale.methods.dcd import ConsistencyObjective
+from duo_scale.methods.dcd import Dcd
 from duo_scale.methods.duo import Duo
-from duo_scale.methods.udlm import UniformBound
+from duo_scale.methods.udlm import Udlm, UniformBound
 from duo_scale.models import head
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import SampleBatch, Vocabulary
@@ -202,12 +202,13 @@ def test_nucleus_greedy_tail_and_prompt():
 @pytest.mark.parametrize("kl", ["student-teacher", "teacher-student"])
 def test_distillation_pairs_two_levels_of_one_trajectory(round_number, delta, kl):
     student, teacher = IgnoresItsInput(zipf(20)), IgnoresItsInput(zipf(20).roll(3))
-    settings, batch = Distillation(kl=kl, window=Window(gamma=(-2, 1))), batch_of(torch.full((1000, 100), 7))
-    total, _ = ConsistencyObjective(settings, round_number, teacher).loss(student, batch)
+    dcd = Dcd(method=Udlm(vocabulary=Vocabulary(20)), round=round_number, kl=kl, window=Window(gamma=(-2, 1)))
+    batch = batch_of(torch.full((1000, 100), 7))
+    total = dcd.losses({"teacher": teacher, "student": student}, batch)["student"]
     pair = zipf(20).log(), zipf(20).roll(3).log()
     assert total.item() == pytest.approx(dense.kl(*(pair if kl == "student-teacher" else pair[::-1])).item())
     (z_t, alpha_t), (z_s, alpha_s) = student.inputs[0], teacher.inputs[0]
-    t, window = (batch.time + delta).clamp(max=1), GaussianWindow(settings.window, 20)
+    t, window = (batch.time + delta).clamp(max=1), GaussianWindow(dcd.window, 20)
     torch.testing.assert_close((alpha_t, alpha_s), (window.at(t).alpha, window.at(t - delta).alpha))
     assert (z_s[z_s != z_t] == 7).all()
     assert_rate(z_s != z_t, (alpha_s - alpha_t).mean() * 19 / 20)

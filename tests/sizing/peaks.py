@@ -16,6 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from duo_scale.config.recipe import Sampling
 from duo_scale.diffusion.noise import Noise
 from duo_scale.methods.base import Batch
+from duo_scale.methods.distiller import DistillationLoss
 from duo_scale.methods.udlm import UniformBound
 from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.hardware import Numerics
@@ -81,11 +82,11 @@ def training(work, world, share, distilling):
     network = work.method.network()
     network.tune(numerics(work), recipe.resources.activation_checkpointing)
     state = TrainState(network, recipe.train, AdamW(), Constant(), world, numerics(work).dtype, seed=0)
-    state.optimizer.make_state()
+    state.make_optimizer_state()
     objective = work.method
     if distilling:
         teacher = frozen_network(work) if recipe.distill.teacher_mode == "frozen" else state.ema
-        objective = work.method.distillation(recipe.distill, 1, teacher)
+        objective = DistillationLoss(work.distiller, teacher, state.auxiliary)
     rows = np.random.default_rng(0).integers(work.vocabulary, size=(len(share.lanes), work.length))
     batches = share.split(rows, 0, 0, CPU)
     with torch.no_grad():

@@ -30,9 +30,9 @@ def test_a_rank_holds_the_shards_that_the_plan_counts(workers, per_node, rank, m
     with fake_world(work.layout, rank) as world:
         state = TrainState(network, OWT.train, AdamW(), Constant(), world, torch.bfloat16, seed=0)
         # Adam's fused kernel has no form for the meta device.
-        for optimizer in state.optimizer._optimizers:
+        for optimizer in state.trained[0].optimizer._optimizers:
             optimizer.param_groups[0]["fused"] = False
-        state.optimizer.make_state()
+        state.make_optimizer_state()
         tensors = state.tensors()
     assert {tuple(tensor.device_mesh.shape) for tensor in tensors.values()} == {mesh} == {work.layout.mesh}
     # FSDP pads the shards of the weights and of their average. The last rank's moments are shorter.

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from duo_scale.config.training import Window
 from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.gpus import gpu_by_name
 from duo_scale.sampling import draws
@@ -27,13 +28,13 @@ def test_the_benchmarks_settings_are_the_papers():
         (setup.CURRICULUM, owt.curriculum),
         (setup.CURRICULUM.window, owt.curriculum.window),
         (setup.DISTILLATION, owt.distill),
-        (setup.DISTILLATION.window, owt.distill.window),
+        (setup.DISTILLATION.window, Window(**owt.distill.window)),
     ]
     for ours, theirs in pairs:
-        for key in vars(ours).keys() - {"window", "delta_in"}:
+        for key in vars(ours).keys() - {"window"}:
             assert getattr(ours, key) == getattr(theirs, key), key
     assert bench.shape == type(bench.shape)(**owt.model.settings)
-    assert setup.DISTILLATION.delta_in(1) == owt.distill.delta_in(1) and bench.length == owt.data.length
+    assert bench.length == owt.data.length
 
 
 def test_the_benchmark_gives_its_figures(bench, monkeypatch):

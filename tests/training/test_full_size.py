@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from duo_scale.backends.rendezvous import join_on_loopback
-from duo_scale.methods.dcd import ConsistencyObjective
-from duo_scale.recipes.components import method_of
+from duo_scale.methods.distiller import DistillationLoss
+from duo_scale.recipes.components import distiller_of, method_of
 from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import Vocabulary
@@ -52,7 +52,7 @@ def test_the_papers_network_takes_curriculum_and_distillation_steps_at_length_10
     assert curriculum.describe(0)["tau"] == 0.001
 
     rows, before = np.random.default_rng(0).integers(GPT2, size=(1, 1024)), sums(state)
-    for objective in (curriculum, ConsistencyObjective(recipe.distill, 1, state.ema)):
+    for objective in (curriculum, DistillationLoss(distiller_of(recipe, curriculum), state.ema)):
         batches = Share.of(1, 0, 1, 1).split(rows, 0, state.step, world.device)
         loss, norm = state.update(objective, batches).tolist()
         assert 0 < loss < math.inf and 0 < norm < math.inf

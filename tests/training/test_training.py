@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
-from duo_scale.methods.dcd import ConsistencyObjective
-from duo_scale.recipes.components import method_of
+from duo_scale.methods.distiller import DistillationLoss
+from duo_scale.recipes.components import distiller_of, method_of
 from duo_scale.recipes.load import load_recipe
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.sampling.base import Vocabulary
@@ -80,7 +80,9 @@ def test_rounds_match_one_plain_loop_that_swaps_its_teacher(one_worker, teacher,
     def objective_at(step, average):
         if step % 4 == 0:
             frozen.load_state_dict(student.state_dict())
-        return ConsistencyObjective(schedule, step // 4 + 1, frozen if teacher == "frozen" else average)
+        method = method_of(recipe, Vocabulary(student.vocabulary))
+        distiller = distiller_of(recipe.model_copy(update={"distill": schedule}), method, step // 4 + 1)
+        return DistillationLoss(distiller, frozen if teacher == "frozen" else average)
 
     expected = plain_loop(student, schedule, data, derive_seed(0, "distill"), objective_at, 8)
     for which, weights in expected.items():

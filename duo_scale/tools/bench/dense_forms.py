@@ -71,7 +71,7 @@ def curriculum_step(setup: Setup) -> Action:
 
 
 def dcd_step(setup: Setup) -> Action:
-    window, delta = GaussianWindow(DISTILLATION.window, setup.vocabulary), DISTILLATION.delta_in(1)
+    window, delta = GaussianWindow(DISTILLATION.window, setup.vocabulary), DISTILLATION.delta
     teacher = setup.frozen_network(Numerics(setup.numerics.dtype), seed=1)
 
     def loss(network: DiT, batch: Batch) -> Tensor:

@@ -8,19 +8,18 @@ import torch
 from duo_scale.backends.rendezvous import join_on_loopback
 from duo_scale.diffusion.latents import Trajectory
 from duo_scale.diffusion.schedule import GaussianWindow
-from duo_scale.methods.base import Objective
-from duo_scale.methods.dcd import ConsistencyObjective
+from duo_scale.methods.distiller import DistillationLoss
 from duo_scale.runtime.world import World
 from duo_scale.sampling.uniform import UniformSampler
 from duo_scale.tools.bench.setup import DISTILLATION, LEVELS, OPTIMIZATION, Setup
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
-from duo_scale.training.state import TrainState
+from duo_scale.training.state import TrainingLoss, TrainState
 
 Action = Callable[[], Any]
 
 
-def _training(setup: Setup, objective: Objective) -> Action:
+def _training(setup: Setup, objective: TrainingLoss) -> Action:
     if not torch.distributed.is_initialized():
         join_on_loopback(torch.distributed.HashStore(), 0, 1, setup.device_type)
     network = setup.network()
@@ -36,9 +35,7 @@ def curriculum_step(setup: Setup) -> Action:
 
 
 def dcd_step(setup: Setup) -> Action:
-    return _training(
-        setup, ConsistencyObjective(DISTILLATION, 1, setup.frozen_network(setup.numerics, seed=1))
-    )
+    return _training(setup, DistillationLoss(setup.distiller, setup.frozen_network(setup.numerics, seed=1)))
 
 
 def sampling(setup: Setup) -> Action:

@@ -43,7 +43,7 @@ def curriculum_step(setup: Setup) -> Figures:
 
 
 def dcd_step(setup: Setup) -> Figures:
-    return _case("dcd_step", setup, setup.flops_of(setup.method.training_cost(distilling=True)))
+    return _case("dcd_step", setup, setup.flops_of(setup.distiller.cost()))
 
 
 def sampling(setup: Setup) -> Figures:

@@ -12,6 +12,7 @@ import torch
 
 from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.methods.base import Batch
+from duo_scale.methods.dcd import Dcd
 from duo_scale.methods.duo import Duo
 from duo_scale.models.dit import DiT, DiTShape
 from duo_scale.models.network import Cost
@@ -33,7 +34,7 @@ CURRICULUM: Any = SimpleNamespace(
 OPTIMIZATION: Any = SimpleNamespace(
     steps=1_000_000, lr=3e-4, warmup=2500, betas=(0.9, 0.999), weight_decay=0.0, clip=1.0, ema=0.9999
 )
-DISTILLATION: Any = SimpleNamespace(window=_window(-4, -1), kl="student-teacher", delta_in=lambda _: 1 / 512)
+DISTILLATION: Any = SimpleNamespace(window=_window(-4, -1), kl="student-teacher", delta=1 / 512)
 LEVELS = linear_levels(32)
 
 
@@ -66,6 +67,10 @@ class Setup:
     @property
     def method(self) -> Duo:
         return Duo(curriculum=CURRICULUM, vocabulary=Vocabulary(self.vocabulary), architecture=self.shape)
+
+    @property
+    def distiller(self) -> Dcd:
+        return Dcd(method=self.method, **vars(DISTILLATION))
 
     def flops_of(self, cost: Cost) -> float:
         with torch.device("meta"):

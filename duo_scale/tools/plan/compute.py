@@ -43,7 +43,7 @@ def rows_dealt(work: Workload, count: int) -> int:
 def training(work: Workload, steps: range, distilling: bool) -> Flops:
     recipe = work.recipe
     rows = rows_a_step(work, distilling)
-    row = work.flops_of(work.method.training_cost(distilling))
+    row = work.flops_of(work.step_cost(distilling))
     row += recipe.resources.activation_checkpointing * work.network.flops(work.length)
     warm = range(0) if distilling else work.dense_steps
     dense = len(range(max(steps.start, warm.start), min(steps.stop, warm.stop)))
