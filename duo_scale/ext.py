@@ -18,8 +18,9 @@ from duo_scale.methods.mdlm import MaskedDiffusion
 from duo_scale.methods.udlm import UniformDiffusion
 from duo_scale.models.dit import DiTShape, Transformer
 from duo_scale.models.head import Logits
-from duo_scale.models.layers import KVCache, OutputLayer, TimeEmbedding, TokenEmbedding
+from duo_scale.models.layers import KVCache, TimeEmbedding, TokenEmbedding
 from duo_scale.models.network import Architecture, Cost, Network, Pretrained
+from duo_scale.models.output_layer import OutputLayer
 from duo_scale.sampling.base import SampleBatch, Sampler, Vocabulary
 from duo_scale.sampling.draws import drawn as draw_tokens
 from duo_scale.training.callbacks import Callback, TrainingView

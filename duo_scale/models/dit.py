@@ -18,13 +18,13 @@ from duo_scale.models.layers import (
     Block,
     KVCache,
     LocalMixing,
-    OutputLayer,
     SoftTokens,
     TimeEmbedding,
     TokenEmbedding,
     angles,
 )
 from duo_scale.models.network import Architecture, Network
+from duo_scale.models.output_layer import OutputLayer
 from duo_scale.runtime.hardware import Numerics
 
 # Each FSDP group costs the host a millisecond a step. A few are enough to reduce one while the next computes.

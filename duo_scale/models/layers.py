@@ -9,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from duo_scale.models.cpu_forms import Gelu, attention, dropout
-from duo_scale.models.head import pad_vocabulary
 from duo_scale.runtime.compiler import compiled
 
 TIME_FEATURES = 256
@@ -29,7 +28,7 @@ def angles(positions: Tensor, count: int) -> Tensor:
     return positions[:, None] * _FREQUENCY_BASE**-exponents
 
 
-def _zeroed(layer: nn.Linear) -> nn.Linear:
+def zeroed(layer: nn.Linear) -> nn.Linear:
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
@@ -137,7 +136,7 @@ class Block(nn.Module):
         self.norm2 = Norm(width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), Gelu(), nn.Linear(4 * width, width))
         if time_width:
-            self.adaLN_modulation = _zeroed(nn.Linear(time_width, 6 * width))
+            self.adaLN_modulation = zeroed(nn.Linear(time_width, 6 * width))
 
     def forward(
         self, stream: Tensor, time: Tensor | None, cos: Tensor, sin: Tensor, cache: KVCache | None = None
@@ -175,28 +174,3 @@ class Block(nn.Module):
         query, key, value = (each.transpose(1, 2) for each in (rotate(query), rotate(key), value))
         attended = cache.attend(query, key, value) if cache else attention(query, key, value, self.causal)
         return self.attn_out(attended.transpose(1, 2).flatten(2))
-
-
-class OutputLayer(nn.Module):
-    """A norm, and the linear layer to the vocabulary. With a `time_width`, the time modulates the norm."""
-
-    def __init__(self, width: int, vocabulary: int, time_width: int = 0) -> None:
-        super().__init__()
-        self._frozen: tuple[Tensor, Tensor] | None = None
-        self.norm_final = Norm(width)
-        self.linear = _zeroed(nn.Linear(width, vocabulary))
-        if time_width:
-            self.adaLN_modulation = _zeroed(nn.Linear(time_width, 2 * width))
-
-    def freeze(self) -> None:
-        """Weights that no longer change are padded once, and not in every call."""
-        weight, bias = self._frozen = pad_vocabulary(self.linear.weight, self.linear.bias)
-        vocabulary = self.linear.out_features
-        self.linear.weight.data, self.linear.bias.data = weight[:vocabulary], bias[:vocabulary]
-
-    def forward(self, stream: Tensor, time: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        modulation: tuple[Tensor, ...] = ()
-        if time is not None:
-            modulation = self.adaLN_modulation(time.to(self.linear.weight.dtype))[:, None].chunk(2, -1)
-        padded = self._frozen or pad_vocabulary(self.linear.weight, self.linear.bias)
-        return self.norm_final(stream, *modulation), *padded

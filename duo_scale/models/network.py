@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from duo_scale.config.components import Component
 from duo_scale.models.head import Logits
-from duo_scale.models.layers import KVCache, OutputLayer
+from duo_scale.models.layers import KVCache
+from duo_scale.models.output_layer import OutputLayer
 from duo_scale.runtime.compiler import compiled
 from duo_scale.runtime.hardware import Numerics
 
@@ -33,6 +34,8 @@ class Network(nn.Module, ABC):
 
     output_layer: OutputLayer
     _compile_head = False
+    # The fields of a NetworkContext that `forward` honours, when it is given one as `context`.
+    context_fields: frozenset[str] = frozenset()
 
     @abstractmethod
     def units(self) -> Sequence[nn.Module]:

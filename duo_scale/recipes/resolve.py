@@ -18,8 +18,8 @@ from duo_scale.errors import UserError
 from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
-from duo_scale.models.layers import OutputLayer
 from duo_scale.models.network import Architecture
+from duo_scale.models.output_layer import OutputLayer
 from duo_scale.recipes.components import (
     build,
     choose,
