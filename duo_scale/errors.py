@@ -1,4 +1,4 @@
-"""Failures whose message is the whole story: the command line prints it without a traceback."""
+"""Failures that their message explains in full, so the command line prints them without a traceback."""
 
 
 class DuoScaleError(Exception):
@@ -80,5 +80,5 @@ class StoppedError(DuoScaleError):
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, to quote in one of ours. Its type, if it has no message."""
+    """Returns the first line of a library's error, to quote in ours, or its type if it has no message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]

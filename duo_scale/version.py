@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent
 
 @functools.cache
 def source_version() -> str:
-    """The release, and a digest of the source files."""
+    """Returns the release's number with a digest of the source files."""
     digest = hashlib.sha256()
     for path in sorted(PACKAGE.rglob("*.py")):
         digest.update(path.relative_to(PACKAGE).as_posix().encode() + path.read_bytes())
@@ -20,7 +20,7 @@ def source_version() -> str:
 
 @functools.cache
 def code_version() -> str:
-    """In a checkout, this also names the commit."""
+    """Returns the source version, followed in a git checkout by the commit."""
     commit = _commit(PACKAGE.parent)
     return f"{source_version()}.git.{commit}" if commit else source_version()
 

@@ -29,13 +29,15 @@ class Work:
     # A sweep's stages, with the trials that train side by side in each, and how many may do so at once.
     arrays: Mapping[str, Sequence[str]] = field(default_factory=dict)
     concurrency: int = 1
-    # For the stages that cannot keep more workers than this busy.
+    # The most workers that a stage can keep busy, for the stages that have such a limit.
     most_workers: Mapping[str, int] = field(default_factory=dict)
 
     def workers_in(self, stage: str, asked: int) -> int:
+        """Returns how many of the workers that were asked for this stage can use."""
         return min(asked, self.most_workers.get(stage, asked))
 
     def trials_in(self, stage: str) -> Sequence[str | None]:
+        """Returns the stage's trials. A stage that is no part of a sweep has the one entry None."""
         return self.arrays.get(stage) or [None]
 
     @property
@@ -49,26 +51,32 @@ class WorkerSpec:
 
     device: Device
     workers: int
-    # Fewer will do, on a backend that can grow and shrink.
+    # The fewest workers that will do, on a backend that can grow and shrink.
     fewest: int | None = None
     # The nodes are yet to be started, and the device and the number may change with them.
     is_pending: bool = False
 
     @property
     def unit(self) -> str:
+        """Returns Ray's name for the resource of which each worker takes one."""
         return "GPU" if self.device == "cuda" else "CPU"
 
     @property
     def needed(self) -> int:
+        """Returns the fewest workers with which the group can start."""
         return min(self.fewest or self.workers, self.workers)
 
     def __str__(self) -> str:
         count = f"{self.needed} to {self.workers}" if self.needed < self.workers else str(self.workers)
-        return f"{count} {self.unit} worker{'s' * (self.workers > 1)}"
+        noun = "workers" if self.workers > 1 else "worker"
+        return f"{count} {self.unit} {noun}"
 
 
 class Backend(abc.ABC):
-    """The defaults suit workers that live only as long as the command that started them."""
+    """Starts, watches and stops the workers of one launch.
+
+    The defaults suit workers that live only as long as the command that started them.
+    """
 
     name: ClassVar[BackendName]
     # A scheduler takes the whole launch, with its preparing and its report, and outlives the command.
@@ -77,7 +85,8 @@ class Backend(abc.ABC):
     shares_files: ClassVar[bool] = True
 
     def __init__(self, launch: Launch, site: Site) -> None:
-        self.launch, self.site = launch, site
+        self.launch = launch
+        self.site = site
 
     @abc.abstractmethod
     def check(self, resources: Resources) -> None:

@@ -14,15 +14,15 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from duo_scale.backends.messages import Answer, Inbox, Message, Post, reporting_to
+from duo_scale.backends.messages import Message, MessageReceiver, Post, ReturnValue, reporting_to
 from duo_scale.backends.stop import Stop
 from duo_scale.errors import WorkerLostError
-from duo_scale.runtime.processes import Spawner, follow_parent, shielding_children
+from duo_scale.runtime.processes import Spawner, follow_parent, shielding_children, skip_finalization
 from duo_scale.runtime.progress import ProgressSink
 
 log = logging.getLogger(__name__)
 
-# Gets a way to send progress, and a way to ask whether to stop.
+# What a child runs. It is given a function that sends a message, and one that says whether to stop.
 Target = Callable[[Post, Callable[[], bool]], Any]
 
 # How long the others get to say what they saw, once one child has failed.
@@ -32,19 +32,23 @@ _GRACE_SECONDS = 3
 def run_children(
     targets: Mapping[str, Target], report: ProgressSink, stop: Stop, seconds: float = math.inf
 ) -> list[Any]:
-    """Runs each in a process of that name, and returns their results. Raises TimeoutError after `seconds`."""
-    context, inbox = Spawner(), Inbox(report)
+    """Runs each target in a process of that name, and returns their results in the order of their arrival.
+
+    Raises TimeoutError after `seconds`.
+    """
+    context = Spawner()
+    receiver = MessageReceiver(report)
     processes: dict[Connection, BaseProcess] = {}
     folder = os.getcwd()
     try:
         for name, target in targets.items():
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(target, theirs), name=name)
+            process = context.Process(target=_run_child, args=(target, theirs), name=name)
             with shielding_children():
                 process.start()
             processes[ours] = process
             theirs.close()
-        failed = _supervise(processes, inbox, stop, time.monotonic() + seconds)
+        failed = _supervise(processes, receiver, stop, time.monotonic() + seconds)
     finally:
         for child in processes.values():
             child.kill()
@@ -52,26 +56,27 @@ def run_children(
         # Ray nodes that share a disk each unpack a job's working directory anew, and delete ours.
         with contextlib.suppress(OSError):
             os.chdir(folder)
-    if killed := next((process for process in failed if (process.exitcode or 0) < 0), None):
-        raise WorkerLostError(
-            f"{killed.name} was killed by {signal.Signals(-(killed.exitcode or 0)).name}, "
-            "perhaps for lack of memory"
-        )
+    for child in failed:
+        if child.exitcode is not None and child.exitcode < 0:
+            cause = signal.Signals(-child.exitcode).name
+            raise WorkerLostError(f"{child.name} was killed by {cause}, perhaps for lack of memory")
     if failed:
-        raise inbox.cause() or WorkerLostError(f"{failed[0].name} exited with status {failed[0].exitcode}")
-    if len(inbox.results) < len(targets):
+        raise receiver.cause() or WorkerLostError(f"{failed[0].name} exited with status {failed[0].exitcode}")
+    if len(receiver.results) < len(targets):
         raise TimeoutError
-    return inbox.results
+    return receiver.results
 
 
 def _supervise(
-    processes: dict[Connection, BaseProcess], inbox: Inbox, stop: Stop, deadline: float
+    processes: dict[Connection, BaseProcess], receiver: MessageReceiver, stop: Stop, deadline: float
 ) -> list[BaseProcess]:
     """Relays messages until the children end, and returns those that failed."""
-    running, failed, told = dict(processes), [], False
+    running = dict(processes)
+    failed = []
+    has_sent_stop = False
     while running and time.monotonic() < deadline:
-        if stop.is_set() and not told:
-            told = True
+        if stop.is_set() and not has_sent_stop:
+            has_sent_stop = True
             hint = " Press Ctrl-C again to stop without saving." if signal.SIGINT in stop.signals else ""
             log.info("Saving before stopping.%s", hint)
             for pipe in running:
@@ -81,7 +86,7 @@ def _supervise(
         for pipe, process in list(running.items()):
             try:
                 if pipe in ready:
-                    inbox.receive(pipe.recv())
+                    receiver.receive(pipe.recv())
                     continue
             except (EOFError, OSError):
                 process.join()
@@ -93,11 +98,13 @@ def _supervise(
     return failed
 
 
-def _serve(target: Target, pipe: Connection) -> None:
+def _run_child(target: Target, pipe: Connection) -> None:
+    """Runs the target in the child, and sends its log and its result or failure to the parent."""
     follow_parent()
     # Otherwise even a thread pool makes named semaphores, which are reported as leaked on every stop.
     multiprocessing.set_start_method("fork", force=True)
-    terminated, sending = threading.Event(), threading.Lock()
+    terminated = threading.Event()
+    sending = threading.Lock()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     # Standard output belongs to the driver's results.
     os.dup2(2, 1)
@@ -108,8 +115,9 @@ def _serve(target: Target, pipe: Connection) -> None:
 
     try:
         with reporting_to(post, multiprocessing.current_process().name):
-            post(Answer(target(post, lambda: terminated.is_set() or pipe.poll())))
+            post(ReturnValue(target(post, lambda: terminated.is_set() or pipe.poll())))
     except Exception:
         # The driver has the cause. An orderly exit would wait for collectives that can no longer finish.
         sys.stderr.flush()
         os._exit(1)
+    skip_finalization(0)

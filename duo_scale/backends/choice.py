@@ -12,19 +12,26 @@ from duo_scale.registry.launches import Launch
 from duo_scale.runtime.processes import torchrun_rank
 
 BACKENDS: dict[str, type[Backend]] = {
-    each.name: each for each in (LocalBackend, RayBackend, RayJobBackend, SlurmBackend)
+    backend.name: backend for backend in (LocalBackend, RayBackend, RayJobBackend, SlurmBackend)
 }
 
 
 def backend_of(launch: Launch) -> Backend:
+    """Returns the backend that a stored launch was started on."""
     return BACKENDS[launch.record.backend](launch, Site(ray=launch.record.ray))
 
 
+def _default_backends(site: Site, ray_address: str | None) -> str:
+    if not site.slurm:
+        return "ray"
+    return "ray,slurm" if ray_address else "slurm"
+
+
 def choose_backends(on: str | None, site: Site, detach: bool) -> list[type[Backend]]:
-    """Returns those that `--on` names, in the order to try them, or else what the site has."""
+    """Returns the backends that `--on` names, or else those that the site has, in the order to try them."""
     address = None if on in ("local", "slurm") else cluster_address(site)
     if on is None:
-        on = "ray" if not site.slurm else "ray,slurm" if address else "slurm"
+        on = _default_backends(site, address)
     if on not in ("local", "ray", "slurm", "ray,slurm"):
         raise UserError(f"there is no backend {on!r}: choose local, ray, slurm or ray,slurm")
     if torchrun_rank() is not None and on != "local":

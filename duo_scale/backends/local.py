@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def local_spec(resources: Resources, is_training: bool) -> WorkerSpec:
-    """Gives one worker a GPU unless told otherwise, and refuses what this machine does not have."""
+    """Chooses this machine's workers, by default one for each GPU, and refuses what it does not have."""
     import torch
 
     from duo_scale.runtime.hardware import choose_device
@@ -33,11 +33,15 @@ def local_spec(resources: Resources, is_training: bool) -> WorkerSpec:
         raise UserError(
             f"{resources.workers} workers need a GPU each, and this machine has {gpus}; lower --workers"
         )
-    default = gpus or (CPU_WORKERS if is_training else 1)
-    return WorkerSpec("cuda" if gpus else "cpu", resources.workers or default)
+    if gpus:
+        return WorkerSpec("cuda", resources.workers or gpus)
+    default = CPU_WORKERS if is_training else 1
+    return WorkerSpec("cpu", resources.workers or default)
 
 
 class LocalBackend(Backend):
+    """Runs a single worker in this process, and several as its children."""
+
     name = "local"
 
     def check(self, resources: Resources) -> None:
@@ -48,8 +52,11 @@ class LocalBackend(Backend):
 
         stages = [self.launch.stage(self._spec.device)]
         if work.arrays:
-            parts = ((name, trial) for name in work.worker_stages for trial in work.trials_in(name))
-            stages = [self.launch.stage(self._spec.device, *part) for part in parts]
+            stages = [
+                self.launch.stage(self._spec.device, name, trial)
+                for name in work.worker_stages
+                for trial in work.trials_in(name)
+            ]
         for stage in stages:
             try:
                 # An earlier trial may have ended this one, by its verdict or by spending the budget.
@@ -77,7 +84,7 @@ class LocalBackend(Backend):
 
 
 def _run_worker(
-    stage: Stage, meeting_file: str, workers: int, rank: int, post: Post, should_stop: Callable[[], bool]
+    stage: Stage, rendezvous_file: str, workers: int, rank: int, post: Post, should_stop: Callable[[], bool]
 ) -> None:
     import torch
 
@@ -86,6 +93,6 @@ def _run_worker(
 
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(threads_each(workers))
-    join_on_loopback(torch.distributed.FileStore(meeting_file, workers), rank, workers, stage.device)
+    join_on_loopback(torch.distributed.FileStore(rendezvous_file, workers), rank, workers, stage.device)
     run_stage(stage, post, should_stop, functools.partial(abort, post))
     torch.distributed.destroy_process_group()

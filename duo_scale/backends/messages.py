@@ -20,8 +20,9 @@ from duo_scale.storage.folder import is_outage
 
 log = logging.getLogger(__name__)
 
-_ECHO_SECONDS = 60
-_HARDWARE = re.compile(
+# A log message that is repeated within this time, as by several workers, is shown once.
+_REPEAT_SECONDS = 60
+_HARDWARE_FAULT = re.compile(
     r"gloo/transport|NCCL|CUDA (\w+ )?error|No CUDA GPUs|CUBLAS_STATUS|CUDNN_STATUS|\[CUDA\]"
 )
 # Errors of CUDA, its libraries and NCCL that another start would only repeat.
@@ -37,17 +38,21 @@ _NCCL_CAUSE = re.compile(r"\nLast error:\n(.+)")
 
 
 @dataclass(frozen=True)
-class Notice:
+class LogMessage:
+    """A line of a worker's log."""
+
     level: int
     text: str
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReturnValue:
+    """A value that a worker returns to its driver."""
+
     value: Any
 
 
-Message = Progress | Notice | DuoScaleError | Answer
+Message = Progress | LogMessage | DuoScaleError | ReturnValue
 Post = Callable[[Message], None]
 
 
@@ -55,16 +60,17 @@ def explain(error: Exception, who: str) -> DuoScaleError:
     """Tells a fault of the hardware or of a peer, which a restart may cure, from a fault of the code."""
     if isinstance(error, DuoScaleError):
         return error
-    kinds, text = {kind.__name__ for kind in type(error).__mro__}, str(error)
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    text = str(error)
     is_hardware = bool(kinds & {"DistError", "AcceleratorError", "RayActorError"}) or (
-        isinstance(error, RuntimeError) and _HARDWARE.search(text) is not None
+        isinstance(error, RuntimeError) and _HARDWARE_FAULT.search(text) is not None
     )
     statements = _CUDA_ERROR_LINE.findall(text) or [text]
     if is_outage(error) or (is_hardware and not any(map(_OUR_FAULT.search, statements))):
-        gist = re.sub(r"^\[.*?\] |\. This is typically.*", "", text.strip().partition("\n")[0])
+        summary = re.sub(r"^\[.*?\] |\. This is typically.*", "", text.strip().partition("\n")[0])
         if nccl_cause := _NCCL_CAUSE.search(text):
-            gist = f"{gist}: {nccl_cause[1]}"
-        return WorkerLostError(f"{who} lost a peer, its GPU or its disk: {gist}")
+            summary = f"{summary}: {nccl_cause[1]}"
+        return WorkerLostError(f"{who} lost a peer, its GPU or its disk: {summary}")
     return DuoScaleError(redact(f"{who} crashed:\n{''.join(traceback.format_exception(error))}"))
 
 
@@ -79,19 +85,22 @@ def fail_trial(stage: Stage, crash: Exception, *passed_on: type[DuoScaleError]) 
 
 
 class _Forwarder(logging.Handler):
+    """A log handler that sends each record to the driver."""
+
     def __init__(self, post: Post) -> None:
         super().__init__()
         self._post = post
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._post(Notice(record.levelno, record.getMessage()))
+        self._post(LogMessage(record.levelno, record.getMessage()))
 
 
 @contextlib.contextmanager
 def reporting_to(post: Post, who: str) -> Iterator[None]:
     """Sends a worker's log, and any failure, to the driver."""
     logger = logging.getLogger("duo_scale")
-    logger.handlers, logger.propagate = [_Forwarder(post)], False
+    logger.handlers = [_Forwarder(post)]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     try:
         yield
@@ -106,12 +115,12 @@ def abort(post: Post, error: DuoScaleError) -> NoReturn:
     os._exit(1)
 
 
-class Inbox:
-    """Passes progress on, says once what all workers say, and remembers why they failed."""
+class MessageReceiver:
+    """The driver's end: passes progress on, logs once what all workers log, and keeps results and errors."""
 
     def __init__(self, report: ProgressSink) -> None:
         self._report = report
-        self._said: dict[Notice, float] = {}
+        self._last_logged: dict[LogMessage, float] = {}
         self._errors: list[DuoScaleError] = []
         self.results: list[Any] = []
 
@@ -119,14 +128,19 @@ class Inbox:
         match message:
             case Progress():
                 self._report(message)
-            case Notice() if time.monotonic() - self._said.get(message, -math.inf) > _ECHO_SECONDS:
-                self._said[message] = time.monotonic()
+            case LogMessage() if (
+                time.monotonic() - self._last_logged.get(message, -math.inf) > _REPEAT_SECONDS
+            ):
+                self._last_logged[message] = time.monotonic()
                 log.log(message.level, "%s", message.text)
             case DuoScaleError():
                 self._errors.append(message)
-            case Answer():
+            case ReturnValue():
                 self.results.append(message.value)
 
     def cause(self) -> DuoScaleError | None:
-        """A lost peer may be only the echo of that peer's own failure."""
+        """Returns the error that best explains a failure, or None if there was none.
+
+        The loss of a peer comes last, since it may only follow from that peer's own error.
+        """
         return min(self._errors, key=lambda error: isinstance(error, WorkerLostError), default=None)

@@ -16,19 +16,22 @@ from duo_scale.runtime.processes import environment
 from duo_scale.runtime.world import allow_open_files, join_process_group
 
 # Nodes of one job may take very different times to load Python from a shared disk.
-PATIENCE = timedelta(minutes=15)
+JOIN_TIMEOUT = timedelta(minutes=15)
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def join_on_loopback(store: torch.distributed.Store, rank: int, workers: int, device_type: str) -> None:
-    """`store` is a file or memory: torch's usual rendezvous, over TCP, listens on every interface."""
+    """Joins the process group of workers that are all on this machine.
+
+    `store` should be a file or memory, since torch's usual rendezvous, over TCP, listens on every interface.
+    """
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     join_process_group(device_type, store=store, rank=rank, world_size=workers)
 
 
 def has_torch_defaults() -> bool:
-    """Whether this process can be a worker. A notebook may have set torch up for its own ends."""
+    """Says whether this process can be a worker. A notebook may have set torch up for its own ends."""
     return (
         not torch.distributed.is_initialized()
         and torch.is_grad_enabled()
@@ -41,7 +44,8 @@ def has_torch_defaults() -> bool:
 @contextlib.contextmanager
 def group_of_one(device_type: str) -> Iterator[None]:
     """Makes this process a worker for a while, and then gives it back its generators and settings."""
-    hook, gpus = sys.excepthook, [0] if device_type == "cuda" else []
+    hook = sys.excepthook
+    gpus = [0] if device_type == "cuda" else []
     with environment(GLOO_SOCKET_IFNAME=None, NCCL_SOCKET_IFNAME=None), torch.random.fork_rng(gpus):
         join_on_loopback(torch.distributed.HashStore(), 0, 1, device_type)
         try:
@@ -58,22 +62,34 @@ def join_across_nodes(
     workers: int,
     device_type: str,
 ) -> None:
-    """The first worker takes a free port at its own address, and `share` tells the others HOST:PORT."""
+    """Joins the process group of workers that may be on several nodes.
+
+    The first worker takes a free port at its own address, and calls `share("HOST:PORT")`. The others get that
+    from `share(None)`.
+    """
     allow_open_files(workers)
     if rank == 0:
         leader = own_address()
         is_local = _is_loopback(leader)
-        both = not is_local and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        server = socket.create_server((leader if is_local else "", 0), family=family, dualstack_ipv6=both)
+        is_dual_stack = not is_local and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual_stack else socket.AF_INET
+        server = socket.create_server(
+            (leader if is_local else "", 0), family=family, dualstack_ipv6=is_dual_stack
+        )
         port = server.getsockname()[1]
         store = torch.distributed.TCPStore(
-            leader, port, workers, True, PATIENCE, wait_for_workers=False, master_listen_fd=server.detach()
+            leader,
+            port,
+            workers,
+            True,
+            JOIN_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=server.detach(),
         )
         share(f"{leader}:{port}")
     else:
-        leader, _, number = share(None).rpartition(":")
-        store = torch.distributed.TCPStore(leader, int(number), workers, False, PATIENCE)
+        leader, _, leader_port = share(None).rpartition(":")
+        store = torch.distributed.TCPStore(leader, int(leader_port), workers, False, JOIN_TIMEOUT)
     if _is_loopback(leader):
         join_on_loopback(store, rank, workers, device_type)
         return
@@ -83,7 +99,10 @@ def join_across_nodes(
 
 
 def _is_loopback(address: str) -> bool:
-    """Names do not count: on Debian a node's own name is 127.0.1.1 to itself alone."""
+    """Says whether this is a loopback IP address.
+
+    Names do not count: on Debian a node's own name is 127.0.1.1 to itself alone.
+    """
     try:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
@@ -91,7 +110,10 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_towards(address: str) -> str | None:
-    """Left alone, gloo offers its peers whatever this node's name resolves to, which may be loopback."""
+    """Returns the name of the network interface that leads to this address, if one is found.
+
+    Left alone, gloo offers its peers whatever this node's name resolves to, which may be loopback.
+    """
     with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
         # Connecting a datagram socket only chooses a route.
         probe.connect((address, 9))

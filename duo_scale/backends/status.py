@@ -14,6 +14,8 @@ _STALL_SECONDS = 60
 
 @dataclass(frozen=True)
 class Status:
+    """A launch's state, a line that says more, and the error with which it ended, if any."""
+
     # queued, running, finished, failed, stopped, cancelled, lost or unknown.
     state: str
     detail: str = ""
@@ -29,24 +31,27 @@ class Status:
 
 
 def activity(heartbeat: HeartbeatRecord | None) -> str:
-    """A process that is frozen cannot say so, and its last words would promise an end."""
+    """Describes what a launch is doing, by its last heartbeat.
+
+    An old heartbeat is reported as a stall: a frozen process cannot say that it is, and its last report would
+    still promise a time left.
+    """
     if heartbeat is None:
         return "starting"
     silence = age(heartbeat.time)
-    return (
-        heartbeat.activity
-        if silence < _STALL_SECONDS
-        else f"Stalled: no word from {heartbeat.host} for {silence:.0f} s."
-    )
+    if silence < _STALL_SECONDS:
+        return heartbeat.activity
+    return f"Stalled: no word from {heartbeat.host} for {silence:.0f} s."
 
 
 def status_by_heartbeat(
-    launch: Launch, heartbeat: HeartbeatRecord | None, kind: type[DuoScaleError] = DuoScaleError
+    launch: Launch, heartbeat: HeartbeatRecord | None, error_type: type[DuoScaleError] = DuoScaleError
 ) -> Status:
-    last, alive = (
-        (heartbeat.time, is_alive(heartbeat.process)) if heartbeat else (launch.record.created, None)
-    )
-    if alive or (alive is None and age(last) < SILENCE_SECONDS):
+    """Tells a running launch from a lost one: by its process if that is here, else by its heartbeat's age."""
+    last_seen = heartbeat.time if heartbeat else launch.record.created
+    alive = is_alive(heartbeat.process) if heartbeat else None
+    if alive or (alive is None and age(last_seen) < SILENCE_SECONDS):
         return Status("running", activity(heartbeat))
-    detail = f"its process{f' on {heartbeat.host}' if heartbeat else ''} was last heard of at {last}"
-    return Status("lost", detail, kind(f"launch {launch.id} is lost: {detail}"))
+    where = f" on {heartbeat.host}" if heartbeat else ""
+    detail = f"its process{where} was last heard of at {last_seen}"
+    return Status("lost", detail, error_type(f"launch {launch.id} is lost: {detail}"))

@@ -12,6 +12,8 @@ from duo_scale.errors import StoppedError
 
 
 class Stop:
+    """A flag that asks the work to save and stop, and the signal handlers that set it."""
+
     def __init__(self) -> None:
         self._asked = False
         self._interrupts = False
@@ -22,7 +24,7 @@ class Stop:
         return self._asked
 
     def ask(self) -> None:
-        """Any thread may ask."""
+        """Sets the flag. Any thread may call this."""
         self._asked = True
         if self._interrupts and self._listens:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
@@ -39,7 +41,10 @@ class Stop:
 
     @contextlib.contextmanager
     def listening(self, *more: signal.Signals) -> Iterator[Self]:
-        """Ctrl-C, SIGTERM or a hang-up only ask, so that work can be saved. Another Ctrl-C does not wait."""
+        """Makes Ctrl-C, SIGTERM, a hang-up and any `more` signals set the flag, so that work can be saved.
+
+        A second Ctrl-C interrupts at once.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield self
             return
@@ -74,7 +79,10 @@ class Stop:
 
 
 def _leave_terminal() -> None:
-    """Writing to the lost terminal would fail before the save. It no longer even passes for one."""
+    """Redirects output from a lost terminal to /dev/null, since a failed write would prevent the save.
+
+    `isatty` is false for such a terminal, so any character device is taken for one.
+    """
     for stream in (1, 2):
         if stat.S_ISCHR(os.fstat(stream).st_mode):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

@@ -21,11 +21,13 @@ _STAGE = "stage"
 
 @functools.cache
 def _rendezvous() -> tuple[dist.Store, int, int]:
+    """Returns torchrun's key-value store, this worker's rank and the number of workers."""
     store, rank, workers = next(dist.rendezvous("env://", timeout=_LONGEST_PREPARATION))
     return dist.PrefixStore(f"duo-scale/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store), rank, workers
 
 
 def run_worker(stage: Stage, report: ProgressSink, stop: Stop) -> None:
+    """Runs the stage on this worker. The first worker also tells the others which stage it is."""
     store, rank, workers = _rendezvous()
     if rank == 0:
         store.set(_STAGE, stage.model_dump_json())
@@ -40,6 +42,7 @@ def dismiss() -> None:
 
 
 def follow() -> None:
+    """Waits for the first worker to name a stage, and runs it. Every other worker calls this."""
     # Standard output belongs to the first worker's results.
     os.dup2(2, 1)
     if (stage := _rendezvous()[0].get(_STAGE)) != b"null":

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import shutil
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,23 +12,25 @@ from pathlib import Path
 from typing import TypeVar
 
 from duo_scale.errors import DownloadError, DuoScaleError, first_line
+from duo_scale.storage.outages import retry
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Together they outlast the five minutes over which the hub counts requests.
+# The seconds between attempts. Together they outlast the five minutes over which the hub counts requests.
 PAUSES = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)
 _UNREACHABLE = "the server cannot be reached"
 # A machine without a network should hear of it soon.
 _UNREACHABLE_RETRIES = 2
-# By name, since httpx, requests and aiohttp share no base class, and the hub's client depends on its version.
+# Errors are recognised by their class's name, since httpx, requests and aiohttp share no base class, and
+# which of them the hub's client uses depends on its version.
 _NO_CONNECTION = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "NewConnectionError"}
 _BROKEN_CONNECTION = {
     "NetworkError", "RemoteProtocolError", "TimeoutException", "ChunkedEncodingError", "Timeout",
     "ClientConnectionError", "ClientPayloadError", "ConnectionResetError", "TimeoutError",
 }  # fmt: skip
-# By wording, since Arrow, Xet and `datasets` drop the error number.
+# These are recognised by their wording, since Arrow, Xet and `datasets` drop the error number.
 _FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "Not enough disk space")
 _UNWRITABLE = (*_FULL_DISK, os.strerror(errno.EACCES), os.strerror(errno.EROFS))
 _XET_REFUSED = "Xet, the hub's storage, refuses the download"
@@ -40,26 +41,30 @@ _XET_REFUSAL = re.compile(r"client error \(4(?!08|29)[0-9]{2}")
 def download(what: str, fetch: Callable[[], T]) -> T:
     """Calls `fetch`, and again after a rate limit, a server's error or a broken connection."""
     retries = 0
-    while True:
-        try:
-            return fetch()
-        except DuoScaleError:
-            raise
-        except Exception as error:
-            failure = next(filter(None, map(_transient_failure, _causes(error))), None)
-            if failure is None:
-                raise
-            is_likely_to_last = failure.startswith((_UNREACHABLE, _XET_REFUSED))
-            if retries >= (_UNREACHABLE_RETRIES if is_likely_to_last else len(PAUSES)):
-                advice = "Run the command again once that has passed"
-                if any(map(_is_from_xet, _causes(error))):
-                    advice += ", or set HF_HUB_DISABLE_XET=1 to download without Xet"
-                raise DownloadError(
-                    f"{what} cannot be fetched: {failure}. It was tried {retries + 1} times. {advice}."
-                ) from error
-        log.warning("Fetching %s: %s. Trying again in %d s.", what, failure, PAUSES[retries])
-        time.sleep(PAUSES[retries])
+
+    def pause_after(error: Exception) -> float | None:
+        nonlocal retries
+        if isinstance(error, DuoScaleError):
+            return None
+        failures = (_transient_failure(cause) for cause in _causes(error))
+        failure = next(filter(None, failures), None)
+        if failure is None:
+            return None
+        is_likely_to_last = failure.startswith((_UNREACHABLE, _XET_REFUSED))
+        most_retries = _UNREACHABLE_RETRIES if is_likely_to_last else len(PAUSES)
+        if retries >= most_retries:
+            advice = "Run the command again once that has passed"
+            if any(map(_is_from_xet, _causes(error))):
+                advice += ", or set HF_HUB_DISABLE_XET=1 to download without Xet"
+            raise DownloadError(
+                f"{what} cannot be fetched: {failure}. It was tried {retries + 1} times. {advice}."
+            ) from error
+        pause = PAUSES[retries]
         retries += 1
+        log.warning("Fetching %s: %s. Trying again in %d s.", what, failure, pause)
+        return pause
+
+    return retry(fetch, pause_after)
 
 
 def download_from_hub(what: str, fetch: Callable[[], T], *caches: str | Path) -> T:
@@ -71,7 +76,7 @@ def download_from_hub(what: str, fetch: Callable[[], T], *caches: str | Path) ->
             raise
         from huggingface_hub.constants import HF_HUB_CACHE
 
-        free, cache = min((_free_bytes(Path(each)), str(each)) for each in (HF_HUB_CACHE, *caches))
+        free, cache = min((_free_bytes(Path(path)), str(path)) for path in (HF_HUB_CACHE, *caches))
         raise DownloadError(
             f"{what} does not fit on the disk that holds {cache}, which has {free / 1e9:.1f} GB free. "
             "Make room there, or set HF_HOME to a folder on a larger disk."
@@ -82,7 +87,8 @@ def download_pretrained(model: str, files: Sequence[str], load: Callable[[], T])
     """Fetches `files` and then calls `load`, as transformers takes a failed download for a missing file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    for name in () if os.path.exists(model) else files:
+    remote_files = () if os.path.exists(model) else files
+    for name in remote_files:
         try:
             if try_to_load_from_cache(model, name) is None:
                 download_from_hub(model, partial(hf_hub_download, model, name))
@@ -103,6 +109,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _transient_failure(error: BaseException) -> str | None:
+    """Describes the error if another attempt may succeed, and otherwise returns None."""
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
     if status == 429:
         return "the server is limiting the rate of requests (HTTP 429)"
@@ -121,13 +128,19 @@ def _transient_failure(error: BaseException) -> str | None:
 
 
 def _is_from_xet(error: BaseException) -> bool:
-    """Xet's errors have no type of their own, and their wording changes from one version to the next."""
+    """Says whether the error was raised during a download through Xet.
+
+    Xet's errors have no type of their own, and their wording changes from one version to the next.
+    """
     functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
     return isinstance(error, RuntimeError | ConnectionError) and "xet_get" in functions
 
 
 def _xet_failure(error: BaseException) -> str | None:
-    """The hub has just offered the file, so even a refusal may be only a token that has expired."""
+    """Describes an error of Xet's, or returns None if the local disk is at fault.
+
+    The hub has just offered the file, so even a refusal may be only a token that has expired.
+    """
     if any(words in str(error) for words in _UNWRITABLE):
         return None
     # The query of a URL holds its signature.
@@ -138,5 +151,5 @@ def _xet_failure(error: BaseException) -> str | None:
 
 
 def _free_bytes(folder: Path) -> int:
-    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return shutil.disk_usage(existing).free

@@ -8,8 +8,13 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Modules stay for good, so if the block imports any, the collector then leaves alone all that exists."""
-    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    """Pauses the garbage collector for a block of imports.
+
+    Modules stay for good, so if the block imports any, all objects that exist at its end are left out of
+    later collections.
+    """
+    was_enabled = gc.isenabled()
+    modules = len(sys.modules)
     gc.disable()
     try:
         yield

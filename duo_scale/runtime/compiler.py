@@ -20,6 +20,7 @@ GRAPHS_PER_FUNCTION = 64
 
 @functools.cache
 def can_compile(device_type: str) -> bool:
+    """Says whether torch.compile can work here, and warns once if it cannot."""
     missing = missing_tool(device_type)
     if missing:
         report_fallback("uncompiled", missing)
@@ -27,6 +28,7 @@ def can_compile(device_type: str) -> bool:
 
 
 def missing_tool(device_type: str) -> str | None:
+    """Describes what torch.compile lacks on this machine, or returns None if it lacks nothing."""
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     if device_type == "cuda":
         if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):

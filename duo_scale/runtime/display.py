@@ -12,13 +12,13 @@ from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 from rich.table import Column
 
-from duo_scale.runtime.progress import Narrator, Progress, ProgressSink
+from duo_scale.runtime.progress import Progress, ProgressFormatter, ProgressSink
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def printable(text: str) -> str:
-    """Sampled text and file names may hold control characters, which a terminal would obey."""
+    """Escapes control characters, which sampled text and file names may hold and a terminal would obey."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -30,6 +30,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 class _Display(logging.Handler):
+    """A log handler that also draws progress, so that the two do not overwrite each other."""
+
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(
@@ -39,7 +41,7 @@ class _Display(logging.Handler):
             markup=False,
             highlight=False,
         )
-        self._narrator = Narrator(_SECONDS_BETWEEN_LINES)
+        self._formatter = ProgressFormatter(_SECONDS_BETWEEN_LINES)
         self._shown: dict[str, TaskID] = {}
         self._bars = Bars(
             TextColumn("{task.description}", markup=False),
@@ -53,9 +55,9 @@ class _Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else ""
-        self._say(record.getMessage(), style, is_stamped=getattr(record, "is_stamped", False))
+        self._print(record.getMessage(), style, is_stamped=getattr(record, "is_stamped", False))
 
-    def _say(self, text: str, style: str = "", is_stamped: bool = False) -> None:
+    def _print(self, text: str, style: str = "", is_stamped: bool = False) -> None:
         stamp = "" if self._interactive or is_stamped else time.strftime("%Y-%m-%d %H:%M:%S ")
         self._console.print(stamp + printable(text), style=style, soft_wrap=True, emoji=False)
 
@@ -64,14 +66,14 @@ class _Display(logging.Handler):
             self._bars.start()
             if progress.task not in self._shown:
                 self._shown[progress.task] = self._bars.add_task(progress.task, text="")
-            text = self._narrator.details(progress)
+            text = self._formatter.details(progress)
             self._bars.update(
                 self._shown[progress.task], completed=progress.done, total=progress.total, text=text
             )
-        elif self._narrator.is_due(progress):
+        elif self._formatter.is_due(progress):
             if progress.task in self._shown:
                 self._bars.remove_task(self._shown.pop(progress.task))
-            self._say(self._narrator.line(progress))
+            self._print(self._formatter.line(progress))
 
     def close(self) -> None:
         if self._interactive:
@@ -82,8 +84,10 @@ class _Display(logging.Handler):
 @contextlib.contextmanager
 def display() -> Iterator[ProgressSink]:
     """Shows progress and the package's log. Nothing inside may print to standard output."""
-    handler, logger = _Display(), logging.getLogger("duo_scale")
-    level, propagates = logger.level, logger.propagate
+    handler = _Display()
+    logger = logging.getLogger("duo_scale")
+    level = logger.level
+    propagates = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

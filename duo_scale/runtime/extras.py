@@ -11,6 +11,7 @@ REQUIREMENTS = {"mauve": "mauve-text>=0.4", "lm_eval": "lm-eval>=0.4.13"}
 
 
 def require_extra(module: str) -> None:
+    """Raises UserError, with the command that installs it, if this optional module is missing."""
     if importlib.util.find_spec(module) is None:
         command = shlex.join([sys.executable, "-m", "pip", "install", REQUIREMENTS[module]])
         raise UserError(f"this needs a package that is not installed; run: {command}")

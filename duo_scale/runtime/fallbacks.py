@@ -10,7 +10,10 @@ _NOTICE = re.compile(r"Running .+?, which is slower: .+|torch\._dynamo hit confi
 
 
 def report_fallback(how: str, cause: str) -> None:
-    """`how` follows the word "Running", as in "uncompiled" or "without fused attention"."""
+    """Warns that slower code is running.
+
+    `how` follows the word "Running", as in "uncompiled" or "without fused attention".
+    """
     log.warning("Running %s, which is slower: %s.", how, cause)
 
 

@@ -12,13 +12,14 @@ from duo_scale.runtime.fallbacks import report_fallback
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
-# From K, a chunk's token weights, its padded logits and the loss's other arguments, to the tokens' losses and
-# the gradient of their weighted sum.
+# Takes K, a chunk's token weights, its padded logits and the loss's other arguments. Returns the tokens'
+# losses and the gradient of their weighted sum.
 LossAndGradient = Callable[..., tuple[Tensor, Tensor]]
 
 _KERNELS: dict[Callable[..., Tensor], tuple[str, dict[str, bool]]] = {}
-_VERDICTS: dict[tuple[object, ...], bool] = {}
-BLOCK, WARPS = 4096, 8
+_HAS_PASSED: dict[tuple[object, ...], bool] = {}
+BLOCK = 4096
+WARPS = 8
 _TOKENS_CHECKED = 32
 
 
@@ -36,7 +37,9 @@ def launch(
     loss: Callable[..., Tensor], vocabulary: int, weights: Tensor, logits: Tensor, *arguments: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Runs the loss's kernel. The gradient takes the place of the logits."""
-    (name, constants), losses, width = _KERNELS[loss], torch.empty_like(weights), logits.shape[1]
+    name, constants = _KERNELS[loss]
+    losses = torch.empty_like(weights)
+    width = logits.shape[1]
     sizes = {"K": vocabulary, "WIDTH": width, "BLOCK": min(BLOCK, 1 << (width - 1).bit_length())}
     kernel = pkgutil.resolve_name(name)[(len(logits),)]
     kernel(logits, *arguments, weights, losses, **sizes, **constants, num_warps=WARPS)
@@ -46,21 +49,25 @@ def launch(
 def fused(
     loss: Callable[..., Tensor], plain: LossAndGradient, vocabulary: int, *tensors: Tensor
 ) -> LossAndGradient | None:
-    """The loss's kernel, if it has one that agrees with `plain` on tensors like these."""
+    """Returns the loss's kernel, if it has one that agrees with `plain` on tensors like these."""
     if loss not in _KERNELS:
         return None
-    kernel, case = functools.partial(launch, loss), (loss, vocabulary, *(each.dtype for each in tensors))
-    if case not in _VERDICTS:
-        _VERDICTS[case] = _passes(f"the fused {loss.__name__}", _compare, kernel, plain, vocabulary, tensors)
-    return kernel if _VERDICTS[case] else None
+    kernel = functools.partial(launch, loss)
+    case = (loss, vocabulary, *(tensor.dtype for tensor in tensors))
+    if case not in _HAS_PASSED:
+        _HAS_PASSED[case] = _passes(
+            f"the fused {loss.__name__}", _compare, kernel, plain, vocabulary, tensors
+        )
+    return kernel if _HAS_PASSED[case] else None
 
 
 def _passes(what: str, check: Callable[..., None], *arguments: Any) -> bool:
+    """Runs a check and says whether it passed. A failure is reported as a fall-back."""
     try:
         check(*arguments)
     except torch.OutOfMemoryError:
         raise
-    # Triton, its compiler and the driver each fail in ways of their own.
+    # Triton, its compiler and the driver tensor fail in ways of their own.
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         report_fallback(f"without {what}", f"it failed its check ({cause})")
@@ -71,15 +78,20 @@ def _passes(what: str, check: Callable[..., None], *arguments: Any) -> bool:
 def _compare(
     kernel: LossAndGradient, plain: LossAndGradient, vocabulary: int, tensors: tuple[Tensor, ...]
 ) -> None:
-    """A new network's logits are all zero and would hide most faults, so random ones stand in."""
-    device, stride = tensors[0].device, max(1, len(tensors[0]) // _TOKENS_CHECKED)
+    """Raises unless the kernel gives the plain form's loss and gradient on a few tokens.
+
+    A new network's logits are all zero and would hide most faults, so random ones stand in.
+    """
+    device = tensors[0].device
+    stride = max(1, len(tensors[0]) // _TOKENS_CHECKED)
     generator = torch.Generator(device).manual_seed(0)
-    weights, *others = (each[::stride].contiguous() for each in tensors)
+    weights, *others = (tensor[::stride].contiguous() for tensor in tensors)
     inputs = [torch.ones_like(weights)] + [
-        torch.empty_like(each).normal_(0, 3, generator=generator) if each.dim() == 2 else each
-        for each in others
+        torch.empty_like(tensor).normal_(0, 3, generator=generator) if tensor.dim() == 2 else tensor
+        for tensor in others
     ]
-    expected, found = plain(vocabulary, *inputs), kernel(vocabulary, *inputs)
+    expected = plain(vocabulary, *inputs)
+    found = kernel(vocabulary, *inputs)
     for name, wanted, given in zip(("loss", "gradient"), expected, found, strict=True):
         tolerance = max(1e-3, 2 * torch.finfo(given.dtype).eps)
         if not (given.double() - wanted).norm() <= tolerance * wanted.double().norm():
@@ -87,7 +99,7 @@ def _compare(
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, inside the product where torch can, even if `total` is of a wider type."""
+    """Adds `left @ right` to `total` in place, in one kernel where torch can, even if `total` is wider."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.is_cuda and _can_widen(total.device, left.dtype):
@@ -98,11 +110,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @functools.cache
 def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """Says whether a matmul in this dtype can accumulate into float32 on this device."""
+
     def check() -> None:
-        total, ones = (
-            torch.full((16, 16), 0.001, device=device),
-            torch.ones(16, 16, device=device, dtype=dtype),
-        )
+        total = torch.full((16, 16), 0.001, device=device)
+        ones = torch.ones(16, 16, device=device, dtype=dtype)
         torch.addmm(total, ones.T, ones, total.dtype, out=total)
         torch.testing.assert_close(total, torch.full_like(total, 16.001))
 

@@ -9,6 +9,7 @@ _PACKING = 0.9
 
 
 def usable_of(available: float) -> int:
+    """Returns how many of a GPU's available bytes tensors can have."""
     return max(0, int((available - _DRIVER_BYTES) * _PACKING))
 
 

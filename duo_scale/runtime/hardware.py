@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_device(requested: str) -> str:
+    """Returns `cpu` or `cuda`. `auto` is a GPU if torch sees one."""
     if requested not in ("auto", "cpu", "cuda"):
         raise UserError(f"unknown device {requested!r}: choose auto, cpu or cuda")
     if requested == "cpu":
@@ -29,7 +30,7 @@ def choose_device(requested: str) -> str:
 
 
 def fastest_precision(device: torch.device) -> str:
-    """bfloat16 where the hardware multiplies in it. Emulated, it is slower than float32."""
+    """Returns bfloat16 if the hardware multiplies in it, and else float32, which is faster than emulation."""
     if device.type == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -53,11 +54,17 @@ class Numerics:
 
     @classmethod
     def choose(cls, device: torch.device, precision: str, compile: str) -> "Numerics":
-        """For evaluating and sampling, `auto` is float32 on a CPU, so that figures agree between machines."""
+        """Resolves the settings `precision` and `compile` for this device.
+
+        For evaluating and sampling, `auto` is float32 on a CPU, so that figures agree between machines.
+        """
         on_gpu = device.type == "cuda"
         if precision == "auto":
             precision = fastest_precision(device) if on_gpu else "float32"
+        dtype = getattr(torch, precision)
         if compile == "auto" and not on_gpu:
             # Blocks take half a minute to compile. That pays only where matmuls leave much else to speed up.
-            return cls(getattr(torch, precision), True, precision == "bfloat16", least_compiled_width=256)
-        return cls(getattr(torch, precision), compile != "none", compile in ("auto", "all"))
+            return cls(
+                dtype, compile_head=True, compile_blocks=precision == "bfloat16", least_compiled_width=256
+            )
+        return cls(dtype, compile_head=compile != "none", compile_blocks=compile in ("auto", "all"))

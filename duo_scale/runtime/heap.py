@@ -6,7 +6,8 @@ import platform
 from collections.abc import Iterator
 
 # From glibc's malloc.h.
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_MAX: 65536}
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 

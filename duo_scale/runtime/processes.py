@@ -1,6 +1,9 @@
 """Helpers for processes: their threads, environment, signals and liveness."""
 
+import atexit
 import contextlib
+import gc
+import io
 import multiprocessing
 import os
 import signal
@@ -11,11 +14,16 @@ from collections.abc import Iterator
 from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
 
+_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
 
 class _Process(SpawnProcess):
+    """A spawned process that does not import its parent's main script."""
+
     def start(self) -> None:
         # Python would run the user's script again in the child, which needs nothing from it.
-        main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        main = sys.modules["__main__"]
+        sys.modules["__main__"] = types.ModuleType("__main__")
         try:
             super().start()
         finally:
@@ -33,8 +41,11 @@ def available_cores() -> int:
 
 
 def threads_each(workers: int) -> int:
+    """Returns the threads for each of this many workers: OMP_NUM_THREADS, or an equal share of the cores."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
-    return int(chosen) if chosen.isdecimal() and int(chosen) else max(1, available_cores() // workers)
+    if chosen.isdecimal() and int(chosen) > 0:
+        return int(chosen)
+    return max(1, available_cores() // workers)
 
 
 @contextlib.contextmanager
@@ -80,7 +91,42 @@ def follow_parent() -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
+def skip_finalization(status: int) -> None:
+    """Has this process end with `status` just before Python would tear the interpreter down.
+
+    Python first waits for threads and runs exit handlers, as always. During the teardown, it kills any thread
+    that asks for the GIL, and if that thread is inside C++ code, the process aborts with status 134. gloo's
+    threads ask for the GIL to free a tensor, and `destroy_process_group` does not end them while anything
+    refers to their group. Daemon threads and other libraries' thread pools can do the same.
+
+    Call this last, and only in a process that is ours.
+    """
+
+    def leave() -> None:
+        try:
+            # The handler that was registered last runs first, so all the others are still to run.
+            atexit.unregister(leave)
+            atexit._run_exitfuncs()
+            _flush_open_files()
+        finally:
+            os._exit(status)
+
+    atexit.register(leave)
+
+
+def _flush_open_files() -> None:
+    """Writes out what the teardown would have: the standard streams, and files that a plug-in left open."""
+    gc.unfreeze()
+    files = [found for found in gc.get_objects() if type(found) in _BUFFERED_FILES]
+    for file in files:
+        # It may be closed, or be a pipe whose reader has gone.
+        with contextlib.suppress(OSError, ValueError):
+            if file.writable():
+                file.flush()
+
+
 def torchrun_rank() -> int | None:
+    """Returns this process's rank, or None if torchrun did not start it."""
     return int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
@@ -92,7 +138,10 @@ def process_identity(pid: int) -> str | None:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
-    return None if state == "Z" else f"{machine}/{pid}/{fields[18]}"
+    if state == "Z":
+        return None
+    start_time = fields[18]
+    return f"{machine}/{pid}/{start_time}"
 
 
 def is_alive(identity: str | None) -> bool | None:

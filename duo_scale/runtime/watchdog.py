@@ -31,11 +31,13 @@ _TICK_SECONDS = 0.5
 _TIMES_THE_SLOWEST = 10
 _SHARE_BEFORE_WARNING = 1 / 3
 _SECONDS_FOR_PEERS = 5
-_TICKS_A_HEARTBEAT, _LEAST_SILENCE_SECONDS = 6, 20
-_FRAMES = 12
-_COMPILER = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
+_TICKS_PER_HEARTBEAT = 6
+_LEAST_SILENCE_SECONDS = 20
+_STACK_FRAMES = 12
+_COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 # Shared counters: of resets of the clock, by workers that compile or wait for the store, and of reports.
-_RESETS, _REPORTERS = "resets", "reporters"
+_RESETS = "resets"
+_REPORTERS = "reporters"
 
 
 class Watchdog:
@@ -54,7 +56,8 @@ class Watchdog:
         """Marks the previous work as done and `work` as begun. None has no time limit."""
         if self._work is not None:
             self._slowest[self._work] = max(self._elapsed, self._slowest.get(self._work, 0))
-        self._work, self._elapsed = work, 0.0
+        self._work = work
+        self._elapsed = 0.0
 
     @contextlib.contextmanager
     def watching(self, world: World, store_wait: Callable[[], float], abort: Abort | None) -> Iterator[None]:
@@ -79,10 +82,18 @@ class Watchdog:
         abort: Abort | None,
         stopping: threading.Event,
     ) -> None:
-        resets, has_warned, silences = 0, False, self._silences(world)
+        """Warns of a stall, and later aborts.
+
+        The clock starts again whenever any worker compiles or waits for the store.
+        """
+        resets = 0
+        has_warned = False
+        silences = self._silences(world)
         while least_limit and not stopping.wait(_TICK_SECONDS):
             self._elapsed += _TICK_SECONDS
-            silence, work, elapsed = next(silences), self._work, self._elapsed
+            silence = next(silences)
+            work = self._work
+            elapsed = self._elapsed
             # Work that is done for the first time may take any time, but not with a peer that is frozen.
             if work not in self._slowest and silence >= max(least_limit, _LEAST_SILENCE_SECONDS):
                 error = self._report(world, f"a worker was silent for {silence:.0f} s ({STALL_VARIABLE})")
@@ -96,7 +107,8 @@ class Watchdog:
             elif work not in self._slowest or elapsed < limit * _SHARE_BEFORE_WARNING:
                 has_warned = False
             elif (count := self._query(lambda peers: peers.add(_RESETS, 0)) or resets) > resets:
-                resets, self._elapsed = count, 0.0
+                resets = count
+                self._elapsed = 0.0
             elif elapsed >= limit and self._elapsed >= limit:
                 error = self._report(world, f"{work} was not done after {elapsed:.0f} s ({STALL_VARIABLE})")
                 if abort:
@@ -114,12 +126,17 @@ class Watchdog:
             peers.add(own, 1)
             return peers.add(following, 0)
 
-        last, ticks = None, 0
+        last_count = None
+        silent_ticks = 0
         for tick in itertools.count():
-            ticks += world.size > 1
-            if tick % _TICKS_A_HEARTBEAT == 0 and (count := self._query(exchange)) not in (None, last):
-                last, ticks = count, 0
-            yield ticks * _TICK_SECONDS
+            if world.size > 1:
+                silent_ticks += 1
+            if tick % _TICKS_PER_HEARTBEAT == 0:
+                count = self._query(exchange)
+                if count is not None and count != last_count:
+                    last_count = count
+                    silent_ticks = 0
+            yield silent_ticks * _TICK_SECONDS
 
     def _query(self, query: Callable[[dist.Store], T]) -> T | None:
         """Queries the key-value store, or returns None: its server, the first worker, may be frozen."""
@@ -142,7 +159,7 @@ class Watchdog:
 
     def _report(self, world: World, what: str) -> WorkerLostError:
         """Builds the error. The first worker to get here logs all stacks, while the others wait."""
-        own = "".join(traceback.format_stack(sys._current_frames()[self._thread], _FRAMES)).rstrip()
+        own = "".join(traceback.format_stack(sys._current_frames()[self._thread], _STACK_FRAMES)).rstrip()
         self._query(lambda peers: peers.set(f"stack/{world.rank}", own))
         place = self._query(lambda peers: peers.add(_REPORTERS, 1))
         is_reporter = place in (None, 1)
@@ -152,7 +169,10 @@ class Watchdog:
         stacks = self._query(
             lambda peers: {rank: peers.get(key).decode() for rank, key in keys.items() if peers.check([key])}
         )
-        silent = [rank for rank in keys if rank not in stacks] if stacks else [0] * (not world.is_leader)
+        # If the key-value store did not answer, its server, the first worker, is the one that is silent.
+        silent = [] if world.is_leader else [0]
+        if stacks:
+            silent = [rank for rank in keys if rank not in stacks]
         ranks_at: dict[str, list[int]] = {}
         for rank, stack in (stacks or {world.rank: own}).items():
             ranks_at.setdefault(stack, []).append(rank)
@@ -169,4 +189,4 @@ class Watchdog:
 def _is_compiling() -> bool:
     """Says whether any thread is compiling, as happens for minutes after a change of shape or phase."""
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    return any(frame.f_code.co_filename.endswith(_COMPILER) for frame in frames)
+    return any(frame.f_code.co_filename.endswith(_COMPILER_FILES) for frame in frames)

@@ -18,7 +18,9 @@ from duo_scale.runtime.driver import require_recent_driver
 T = TypeVar("T")
 
 # The first worker holds a socket to every other for the rendezvous, and one for each gloo group.
-_SOCKETS_A_PEER, _OTHER_FILES = 4, 256
+_SOCKETS_A_PEER = 4
+_OTHER_FILES = 256
+_EXHAUSTED = object()
 
 
 def collective_timeout() -> timedelta:
@@ -53,7 +55,8 @@ def join_process_group(device_type: str, store: dist.Store, rank: int, world_siz
         alone = torch.cuda.device_count() == 1
         torch.cuda.set_device(0 if alone else int(os.environ.get("LOCAL_RANK", 0)))
     allow_open_files(world_size)
-    backend, timeout = "nccl" if device_type == "cuda" else "gloo", collective_timeout()
+    backend = "nccl" if device_type == "cuda" else "gloo"
+    timeout = collective_timeout()
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size)
     # NCCL's groups meet through the store at their first collective, for which a peer may be as late.
     store.set_timeout(timeout)
@@ -68,7 +71,8 @@ class World:
     def __init__(self, device_type: str, alone: bool = False) -> None:
         self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if device_type == "cuda" else "cpu")
         joined = dist.is_initialized() and not alone
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.rank = dist.get_rank() if joined else 0
+        self.size = dist.get_world_size() if joined else 1
         self._control: Any = self.new_group(range(self.size)) if joined else None
         self.hosts = self.gather(socket.gethostname())
 
@@ -96,9 +100,14 @@ class World:
         return values
 
     def in_step(self, work: Iterator[object], pieces: int, advance: Callable[[int, int], None]) -> None:
-        """Exhausts each worker's `work`, of about `pieces` items. All advance alike, whoever ends first."""
+        """Exhausts each worker's `work`, of about `pieces` items, one item at a time on all workers together.
+
+        A worker that ends early keeps pace with the others, so all make the same calls of `advance(done,
+        total)`.
+        """
         for done in itertools.count(1):
-            if not any(self.gather(any(True for _ in work))):
+            has_advanced = next(work, _EXHAUSTED) is not _EXHAUSTED
+            if not any(self.gather(has_advanced)):
                 break
             advance(done, max(pieces, done) + 1)
         advance(1, 1)
@@ -133,6 +142,7 @@ class World:
                 outcome[1] = error
         if self.size > 1:
             dist.broadcast_object_list(outcome, src=0, group=self._control)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+        result, failure = outcome
+        if failure is not None:
+            raise failure
+        return result

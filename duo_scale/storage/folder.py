@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from duo_scale.errors import StoreError, StoreOutageError, UserError
-from duo_scale.storage.outages import retrying
+from duo_scale.storage.outages import retry_through_outage
 from duo_scale.storage.store import Store
 
 T = TypeVar("T")
@@ -20,10 +20,16 @@ _OUTAGE = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOT
 
 
 def is_outage(error: Exception) -> bool:
+    """Says whether the error means that a file server is away for now."""
     return isinstance(error, OSError) and error.errno in _OUTAGE
 
 
 class FolderStore(Store):
+    """A store whose objects are files.
+
+    Each is written under a hidden name and then renamed or linked, so that it appears whole.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.url = str(path)
@@ -36,8 +42,9 @@ class FolderStore(Store):
         return type(self)(self._path / name)
 
     def _call(self, verb: str, name: str, action: Callable[[], T]) -> T:
+        """Runs `action`, waits out an outage, and turns any other failure into one of the store's errors."""
         try:
-            return retrying(action, is_outage, f"{verb} {self.url_of(name)}")
+            return retry_through_outage(action, is_outage, f"{verb} {self.url_of(name)}")
         except OSError as error:
             if verb != "write" and isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise FileNotFoundError(self.url_of(name)) from None
@@ -139,6 +146,7 @@ class FolderStore(Store):
 
 
 def _make_folder(folder: Path) -> None:
+    """Creates the folder and its missing parents, and syncs each new entry to disk."""
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Retrying requests to a store that is unreachable."""
+"""The loop that retries a failed call, and the policy by which requests to a store wait out an outage."""
 
 import logging
 import random
@@ -12,9 +12,26 @@ from duo_scale.errors import StoreOutageError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 20
 # When each request that is still unanswered began.
 _open_requests: dict[object, float] = {}
+
+
+def retry(action: Callable[[], T], pause_after: Callable[[Exception], float | None]) -> T:
+    """Calls `action` until it succeeds, and returns its result.
+
+    After each failure, `pause_after` returns the seconds to wait, or None to let the error through. It may
+    also raise an error of its own.
+    """
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            pause = pause_after(error)
+            if pause is None:
+                raise
+        time.sleep(pause)
 
 
 def longest_wait() -> float:
@@ -23,30 +40,34 @@ def longest_wait() -> float:
     return now - min(_open_requests.copy().values(), default=now)
 
 
-def retrying(
+def retry_through_outage(
     request: Callable[[], T],
     is_transient: Callable[[Exception], bool],
     purpose: str,
     patience: float | None = None,
 ) -> T:
     """Repeats a request, with back-off, until it gets an answer or `patience` seconds have passed."""
-    key, started, pause = object(), time.monotonic(), 0.1
+    started = time.monotonic()
+    backoff = _FIRST_PAUSE_SECONDS
+
+    def pause_after(error: Exception) -> float | None:
+        nonlocal backoff
+        if not is_transient(error):
+            return None
+        waited = time.monotonic() - started
+        if waited >= (patience or store_patience()):
+            limit = "" if patience else f" ({PATIENCE_VARIABLE})"
+            message = f"cannot {purpose} after trying for {waited:.0f} s{limit}: {error}"
+            raise StoreOutageError(message) from error
+        if backoff > 1 and not patience:
+            log.warning("The store is not answering; retrying.")
+        pause = backoff * random.uniform(0.5, 1)
+        backoff = min(2 * backoff, _LONGEST_PAUSE_SECONDS)
+        return pause
+
+    key = object()
     _open_requests[key] = started
     try:
-        while True:
-            try:
-                return request()
-            except Exception as error:
-                if not is_transient(error):
-                    raise
-                waited = time.monotonic() - started
-                if waited >= (patience or store_patience()):
-                    limit = "" if patience else f" ({PATIENCE_VARIABLE})"
-                    message = f"cannot {purpose} after trying for {waited:.0f} s{limit}: {error}"
-                    raise StoreOutageError(message) from error
-                if pause > 1 and not patience:
-                    log.warning("The store is not answering; retrying.")
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        return retry(request, pause_after)
     finally:
         del _open_requests[key]

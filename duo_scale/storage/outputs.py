@@ -26,5 +26,5 @@ def with_checksum(content: bytes, before: bytes, after: bytes) -> bytes:
 
 
 def is_unedited(content: bytes, before: bytes, after: bytes) -> bool:
-    """Whether the content is just as `with_checksum` returned it."""
+    """Says whether the content is just as `with_checksum` returned it."""
     return content == with_checksum(content.partition(before)[0], before, after)

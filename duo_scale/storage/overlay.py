@@ -13,8 +13,11 @@ log = logging.getLogger(__name__)
 
 
 class OverlayStore(Store):
+    """A store that writes to `scratch`, and reads from `base` whatever `scratch` lacks."""
+
     def __init__(self, scratch: Store, base: Store) -> None:
-        self._scratch, self._base = scratch, base
+        self._scratch = scratch
+        self._base = base
         # Workers on this machine open it by its URL.
         self.url = f"{OVERLAY}{scratch.url}|{base.url}"
 
@@ -50,7 +53,10 @@ class OverlayStore(Store):
 
 
 def writable(root: Store) -> Store:
-    """A model can be read from a root that is someone else's. What that writes goes to a scratch folder."""
+    """Returns the root if it can be written, and otherwise the root with a scratch folder on top.
+
+    So a model can be used from a root that is someone else's.
+    """
     try:
         root.check(writable=True)
     except StoreOutageError:

@@ -55,6 +55,7 @@ class Record(Part):
 
     @classmethod
     def decode(cls, content: bytes, url: str) -> Self:
+        """Parses a stored record of this or an earlier version. `url` names it in errors."""
         try:
             document = json.loads(content)
             intact = document.pop("checksum") == digest(document)
@@ -62,7 +63,8 @@ class Record(Part):
             intact = False
         if not intact:
             raise DamagedError(f"{url} is damaged: it does not match its checksum")
-        found, version = document.pop("format", None), document.pop("version", None)
+        found = document.pop("format", None)
+        version = document.pop("version", None)
         if found != cls.FORMAT:
             raise UnknownFormatError(f"{url} is a {found} record, where a {cls.FORMAT} was expected")
         if version not in range(1, cls.VERSION + 1):
@@ -90,6 +92,7 @@ class Record(Part):
 
     @classmethod
     def find(cls, store: Store, name: str) -> Self | None:
+        """Reads the record, or returns None if there is none."""
         try:
             return cls.read(store, name)
         except FileNotFoundError:
@@ -105,14 +108,17 @@ class Blob(Part):
 
     @classmethod
     def write(cls, store: Store, name: str, content: bytes) -> Self:
+        """Stores the content, and returns its description."""
         store.write(name, content)
         return cls.of(name, content)
 
     @classmethod
     def of(cls, name: str, content: bytes) -> Self:
+        """Describes the content without storing it."""
         return cls(name=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
     def read(self, store: Store) -> bytes:
+        """Returns the content, once it has been checked against its checksum."""
         # A second read tells damage on the way from damage at rest.
         for _ in range(2):
             try:

@@ -24,20 +24,23 @@ class Store(ABC):
 
     @property
     def local_path(self) -> Path | None:
+        """Returns the store's folder, or None if it is not simply a folder."""
         return None
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}"
 
     @abstractmethod
-    def child(self, name: str) -> Self: ...
+    def child(self, name: str) -> Self:
+        """Returns the store that is the folder `name` of this one."""
 
     @abstractmethod
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
         """Returns the object, or as much of the byte range `span` as it has."""
 
     @abstractmethod
-    def write(self, name: str, content: bytes) -> None: ...
+    def write(self, name: str, content: bytes) -> None:
+        """Writes the object, in place of any that has this name."""
 
     @abstractmethod
     def create(self, name: str, content: bytes) -> bool:
@@ -52,7 +55,7 @@ class Store(ABC):
 
     def list_after(self, folder: str, name: str) -> Sequence[str]:
         """Lists the objects in `folder` that sort after `name`. In S3, earlier ones cost no request."""
-        return [each for each in self.list(folder) if each > name]
+        return [found for found in self.list(folder) if found > name]
 
     @abstractmethod
     def size(self, folder: str) -> int:
@@ -68,6 +71,7 @@ class Store(ABC):
 
 
 def require_no_credentials(url: str) -> None:
+    """Refuses a URL that holds a password or a key, since URLs reach logs and records."""
     try:
         without_credentials(url)
     except ValueError as error:
@@ -75,6 +79,7 @@ def require_no_credentials(url: str) -> None:
 
 
 def open_store(url: str) -> Store:
+    """Opens a folder or an s3:// URL, without checking that it can be used."""
     if url.startswith(OVERLAY):
         from duo_scale.storage.overlay import OverlayStore
 
@@ -93,6 +98,7 @@ def open_store(url: str) -> Store:
 
 
 def open_root(url: str | os.PathLike[str] | None = None) -> Store:
+    """Opens and checks the root: the one given, else that in DUO_SCALE_ROOT, else the default."""
     store = open_store(os.fspath(url or os.environ.get(ROOT_VARIABLE) or DEFAULT_ROOT))
     store.check()
     return store

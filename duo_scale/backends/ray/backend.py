@@ -19,7 +19,22 @@ from duo_scale.runtime.progress import ProgressSink
 log = logging.getLogger(__name__)
 
 
+def _group_sizes(work: Work, workers: int) -> dict[str | None, int]:
+    """Returns the size of the worker group for each stage that has no trials.
+
+    Starting a group takes a while, so if all stages have one size they share a group, whose key is None.
+    """
+    sizes: dict[str | None, int] = {
+        name: work.workers_in(name, workers) for name in work.worker_stages if name not in work.arrays
+    }
+    if len(set(sizes.values())) == 1 and not work.arrays:
+        return {None: max(sizes.values())}
+    return sizes
+
+
 class RayBackend(Backend):
+    """Runs stages on Ray Train and a sweep's trials on Ray Tune, each from a driver process of its own."""
+
     name = "ray"
     _spec: WorkerSpec | None = None
 
@@ -34,34 +49,25 @@ class RayBackend(Backend):
 
     def start(self, work: Work, report: ProgressSink, stop: Stop) -> None:
         assert self._spec is not None
-        address, site, groups = cluster_address(self.site), self.launch.record.ray, work.concurrency
+        address = cluster_address(self.site)
+        site = self.launch.record.ray
+        groups = work.concurrency
         if self._spec.is_pending:
-            asked = work.resources.workers
-            most = asked and max(work.workers_in(stage, asked) for stage in work.worker_stages)
-            resources, asking = (
-                work.resources.model_copy(update={"workers": most}),
-                Driver(address, with_code=False),
-            )
-            self._spec = asking.call("scaling.scale_up", resources, groups, site, stop=stop)
-        spec, driver = self._spec, Driver(address)
+            self._spec = self._scale_up(work, stop)
+        spec = self._spec
+        driver = Driver(address)
         if not address:
             import torch
 
             units = torch.cuda.device_count() if spec.device == "cuda" else available_cores()
             groups = min(groups, max(1, units // spec.workers))
             driver = Driver(None, private=replace(spec, workers=spec.workers * groups))
-        sizes = {
-            name: work.workers_in(name, spec.workers)
-            for name in work.worker_stages
-            if name not in work.arrays
-        }
-        # Starting a group takes a while, so stages of one size share it.
-        is_one_group = len(set(sizes.values())) == 1 and not work.arrays
-        for name, workers in [(None, max(sizes.values()))] if is_one_group else sizes.items():
-            stage, own = self.launch.stage(spec.device, name), replace(spec, workers=workers)
+        for name, workers in _group_sizes(work, spec.workers).items():
+            stage = self.launch.stage(spec.device, name)
+            group_spec = replace(spec, workers=workers)
             if not address:
-                log.info("Starting Ray with %s.", own)
-            driver.call("train.run_group", stage, own, site, report=report, stop=stop)
+                log.info("Starting Ray with %s.", group_spec)
+            driver.call("train.run_group", stage, group_spec, site, report=report, stop=stop)
         waves = [
             [self.launch.stage(spec.device, name, trial) for trial in work.arrays[name]]
             for name in work.worker_stages
@@ -69,6 +75,15 @@ class RayBackend(Backend):
         ]
         if waves:
             driver.call("tune.run_trials", waves, spec, groups, site, report=report, stop=stop)
+
+    def _scale_up(self, work: Work, stop: Stop) -> WorkerSpec:
+        """Has the autoscaler start the first nodes, and returns the workers that they allow."""
+        resources = work.resources
+        if asked := resources.workers:
+            most = max(work.workers_in(stage, asked) for stage in work.worker_stages)
+            resources = resources.model_copy(update={"workers": most})
+        driver = Driver(cluster_address(self.site), with_code=False)
+        return driver.call("scaling.scale_up", resources, work.concurrency, self.launch.record.ray, stop=stop)
 
     @functools.cached_property
     def _restarts(self) -> Restarts:

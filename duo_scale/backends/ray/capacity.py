@@ -10,14 +10,17 @@ from duo_scale.errors import RayRefusedError
 
 @dataclass(frozen=True)
 class Capacity:
+    """The resources that a cluster has now, by Ray's names for them, and whether it can autoscale."""
+
     now: dict[str, float]
     may_grow: bool
 
     def spec(self, resources: Resources) -> WorkerSpec:
-        """Gives one worker a GPU unless told otherwise, and refuses what a fixed cluster can never give."""
+        """Chooses the workers, by default one for each GPU, and refuses what a fixed cluster lacks."""
         gpus = int(self.now.get("GPU", 0))
         on_gpus = resources.device == "cuda" or (resources.device == "auto" and (gpus > 0 or self.may_grow))
-        workers = resources.workers or (max(1, gpus) if on_gpus else CPU_WORKERS)
+        default = max(1, gpus) if on_gpus else CPU_WORKERS
+        workers = resources.workers or default
         spec = WorkerSpec("cuda" if on_gpus else "cpu", workers, resources.min_workers)
         if (units := self.now.get(spec.unit, 0)) >= spec.needed:
             return spec
@@ -30,4 +33,5 @@ class Capacity:
 
 
 def capacity(address: str) -> Capacity:
+    """Joins the cluster briefly, and measures it."""
     return Driver(address, with_code=False).ask("scaling.measure")

@@ -25,7 +25,7 @@ _PASSED_ON = (
     PATIENCE_VARIABLE,
     STALL_VARIABLE,
 )
-_KNOCK_SECONDS = 10
+_PROBE_SECONDS = 10
 
 
 def in_ray_job() -> bool:
@@ -33,7 +33,10 @@ def in_ray_job() -> bool:
 
 
 def cluster_address(site: Site) -> str | None:
-    """A Ray job stays on the cluster that runs it, whatever its profile says."""
+    """Returns the address of the cluster to use, or None for a private Ray.
+
+    A Ray job stays on the cluster that runs it, whatever its profile says.
+    """
     from_profile = site.ray.address if site.ray and not in_ray_job() else None
     address = from_profile or os.environ.get("RAY_ADDRESS")
     if address and "://" in address and not is_job_server(address):
@@ -49,11 +52,12 @@ def is_job_server(address: str) -> bool:
 
 
 def passed_on() -> dict[str, str]:
+    """Returns the variables of this environment that the cluster's workers get as defaults."""
     return {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
 
 
 def our_code() -> dict[str, Any]:
-    """A runtime environment in which every node runs this very code."""
+    """Returns a runtime environment in which every node runs this very code."""
     return {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
 
 
@@ -62,8 +66,8 @@ def require_ray() -> None:
         raise RayRefusedError("Ray is not installed; install ray[default,train], or use --on local")
 
 
-def knock(address: str) -> None:
-    """Ray itself tries a dead address for many minutes."""
+def probe_address(address: str) -> None:
+    """Fails at once if nothing listens at the address, which Ray itself would try for many minutes."""
     if address == "auto":
         return
     try:
@@ -74,7 +78,7 @@ def knock(address: str) -> None:
     except ValueError:
         raise UserError(f"{address!r} is not a Ray address; write HOST:PORT or http://HOST:PORT") from None
     try:
-        socket.create_connection((parts.hostname, port), _KNOCK_SECONDS).close()
+        socket.create_connection((parts.hostname, port), _PROBE_SECONDS).close()
     except OSError as error:
         raise RayRefusedError(
             f"Ray is unreachable at {address} ({error.strerror or error}); check the address, and that the "
@@ -84,7 +88,7 @@ def knock(address: str) -> None:
 
 @contextlib.contextmanager
 def keeping_sigterm() -> Iterator[None]:
-    """`ray.init` makes SIGTERM end the process, with nothing saved."""
+    """Restores the handler of SIGTERM after a block, since that of `ray.init` exits with nothing saved."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -94,7 +98,8 @@ def keeping_sigterm() -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(address: str, with_code: bool = True) -> Iterator[None]:
-    knock(address)
+    """Connects this process to the cluster for the length of a block."""
+    probe_address(address)
     import ray
 
     # A job has its own runtime environment, and Ray refuses to merge two lists of modules.
@@ -112,6 +117,7 @@ def connected(address: str, with_code: bool = True) -> Iterator[None]:
 
 
 def refusal(error: Exception) -> str:
+    """Words the reason why Ray refused a connection, with the fix where one is known."""
     text = " ".join(str(error).split())
     if "Authentication" in type(error).__name__ or "uthenticat" in text or "Unauthorized" in text:
         return f"it did not accept our token; {TOKEN_ADVICE}"

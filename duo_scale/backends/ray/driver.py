@@ -18,7 +18,7 @@ from typing import Any
 from duo_scale.backends.base import WorkerSpec
 from duo_scale.backends.children import run_children
 from duo_scale.backends.messages import Post
-from duo_scale.backends.ray.connect import connected, knock, passed_on
+from duo_scale.backends.ray.connect import connected, passed_on, probe_address
 from duo_scale.backends.ray.embedded import embedded_ray, scratch_folder
 from duo_scale.backends.stop import Stop
 from duo_scale.config.environment import stall_seconds
@@ -41,8 +41,15 @@ class Session:
     defaults: dict[str, str] = field(default_factory=passed_on)
 
     def set_variables(self) -> None:
-        """A cluster's nodes keep their own values. A private Ray's workers get the user's HOME back."""
-        os.environ.update({**self.defaults, **os.environ} if self.address else {"HOME": self.home})
+        """Sets a worker's environment.
+
+        A cluster's nodes keep their own values. A private Ray's workers get the user's HOME back.
+        """
+        if self.address:
+            for name, value in self.defaults.items():
+                os.environ.setdefault(name, value)
+        else:
+            os.environ["HOME"] = self.home
 
 
 @dataclass(frozen=True)
@@ -66,15 +73,14 @@ class Driver:
         The function goes by its name in this package, as its module may import Ray only once connected.
         """
         with scratch_folder() as scratch:
-            session = Session(
-                self.address, scratch, threads_each(self.private.workers if self.private else 1)
-            )
+            workers = self.private.workers if self.private else 1
+            session = Session(self.address, scratch, threads_each(workers))
             serve = functools.partial(self._serve, function, arguments, session)
             return run_children({"Ray's driver": serve}, report, stop or Stop(), seconds)[0]
 
     def ask(self, function: str, *arguments: object) -> Any:
         """Calls a function that takes no time, so that a long silence means that Ray cannot be joined."""
-        knock(str(self.address))
+        probe_address(str(self.address))
         try:
             return self.call(function, *arguments, seconds=_JOIN_SECONDS)
         except (TimeoutError, WorkerLostError):
@@ -91,15 +97,17 @@ class Driver:
         post: Post,
         should_stop: Callable[[], bool],
     ) -> Any:
+        """Connects to Ray and calls the function. This runs in the driver's process."""
         # A signal for the command's process group must not reach Ray's processes, which would not save.
         os.setsid()
         os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
         os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
         if stall_seconds():
-            # For a worker that freezes with no peer to notice. Peers have the first word, as they say more.
+            # For a worker that freezes with no peer to notice. It is long, so that peers report first.
             os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", str(60 + 2 * stall_seconds()))
         if spec := self.private:
-            connection = embedded_ray(spec.workers, spec.workers * (spec.device == "cuda"), session.scratch)
+            gpus = spec.workers if spec.device == "cuda" else 0
+            connection = embedded_ray(spec.workers, gpus, session.scratch)
         else:
             connection = connected(str(self.address), self.with_code)
         # Tune prints a banner and its scratch folder, however quiet it is told to be.

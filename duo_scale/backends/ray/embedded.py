@@ -19,26 +19,30 @@ _LONGEST_TEMP_FOLDER = 20
 
 
 def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    """Returns a temporary folder whose path is short enough for Ray's sockets."""
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
     return tempfile.TemporaryDirectory(prefix="duo-", dir=parent, ignore_cleanup_errors=True)
 
 
 @contextlib.contextmanager
 def embedded_ray(cpus: int, gpus: int, folder: str) -> Iterator[None]:
-    """Ray's processes get the scratch `folder` as their HOME; give workers the real one back."""
+    """Runs a private Ray for the length of a block.
+
+    Ray's processes get the scratch `folder` as their HOME, so workers must be given the real one back.
+    """
     if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
         raise UserError("Ray was imported before it could be confined to loopback; use --on local")
-    with socket.socket() as dead_end:
+    with socket.socket() as closed_port:
         scratch = Path(folder)
         # Without this file in its HOME, Ray asks three clouds' metadata servers where it is.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}")
         (scratch / "token").write_text(secrets.token_hex(32))
         # Ray posts one usage report even when told not to. This port is ours, and accepts nothing.
-        dead_end.bind(("127.0.0.1", 0))
+        closed_port.bind(("127.0.0.1", 0))
         with environment(
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             RAY_USAGE_STATS_ENABLED="0",
-            RAY_USAGE_STATS_REPORT_URL=f"http://127.0.0.1:{dead_end.getsockname()[1]}/",
+            RAY_USAGE_STATS_REPORT_URL=f"http://127.0.0.1:{closed_port.getsockname()[1]}/",
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=None,
             RAY_AUTH_TOKEN_PATH=str(scratch / "token"),

@@ -9,11 +9,13 @@ from duo_scale.backends.ray.driver import Driver, Session
 from duo_scale.errors import DuoScaleError
 from duo_scale.storage.store import Store, open_store
 
-_SECONDS = 90
+_TIMEOUT_SECONDS = 90
 
 
 @dataclass(frozen=True)
 class Node:
+    """What was found on one node, or why it could not be inspected."""
+
     name: str
     resources: dict[str, float]
     torch: str = ""
@@ -22,17 +24,19 @@ class Node:
 
 
 def inspect_nodes(address: str, root: Store | None) -> list[Node]:
+    """Inspects every node, and checks that each can read an object that this machine writes to the root."""
     probe = f".{uuid.uuid4().hex}.probe"
     if root:
         root.write(probe, b"probe")
     try:
-        return Driver(address).ask("inspection.look_at_nodes", root.url if root else None, probe)
+        return Driver(address).ask("inspection.run_inspections", root.url if root else None, probe)
     finally:
         if root:
             root.delete(probe)
 
 
-def _look_around(root: str | None, probe: str, session: Session) -> tuple[str, bool]:
+def _inspect_this_node(root: str | None, probe: str, session: Session) -> tuple[str, bool]:
+    """Checks the GPU driver and the root, and returns torch's version and whether it is a CUDA build."""
     import torch
 
     from duo_scale.runtime.driver import require_recent_driver
@@ -49,16 +53,17 @@ def _look_around(root: str | None, probe: str, session: Session) -> tuple[str, b
     return str(torch.__version__), torch.version.cuda is not None
 
 
-def look_at_nodes(root: str | None, probe: str, session: Session, *_: object) -> list[Node]:
+def run_inspections(root: str | None, probe: str, session: Session, *_: object) -> list[Node]:
+    """Runs an inspection on every live node. A Driver calls this."""
     import ray
 
-    look = ray.remote(num_cpus=0, max_retries=0)(_look_around)
+    inspect = ray.remote(num_cpus=0, max_retries=0)(_inspect_this_node)
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    looks = [
-        look.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(root, probe, session)
+    answers = [
+        inspect.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(root, probe, session)
         for node in nodes
     ]
-    ray.wait(looks, num_returns=len(looks), timeout=_SECONDS)
+    ray.wait(answers, num_returns=len(answers), timeout=_TIMEOUT_SECONDS)
 
     def describe(node: dict[str, Any], answer: Any) -> Node:
         name = f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})"
@@ -68,4 +73,4 @@ def look_at_nodes(root: str | None, probe: str, session: Session, *_: object) ->
             cause = str(getattr(error, "cause", error)).strip().splitlines()[-1]
             return Node(name, node["Resources"], failure=cause)
 
-    return list(map(describe, nodes, looks))
+    return list(map(describe, nodes, answers))

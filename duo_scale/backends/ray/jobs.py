@@ -7,7 +7,14 @@ import time
 from typing import Any
 
 from duo_scale.backends.base import Backend, Work
-from duo_scale.backends.ray.connect import cluster_address, knock, our_code, passed_on, refusal, require_ray
+from duo_scale.backends.ray.connect import (
+    cluster_address,
+    our_code,
+    passed_on,
+    probe_address,
+    refusal,
+    require_ray,
+)
 from duo_scale.backends.status import Status, activity, status_by_heartbeat
 from duo_scale.backends.stop import Stop
 from duo_scale.config.environment import redact
@@ -27,24 +34,31 @@ _RECENT_SECONDS = 20
 
 
 class RayJobBackend(Backend):
-    """The job is `duo-scale attend`, which runs the launch on the head as `--on ray` would."""
+    """Submits the launch as a Ray job.
 
-    name, is_scheduler, shares_files = "ray-job", True, False
+    The job is `duo-scale attend`, which runs the launch on the head as `--on ray` would.
+    """
+
+    name = "ray-job"
+    is_scheduler = True
+    shares_files = False
 
     def check(self, resources: Resources) -> None:
         require_ray()
         client(str(cluster_address(self.site)))
 
     def start(self, work: Work, report: ProgressSink, stop: Stop) -> None:
-        launch, address = self.launch, str(cluster_address(self.site))
-        id = _start(
+        launch = self.launch
+        address = str(cluster_address(self.site))
+        id = _submit(
             client(address), ["attend", launch.id, f"--root={launch.root.url}"], f"duo-scale-{launch.id}"
         )
         launch.note(Submission(cluster=address, jobs={"all": id}))
         log.info("Submitted to Ray's job server at %s.", address)
 
     def status(self) -> Status:
-        heartbeat, submission = self.launch.heartbeat(), self.launch.submission()
+        heartbeat = self.launch.heartbeat()
+        submission = self.launch.submission()
         if submission is None:
             return status_by_heartbeat(self.launch, heartbeat)
         if heartbeat and age(heartbeat.time) < _RECENT_SECONDS:
@@ -55,11 +69,9 @@ class RayJobBackend(Backend):
             return status_by_heartbeat(self.launch, heartbeat, RayUnavailableError)
         if cause:
             return Status("cancelled" if isinstance(cause, StoppedError) else "failed", str(cause), cause)
-        return (
-            Status("running", activity(heartbeat))
-            if heartbeat
-            else Status("queued", "Ray is starting the job")
-        )
+        if heartbeat:
+            return Status("running", activity(heartbeat))
+        return Status("queued", "Ray is starting the job")
 
     def cancel(self, force: bool) -> None:
         if (submission := self.launch.submission()) is None:
@@ -69,7 +81,8 @@ class RayJobBackend(Backend):
 
 
 def client(address: str) -> Any:
-    knock(address)
+    """Returns a client of the job server, once the server has answered."""
+    probe_address(address)
     from ray.job_submission import JobSubmissionClient
 
     for name in ("ray._private.runtime_env.packaging", "ray.dashboard.modules.dashboard_sdk"):
@@ -84,8 +97,8 @@ def client(address: str) -> Any:
     return server
 
 
-def _start(server: Any, arguments: list[str], id: str | None = None) -> str:
-    """Runs duo-scale on the head."""
+def _submit(server: Any, arguments: list[str], id: str | None = None) -> str:
+    """Submits a job that runs duo-scale on the head with these arguments, and returns its id."""
     defaults = "".join(
         f'[ -n "${name}" ] || export {name}={shlex.quote(value)}; ' for name, value in passed_on().items()
     )
@@ -100,8 +113,9 @@ def _start(server: Any, arguments: list[str], id: str | None = None) -> str:
 
 
 def ask_head(server: Any, arguments: list[str]) -> dict[str, Any] | None:
-    """What a short command prints as JSON on the head, if it gets that far."""
-    id, deadline = _start(server, arguments), time.monotonic() + _SECONDS_FOR_AN_ANSWER
+    """Runs a short command on the head, and returns the JSON that it prints, or None if it prints none."""
+    id = _submit(server, arguments)
+    deadline = time.monotonic() + _SECONDS_FOR_AN_ANSWER
     while not server.get_job_status(id).is_terminal():
         if time.monotonic() > deadline:
             server.stop_job(id)

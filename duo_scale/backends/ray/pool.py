@@ -23,14 +23,16 @@ def _encode(encoder: Encoder, documents: list[Document]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RayPool:
-    """Tasks on the cluster at RAY_ADDRESS, or on a private Ray. They need no shared disk."""
+    """Tokenizes in tasks on the cluster at RAY_ADDRESS, or on a private Ray. They need no shared disk."""
 
     workers: int | None
 
     @contextlib.contextmanager
     def start(self, encoder: Encoder) -> Iterator[tuple[Submit, int]]:
+        """Yields a function that submits documents, and the number of tasks that can run at once."""
         require_ray()
-        address, cpus = cluster_address(load_site(None)), self.workers or available_cores()
+        address = cluster_address(load_site(None))
+        cpus = self.workers or available_cores()
         if address and is_job_server(address):
             raise UserError(
                 f"{address} is a job server, which takes whole commands; use `ray job submit`, or --on local"
@@ -38,7 +40,8 @@ class RayPool:
         with scratch_folder() as scratch, connected(address) if address else embedded_ray(cpus, 0, scratch):
             import ray
 
-            shared, encode = ray.put(encoder), ray.remote(_encode)
+            shared = ray.put(encoder)
+            encode = ray.remote(_encode)
             workers = self.workers or max(1, int(ray.cluster_resources().get("CPU", 0)))
             try:
                 yield lambda documents: encode.remote(shared, documents).future(), workers

@@ -30,8 +30,11 @@ class Restarts:
     """Counts only the restarts since the runs last advanced, so that a run of weeks cannot use them up."""
 
     def __init__(self, retries: int, root: Store, runs: Sequence[str]) -> None:
-        self._retries, self._registry, self._runs = retries, Registry(root), runs
-        self._mark, self._count = "", 0
+        self._retries = retries
+        self._registry = Registry(root)
+        self._runs = runs
+        self._mark = ""
+        self._count = 0
 
     def allow(self, error: DuoScaleError, is_stopping: bool) -> None:
         """Raises unless another start is wanted, and worth it, after a lost worker or an outage."""
@@ -45,7 +48,8 @@ class Restarts:
         # A store that is still away shows no progress.
         with contextlib.suppress(StoreOutageError):
             if (mark := progress_mark(self._registry, self._runs)) != self._mark:
-                self._mark, self._count = mark, 0
+                self._mark = mark
+                self._count = 0
         self._count += 1
         if self._count > self._retries:
             raise RayUnavailableError(

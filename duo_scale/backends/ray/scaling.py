@@ -27,8 +27,8 @@ def scale_up(
     resources: Resources, groups: int, site: RaySite, _: Session, __: Post, should_stop: Callable[[], bool]
 ) -> WorkerSpec:
     """Asks for nodes for that many groups of workers, and returns once one group fits."""
-    is_open = resources.device == "auto" or (resources.device == "cuda" and not resources.workers)
-    if is_open and not measure().now.get("GPU"):
+    depends_on_gpus = resources.device == "auto" or (resources.device == "cuda" and not resources.workers)
+    if depends_on_gpus and not measure().now.get("GPU"):
         # Only a first node shows whether there are GPUs to be had, and how many a node brings.
         try:
             Placement(WorkerSpec("cuda", 1), site).take(should_stop, may_refuse=True)

@@ -1,4 +1,4 @@
-"""One Ray Train worker group, from its start to its end. A Driver or a sweep's lane calls `run_group`."""
+"""One Ray Train worker group, from its start to its end. A Driver or a trial runner calls `run_group`."""
 
 import functools
 import itertools
@@ -19,10 +19,10 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from duo_scale.backends.base import WorkerSpec
-from duo_scale.backends.messages import Answer, Inbox, Post, abort, reporting_to
+from duo_scale.backends.messages import MessageReceiver, Post, ReturnValue, abort, reporting_to
 from duo_scale.backends.ray.autoscaler import draining_nodes
 from duo_scale.backends.ray.driver import Session
-from duo_scale.backends.ray.mailbox import POLL_SECONDS, Courier, open_mailbox
+from duo_scale.backends.ray.message_queue import POLL_SECONDS, MessageRelay, open_message_queue
 from duo_scale.backends.ray.placement import Placement
 from duo_scale.backends.ray.restarts import MovingError, PlacementLostError
 from duo_scale.config.site import RaySite
@@ -31,9 +31,10 @@ from duo_scale.registry.launches import Stage
 
 log = logging.getLogger(__name__)
 
+# What the first worker sends when it has finished a trial and waits for another.
 _IDLE = "idle"
-# More would reach the limit on a function's compiled forms, if each trial has other shapes.
-_TRIALS_A_COMPILER = 6
+# The compiler is reset this often. Trials of different shapes would otherwise reach its limit on graphs.
+_TRIALS_PER_COMPILER_RESET = 6
 
 
 class _TrainBackend(Backend):
@@ -43,7 +44,9 @@ class _TrainBackend(Backend):
     share_cuda_visible_devices = True
 
 
-class _Config(BackendConfig):
+class _TrainBackendConfig(BackendConfig):
+    """Selects our backend for Ray Train."""
+
     @property
     def backend_cls(self) -> type:
         return _TrainBackend
@@ -56,16 +59,16 @@ def run_group(
     session: Session,
     post: Post,
     should_stop: Callable[[], bool],
-    following: Callable[[], Stage | None] = lambda: None,
+    next_trial: Callable[[], Stage | None] = lambda: None,
 ) -> None:
     """Waits for resources, and runs a stage on them. Any failure ends the group: restarts are ours.
 
-    After a trial the same workers go on with what `following` gives, as starting them is slow.
+    After a trial the same workers go on with what `next_trial` gives, as starting them is slow.
     """
 
     def tell_sweep(state: str) -> None:
         if stage.trial:
-            post(Answer((stage, state)))
+            post(ReturnValue((stage, state)))
 
     tell_sweep("waiting")
     placement = Placement(spec, site)
@@ -73,11 +76,12 @@ def run_group(
     tell_sweep("starting")
     if session.address and not stage.trial:
         log.info("Starting %s on the Ray cluster at %s.", taken, session.address)
-    mailbox, name = open_mailbox(), f"{stage.launch}-{uuid.uuid4().hex[:8]}"
+    message_queue = open_message_queue()
+    name = f"{stage.launch}-{uuid.uuid4().hex[:8]}"
     trainer = DataParallelTrainer(
         _run_worker,
-        train_loop_config={"stage": stage, "session": session, "mailbox": mailbox, "name": name},
-        backend_config=_Config(),
+        train_loop_config={"stage": stage, "session": session, "message_queue": message_queue, "name": name},
+        backend_config=_TrainBackendConfig(),
         scaling_config=ray.train.ScalingConfig(num_workers=taken.workers, use_gpu=spec.device == "cuda"),
         # Ray keeps only its own bookkeeping here. Checkpoints go to the registry.
         run_config=ray.train.RunConfig(
@@ -88,48 +92,56 @@ def run_group(
             ),
         ),
     )
-    outcome, inbox = fit_in_thread(trainer), Inbox(post)
-    has_ended = is_up = is_draining = False
+    outcome = fit_in_thread(trainer)
+    receiver = MessageReceiver(post)
+    has_ended = False
+    is_up = False
+    is_draining = False
     turns = 0
     while not has_ended:
         time.sleep(POLL_SECONDS)
         has_ended = outcome.done()
         # Each worker sends its node's id, once it has joined the others.
-        if inbox.results and not is_up:
+        if receiver.results and not is_up:
             is_up = True
             tell_sweep("up")
-        if not is_draining and draining_nodes().intersection(inbox.results):
+        if not is_draining and draining_nodes().intersection(receiver.results):
             is_draining = True
             log.warning("A node is about to be taken away, so its run is saving.")
         # A sweep grows by whole trials.
         should_save = (
             is_draining or should_stop() or (is_up and not stage.trial and placement.look_for_more())
         )
-        for message in ray.get(mailbox.collect.remote(should_save)):
-            inbox.receive(message)
-        if inbox.results.count(_IDLE) > turns:
-            turns, later = turns + 1, None
+        for message in ray.get(message_queue.collect.remote(should_save)):
+            receiver.receive(message)
+        if receiver.results.count(_IDLE) > turns:
+            turns += 1
+            next_stage = None
             try:
-                later = None if should_save else following()
+                next_stage = None if should_save else next_trial()
             finally:
-                ray.get(mailbox.assign.remote(later))
-            if later:
-                stage = later
+                ray.get(message_queue.assign.remote(next_stage))
+            if next_stage:
+                stage = next_stage
                 tell_sweep("up")
     if error := outcome.exception():
-        cause = inbox.cause() or _explain(error)
+        cause = receiver.cause() or _explain(error)
         if isinstance(cause, StoppedError) and (is_draining or placement.can_grow):
             raise MovingError("without a draining node" if is_draining else "with more workers")
         raise cause
 
 
 def _run_worker(config: dict[str, Any]) -> None:
-    stage, session = config["stage"], config["session"]
-    context, broadcast = ray.train.get_context(), ray.train.collective.broadcast_from_rank_zero
-    rank, workers = context.get_world_rank(), context.get_world_size()
-    courier = Courier(config["mailbox"], listens=rank == 0)
+    """Joins the other workers and runs the stage, and then any further trials that it is assigned."""
+    stage = config["stage"]
+    session = config["session"]
+    context = ray.train.get_context()
+    broadcast = ray.train.collective.broadcast_from_rank_zero
+    rank = context.get_world_rank()
+    workers = context.get_world_size()
+    relay = MessageRelay(config["message_queue"], listens=rank == 0)
     try:
-        with reporting_to(courier.post, f"worker {rank}"):
+        with reporting_to(relay.post, f"worker {rank}"):
             session.set_variables()
             # Imported this late because only the workers need them, and Ray starts several other processes.
             import torch
@@ -145,35 +157,36 @@ def _run_worker(config: dict[str, Any]) -> None:
             else:
                 torch.set_num_threads(session.threads)
                 # torch's TCP rendezvous asks DNS for its peers' names, even on loopback.
-                meeting = torch.distributed.FileStore(f"{session.scratch}/{config['name']}", workers)
-                join_on_loopback(meeting, rank, workers, stage.device)
-            courier.post(Answer(ray.get_runtime_context().get_node_id()))
-            # One for all of a lane's trials, as process groups are never freed.
+                file_store = torch.distributed.FileStore(f"{session.scratch}/{config['name']}", workers)
+                join_on_loopback(file_store, rank, workers, stage.device)
+            relay.post(ReturnValue(ray.get_runtime_context().get_node_id()))
+            # One for all of a runner's trials, as process groups are never freed.
             world = World(stage.device)
             for turn in itertools.count():
                 run_stage(
                     stage,
-                    courier.post,
-                    lambda: courier.stop,
-                    functools.partial(abort, courier.post_now),
+                    relay.post,
+                    lambda: relay.stop,
+                    functools.partial(abort, relay.post_now),
                     world,
                 )
                 if not stage.trial:
                     break
-                if (turn + 1) % _TRIALS_A_COMPILER == 0:
+                if (turn + 1) % _TRIALS_PER_COMPILER_RESET == 0:
                     torch.compiler.reset()
                 if rank == 0:
-                    courier.post_now(Answer(_IDLE))
-                while not (assigned := ray.get(config["mailbox"].assigned.remote(turn))):
+                    relay.post_now(ReturnValue(_IDLE))
+                while not (assigned := ray.get(config["message_queue"].assigned.remote(turn))):
                     time.sleep(POLL_SECONDS)
-                if not (stage := assigned[0]):
+                stage = assigned[0]
+                if stage is None:
                     break
     finally:
-        courier.deliver()
+        relay.flush()
 
 
 def fit_in_thread(trainer: Any) -> Future[Any]:
-    """In the main thread, fit() would take Ctrl-C for itself and abort without saving."""
+    """Runs `trainer.fit()` in a thread. In the main one it would take Ctrl-C, and abort without saving."""
     outcome: Future[Any] = Future()
 
     def fit() -> None:

@@ -1,4 +1,4 @@
-"""A launch on SLURM: a job for each stage, each waiting for the one before."""
+"""A launch on SLURM: a job for name stage, name waiting for the one before."""
 
 import contextlib
 import logging
@@ -29,7 +29,10 @@ _UNSAFE_IN_FOLDER = "%\\:"
 
 
 class SlurmBackend(Backend):
-    name, is_scheduler = "slurm", True
+    """Submits a launch as a chain of jobs, in which a sweep's trials are job arrays."""
+
+    name = "slurm"
+    is_scheduler = True
 
     def check(self, resources: Resources, is_dry_run: bool = False) -> None:
         if not commands.is_installed() and not is_dry_run:
@@ -40,7 +43,8 @@ class SlurmBackend(Backend):
         if not is_dry_run:
             self._layout.require_cuda_build()
         # Logs and job files. A root in a folder is shared between the nodes already.
-        chosen, in_root = self._layout.site.folder, self.launch.store.local_path
+        chosen = self._layout.site.folder
+        in_root = self.launch.store.local_path
         if chosen or in_root is None:
             self._folder = Path(chosen or "duo-slurm").expanduser().resolve() / self.launch.id
         else:
@@ -101,7 +105,8 @@ class SlurmBackend(Backend):
         ids = {self._name(stage): f"ID_OF_{stage.upper()}" for stage in work.stages}
         scripts = {}
         for stage in work.stages:
-            count = len(work.trials_in(stage)) if work.trials_in(stage)[1:] else None
+            trials = len(work.trials_in(stage))
+            count = trials if trials > 1 else None
             parameters = self._parameters(work, stage, ids)
             scripts[self._name(stage)] = _make_sbatch_string(
                 command, self._folder, map_count=count, **parameters
@@ -124,7 +129,8 @@ class SlurmBackend(Backend):
     def _name(self, stage: str) -> str:
         return f"{self.launch.record.subject}-{stage}"
 
-    def _wanted(self, work: Work, stage: str) -> dict[str, Any]:
+    def _resources_of(self, work: Work, stage: str) -> dict[str, Any]:
+        """Returns submitit's parameters for the nodes, queue and time of this stage's job."""
         if stage not in work.worker_stages:
             return self._layout.alone
         return self._layout.for_workers(work.workers_in(stage, self._layout.spec.workers))
@@ -134,19 +140,21 @@ class SlurmBackend(Backend):
             JobSpec(
                 stage=self.launch.stage(self._layout.spec.device, stage, trial),
                 is_last=stage == work.stages[-1],
-                save_seconds=self._wanted(work, stage)["signal_delay_s"],
+                save_seconds=self._resources_of(work, stage)["signal_delay_s"],
             )
             for trial in work.trials_in(stage)
         ]
 
     def _dependency(self, work: Work, stage: str, ids: dict[str, str]) -> str | None:
-        """A sweep goes on, and is reported, even if some of its trials fail, but not if an earlier job does.
+        """Returns sbatch's `--dependency` for this stage's job, or None for the first job.
 
-        To SLURM, an array that was removed because its own dependency failed has ended like any other. So
-        a job that follows an array also depends on the last job before the arrays.
+        A sweep goes on, and is reported, even if some of its trials fail, but not if an earlier job does.
+
+        To SLURM, an array that was removed because its own dependency failed has ended like any other. So a
+        job that follows an array also depends on the last job before the arrays.
         """
         earlier = work.stages[: work.stages.index(stage)]
-        single_jobs = [each for each in earlier if each not in work.arrays]
+        single_jobs = [name for name in earlier if name not in work.arrays]
         conditions = []
         if single_jobs:
             conditions.append(f"afterok:{ids[self._name(single_jobs[-1])]}")
@@ -164,7 +172,10 @@ class SlurmBackend(Backend):
         return names
 
     def _parameters(self, work: Work, stage: str, ids: dict[str, str]) -> dict[str, Any]:
-        site, launch, wanted = self._layout.site, self.launch, self._wanted(work, stage)
+        """Returns submitit's parameters for this stage's job. `ids` has the earlier jobs' ids by name."""
+        site = self._layout.site
+        launch = self.launch
+        wanted = self._resources_of(work, stage)
         requeue = ["-m", "duo_scale.backends.slurm.requeue", launch.root.url, launch.id, str(self._folder)]
         requeue += [
             " ".join(self._dependants(work, stage)),
@@ -215,5 +226,5 @@ def rehearse(layout: JobLayout) -> None:
 
 
 def _python() -> str:
-    """-P keeps a checkout in the working directory from shadowing the submitted code."""
+    """Returns the command that starts Python. -P keeps a checkout from shadowing the submitted code."""
     return f"{shlex.quote(sys.executable)} -P"

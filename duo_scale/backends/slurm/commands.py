@@ -1,4 +1,4 @@
-"""Asking SLURM. Nothing here needs accounting, though it is used where it exists."""
+"""Running SLURM's commands and parsing their output. Accounting is used only where it exists."""
 
 import contextlib
 import functools
@@ -13,10 +13,12 @@ from typing import TypeVar
 
 from duo_scale.errors import DuoScaleError, UserError
 from duo_scale.runtime.processes import environment
+from duo_scale.storage.outages import retry
 
 T = TypeVar("T")
 
-_SECONDS = 60
+_COMMAND_SECONDS = 60
+_SECONDS_BETWEEN_ATTEMPTS = 5
 _SECONDS_FOR_A_BUSY_CONTROLLER = 600
 _FINAL_ANSWERS = (
     "Invalid job id",
@@ -26,14 +28,15 @@ _FINAL_ANSWERS = (
     "violates",
     "Invalid partition",
 )
-# A user's own defaults would hide jobs from us, or change how their fields are spelt.
-_STEERING = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SLURM_TIME_FORMAT")
+# A user's own defaults would hide jobs from us, or change the format of their fields.
+_OUTPUT_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SLURM_TIME_FORMAT")
+# As SBATCH_NAME, these would overrule what our scripts ask for.
 _OUR_VARIABLES = (
     "ACCOUNT", "ARRAY_INX", "CONSTRAINT", "ERROR", "EXPORT", "GRES", "JOB_NAME", "NO_REQUEUE", "OPEN_MODE",
     "OUTPUT", "PARTITION", "QOS", "SIGNAL", "TIMELIMIT", "WAIT",
 )  # fmt: skip
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_JWT")
-_ENDED = (
+_ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
     "REVOKED", "TIMEOUT",
 )  # fmt: skip
@@ -48,10 +51,17 @@ def is_installed() -> bool:
 
 
 def ask(*command: str, stdin: str = "") -> str:
+    """Runs one of SLURM's commands, and returns its output."""
     try:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(_STEERING)}
+        env = {name: value for name, value in os.environ.items() if not name.startswith(_OUTPUT_VARIABLES)}
         done = subprocess.run(
-            command, input=stdin, capture_output=True, text=True, errors="replace", timeout=_SECONDS, env=env
+            command,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMMAND_SECONDS,
+            env=env,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"{command[0]} failed: {error}") from None
@@ -61,7 +71,10 @@ def ask(*command: str, stdin: str = "") -> str:
 
 
 def own_environment() -> contextlib.AbstractContextManager[None]:
-    """For sbatch. The environment overrules #SBATCH lines, and inside a job it also describes that job."""
+    """Hides the variables that would mislead sbatch, for the length of a block.
+
+    The environment overrules #SBATCH lines, and inside a job it also describes that job.
+    """
     nested = ("SLURM_", "SLURMD_", "SRUN_") if "SLURM_JOB_ID" in os.environ else ()
     inherited = [
         name for name in os.environ if name.startswith(nested) and not name.startswith(_KEPT_VARIABLES)
@@ -70,34 +83,40 @@ def own_environment() -> contextlib.AbstractContextManager[None]:
 
 
 def is_final(error: SlurmError) -> bool:
-    """Whether asking again would get the same answer."""
+    """Says whether asking again would get the same answer."""
     return any(answer in str(error) for answer in _FINAL_ANSWERS)
 
 
-def patiently(question: Callable[[], T]) -> T:
-    """A busy or restarting controller must not cost a run its place."""
+def retry_while_busy(question: Callable[[], T]) -> T:
+    """Asks until SLURM answers, so that a busy or restarting controller does not cost a run its place."""
     deadline = time.monotonic() + _SECONDS_FOR_A_BUSY_CONTROLLER
-    while True:
-        try:
-            return question()
-        except SlurmError as error:
-            if time.monotonic() > deadline or is_final(error):
-                raise
-            time.sleep(5)
+
+    def pause_after(error: Exception) -> float | None:
+        if isinstance(error, SlurmError) and not is_final(error) and time.monotonic() <= deadline:
+            return _SECONDS_BETWEEN_ATTEMPTS
+        return None
+
+    return retry(question, pause_after)
 
 
 @functools.cache
 def configuration() -> dict[str, str]:
+    """Returns the cluster's settings, by name."""
     return dict(re.findall(r"^(\w+) += (.*)$", ask("scontrol", "show", "config"), re.MULTILINE))
 
 
 def show(kind: str, name: str) -> dict[str, str]:
-    """The fields of a job or a node. Of two with one name the first counts: users' text comes later."""
+    """Returns the fields of a job or a node.
+
+    Of two fields with one name the first counts, since users' own text comes later.
+    """
     return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", ask("scontrol", "show", kind, name))))
 
 
 @dataclass(frozen=True)
 class Partition:
+    """A partition's time limit and size, the CPUs and GPUs of its typical node, and the most CPUs of any."""
+
     name: str
     minutes: int | None
     nodes: int
@@ -106,24 +125,61 @@ class Partition:
     most_cpus: int
 
 
+@dataclass(frozen=True)
+class _NodeGroup:
+    """One line of sinfo, which describes the nodes of a partition that are alike."""
+
+    # The partition's name, with a star if it is the default.
+    label: str
+    time_limit: str
+    nodes: str
+    cpus: str
+    gres: str
+
+    @property
+    def name(self) -> str:
+        return self.label.rstrip("*")
+
+    @property
+    def is_default(self) -> bool:
+        return self.label.endswith("*")
+
+    @property
+    def gpus(self) -> int:
+        """Counts a node's GPUs, from resources such as `gpu:h100:8(S:0-1)`."""
+        without_sockets = re.sub(r"\(.*?\)", "", self.gres)
+        counts = re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)", without_sockets)
+        return sum(map(int, counts))
+
+
 def partition(name: str | None) -> Partition:
-    """The named one, the first of a list, or the default. Its nodes' CPUs and GPUs are the most common."""
-    name = name and name.split(",")[0]
-    rows = [line.split("|") for line in ask("sinfo", "-h", "-a", "-e", "-o", "%P|%l|%D|%c|%G").splitlines()]
-    ours = [row for row in rows if (row[0].rstrip("*") == name if name else row[0].endswith("*"))]
+    """Describes the named partition, the first of a comma-separated list, or the default one.
+
+    Its typical node is of the most common kind, among those with GPUs if there are any.
+    """
+    if name:
+        name = name.split(",")[0]
+    listing = ask("sinfo", "-h", "-a", "-e", "-o", "%P|%l|%D|%c|%G")
+    groups = [_NodeGroup(*line.split("|")) for line in listing.splitlines()]
+    ours = [group for group in groups if (group.name == name if name else group.is_default)]
     if not ours:
-        known = ", ".join(dict.fromkeys(row[0].rstrip("*") for row in rows))
+        known = ", ".join(dict.fromkeys(group.name for group in groups))
         wanted = f"no partition {name!r}" if name else "no default partition"
         raise UserError(f"SLURM has {wanted}; set site.slurm.partition to one of {known}")
-    label, limit, _, cpus, gres = max(ours, key=lambda row: ("gpu" in row[4], int(row[2])))
-    gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)", re.sub(r"\(.*?\)", "", gres))))
-    minutes = (seconds_in(limit) or 0) // 60 or None
-    nodes = sum(int(row[2]) for row in ours)
-    return Partition(label.rstrip("*"), minutes, nodes, int(cpus), gpus, max(int(row[3]) for row in ours))
+    typical = max(ours, key=lambda group: ("gpu" in group.gres, int(group.nodes)))
+    minutes = (seconds_in(typical.time_limit) or 0) // 60
+    return Partition(
+        name=typical.name,
+        minutes=minutes or None,
+        nodes=sum(int(group.nodes) for group in ours),
+        cpus=int(typical.cpus),
+        gpus=typical.gpus,
+        most_cpus=max(int(group.cpus) for group in ours),
+    )
 
 
 def seconds_in(duration: str) -> int | None:
-    """None for "infinite" and the like."""
+    """Converts one of SLURM's durations to seconds. Returns None for "infinite" and the like."""
     if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)):
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
@@ -132,6 +188,8 @@ def seconds_in(duration: str) -> int | None:
 
 @dataclass(frozen=True)
 class JobState:
+    """What SLURM says of one job."""
+
     state: str
     reason: str = ""
     name: str = ""
@@ -140,24 +198,28 @@ class JobState:
 
     @property
     def is_alive(self) -> bool:
-        return self.state not in _ENDED and self.reason != "DependencyNeverSatisfied"
+        return self.state not in _ENDED_STATES and self.reason != "DependencyNeverSatisfied"
 
 
 def job_states(names: Iterable[str], comment: str) -> dict[str, JobState]:
-    """By id, for the jobs that SLURM still remembers. Ids are reused, so jobs go by name and comment."""
+    """Returns the states, by id, of the jobs that SLURM still remembers.
+
+    Ids are reused, so the jobs are found by their names and their comment.
+    """
     listing = ask(
         "squeue", "-h", "-a", "-r", "-t", "all", f"--name={','.join(names)}", "-o", "%i|%T|%r|%j|%M|%k"
     )
-    rows = (line.split("|", 5) for line in listing.splitlines())
-    return {
-        row[0]: JobState(row[1], row[2], row[3], seconds_in(row[4]) or 0)
-        for row in rows
-        if row[5:] == [comment]
-    }
+    states = {}
+    for line in listing.splitlines():
+        fields = line.split("|", 5)
+        if fields[5:] == [comment]:
+            id, state, reason, name, elapsed, _ = fields
+            states[id] = JobState(state, reason, name, seconds_in(elapsed) or 0)
+    return states
 
 
 def final_states(jobs: dict[str, str]) -> dict[str, JobState]:
-    """By id, for jobs that have left the queue. Empty without accounting."""
+    """Returns the states, by id, of jobs that have left the queue. Without accounting there are none."""
     try:
         listing = ask(
             "sacct", "-n", "-P", "-X", f"--jobs={','.join(jobs.values())}", "-o", "JobID,State,JobName"

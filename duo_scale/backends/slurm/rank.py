@@ -35,13 +35,14 @@ from duo_scale.errors import (
     WorkerLostError,
 )
 from duo_scale.registry.launches import Launch, Stage
+from duo_scale.runtime.processes import skip_finalization
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.storage.records import Part
 
 log = logging.getLogger(__name__)
 
 # srun kills every process as soon as one fails, and the first still has the log to write.
-_SECONDS_FOR_THE_FIRST = 3
+_SECONDS_FOR_FIRST_RANK = 3
 
 
 class GaveUpError(DuoScaleError):
@@ -57,14 +58,14 @@ class JobSpec(Part):
 
 
 def run_worker(job: JobSpec) -> None:
-    """submitit calls this on every rank of a job that trains or evaluates."""
+    """Runs one rank of a job that trains or evaluates. submitit calls this, by its pickled name."""
     import torch
 
     from duo_scale.backends.rendezvous import join_across_nodes
     from duo_scale.tasks.run import run_stage
 
     with supervising_job(job) as (launch, report, stop):
-        _spare_children_the_signals()
+        _block_signals_for_children()
         os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
@@ -77,22 +78,27 @@ def run_worker(job: JobSpec) -> None:
             fail_trial(job.stage, error, WorkerLostError, commands.SlurmError)
             # The job must fail, or its other ranks would wait for this one.
             raise GaveUpError("its trial has failed") from None
+    skip_finalization(0)
 
 
 def run_command(job: JobSpec) -> None:
-    """submitit calls this for a job that prepares or reports, which is a command's work and no worker's."""
+    """Runs a job that prepares or reports, by becoming the command that does so. submitit calls this."""
     os.execv(sys.executable, [sys.executable, "-P", "-m", "duo_scale", "slurm-job", job.model_dump_json()])
 
 
 def _share_address(launch: Launch, stop: Stop, address: str | None) -> str:
-    """The first rank's address goes through the root, as a port that is fixed beforehand may be taken."""
-    from duo_scale.backends.rendezvous import PATIENCE
+    """Publishes the first rank's address, or on the other ranks waits for it, and returns it.
 
-    ports, name = launch.store.child("ports"), f"{job_id()}-{restarts()}"
+    It goes through the root, since a port that is fixed beforehand may be taken.
+    """
+    from duo_scale.backends.rendezvous import JOIN_TIMEOUT
+
+    ports = launch.store.child("ports")
+    name = f"{job_id()}-{restarts()}"
     if address:
         ports.write(name, address.encode())
         return address
-    deadline = time.monotonic() + PATIENCE.total_seconds()
+    deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
     # NFS remembers for a minute that a file was missing, but not that a listing lacked it.
     while name not in ports.list(""):
         if time.monotonic() > deadline or signal.SIGTERM in stop.signals:
@@ -102,7 +108,10 @@ def _share_address(launch: Launch, stop: Stop, address: str | None) -> str:
 
 
 class _StallLog(logging.Handler):
-    """Only the first rank keeps the launch's log, and that may be the rank which froze."""
+    """Adds a rank's report of a stall to the launch's log.
+
+    Only the first rank keeps the launch's log, and that may be the rank which froze.
+    """
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(logging.ERROR)
@@ -114,13 +123,13 @@ class _StallLog(logging.Handler):
 
 
 def _abort(error: WorkerLostError) -> NoReturn:
-    time.sleep(_SECONDS_FOR_THE_FIRST)
+    time.sleep(_SECONDS_FOR_FIRST_RANK)
     _exit(error.exit_code)
 
 
 def _own_address() -> str:
-    """A node's name need not resolve."""
-    return commands.patiently(lambda: commands.show("node", os.environ["SLURMD_NODENAME"]))["NodeAddr"]
+    """Returns this node's address as SLURM knows it, since a node's name need not resolve."""
+    return commands.retry_while_busy(lambda: commands.show("node", os.environ["SLURMD_NODENAME"]))["NodeAddr"]
 
 
 def _folder() -> Path:
@@ -131,8 +140,12 @@ def _rank() -> int:
     return int(os.environ["SLURM_PROCID"])
 
 
-def _spare_children_the_signals() -> None:
-    """SLURM signals every process, the compiler too. Children inherit this thread's mask; ours is heard."""
+def _block_signals_for_children() -> None:
+    """Keeps SLURM's signals, which go to every process, from killing children such as the compiler.
+
+    Children inherit this thread's signal mask. An idle thread, started before they are blocked, still
+    receives them for this process.
+    """
     threading.Thread(target=threading.Event().wait, daemon=True).start()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR2})
 
@@ -141,7 +154,8 @@ def _spare_children_the_signals() -> None:
 def supervising_job(job: JobSpec) -> Iterator[tuple[Launch, ProgressSink, Stop]]:
     """Hears SLURM's signals, keeps the heartbeat and the log, and turns a failure into an exit status."""
     _log_to_stderr()
-    is_first, status = _rank() == 0, 0
+    is_first = _rank() == 0
+    status = 0
     if is_first:
         margin = job.save_seconds / 5
         threading.Thread(target=leave_before_the_limit, args=(_folder(), margin), daemon=True).start()
@@ -157,7 +171,7 @@ def supervising_job(job: JobSpec) -> Iterator[tuple[Launch, ProgressSink, Stop]]
                 # Were others to look too, one might leave while the first goes on to wait for it.
                 if is_first and (launch.is_cancelled() or launch.ending()):
                     raise StoppedError("stopped")
-                again = f" again, restart {restarts()}" * bool(restarts())
+                again = f" again, restart {restarts()}" if restarts() else ""
                 log.info("SLURM job %s (%s) has started%s.", job_id(), os.environ["SLURM_JOB_NAME"], again)
                 yield launch, heartbeat.report if is_first else ignore_progress, stop
             except Exception as error:
@@ -165,11 +179,13 @@ def supervising_job(job: JobSpec) -> Iterator[tuple[Launch, ProgressSink, Stop]]
             if is_first and job.is_last and not status:
                 heartbeat.conclude(None)
         if status:
-            time.sleep(0 if is_first else _SECONDS_FOR_THE_FIRST)
+            if not is_first:
+                time.sleep(_SECONDS_FOR_FIRST_RANK)
             _exit(status)
 
 
 def _open_launch(stage: Stage) -> Launch:
+    """Opens the stage's launch, or exits with the cause."""
     try:
         return stage.open()
     except DuoScaleError as error:
@@ -180,11 +196,14 @@ def _open_launch(stage: Stage) -> Launch:
 
 
 def _exit_status(error: DuoScaleError, launch: Launch, stop: Stop) -> int:
-    """A failure that a restart would only repeat also ends the launch."""
+    """Logs the error, and returns this rank's exit status.
+
+    A failure that a restart would only repeat also ends the launch.
+    """
     if not isinstance(error, StoppedError):
         log.error("Job %s failed: %s", job_id(), redact(str(error)))
-        goes_on = isinstance(error, WorkerLostError | StoreError | commands.SlurmError | GaveUpError)
-        if not goes_on or isinstance(error, StoreRefusedError):
+        may_recover = isinstance(error, WorkerLostError | StoreError | commands.SlurmError | GaveUpError)
+        if not may_recover or isinstance(error, StoreRefusedError):
             end_launch(launch, _folder(), error)
         return error.exit_code
     log.info("Job %s %s.", job_id(), error)
@@ -197,13 +216,15 @@ def _exit_status(error: DuoScaleError, launch: Launch, stop: Stop) -> int:
 
 
 def _log_to_stderr() -> None:
-    handler, logger = logging.StreamHandler(), logging.getLogger("duo_scale")
+    handler = logging.StreamHandler()
+    logger = logging.getLogger("duo_scale")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
 
 
 def _exit(status: int) -> NoReturn:
-    """An orderly exit would wait for collectives that can no longer finish."""
+    """Exits at once, since an orderly exit would wait for collectives that can no longer finish."""
     sys.stderr.flush()
     os._exit(status)

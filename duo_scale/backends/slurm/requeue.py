@@ -1,4 +1,4 @@
-"""Run by a job's script once its workers have ended in anything but success: should the job run again?"""
+"""Deciding whether a job runs again. Its script runs this once the workers have ended without success."""
 
 import contextlib
 import functools
@@ -31,47 +31,57 @@ from duo_scale.storage.store import open_store
 # Time limits never use up the retries. This only ends a job whose limit is too short for it ever to advance.
 _IDLE_REQUEUES = 50
 # Keys may only be slow to come. If they have lapsed for good, the next job's ranks end the chain.
-_AWAY = StoreError, CredentialsError
+_STORE_UNAVAILABLE = StoreError, CredentialsError
 
 
 class Requeue:
+    """Decides what becomes of this job, from its exit status, SLURM's view of it and the root."""
+
     def __init__(self, root: str, launch_id: str, folder: Path, resubmission: Resubmission) -> None:
-        self._job, self._folder, self._resubmission = job_id(), folder, resubmission
+        self._job = job_id()
+        self._folder = folder
+        self._resubmission = resubmission
         self._launch: Launch | None = None
         self._trial: str | None = None
         self._attempt = ""
         self._mark: str | None = None
         self._is_over = failure_file(folder).exists()
         # Deciding may be tried several times, and must count once.
-        self._count = functools.cache(self._note_setback)
+        self._count_setback = functools.cache(self._note_setback)
         # A store that is away is a reason to run again, not to give up.
         try:
-            with contextlib.suppress(*_AWAY):
-                self._look(Launch.open(open_store(root), launch_id))
+            with contextlib.suppress(*_STORE_UNAVAILABLE):
+                self._read_launch(Launch.open(open_store(root), launch_id))
         except DuoScaleError as error:
             # A requeued job would have the same wrong root.
             self._is_over = True
             end_launch(None, folder, error)
 
-    def _look(self, launch: Launch) -> None:
+    def _read_launch(self, launch: Launch) -> None:
+        """Reads whether the launch or this trial is over, and how far its runs have come."""
         self._is_over |= launch.is_cancelled() or launch.ending() is not None
         runs = [launch.record.subject, *launch.record.runs]
-        if (found := launch.submission()) and (trials := found.arrays.get(os.environ["SLURM_JOB_NAME"])):
+        submission = launch.submission()
+        job_name = os.environ["SLURM_JOB_NAME"]
+        if submission and submission.arrays.get(job_name):
+            trials = submission.arrays[job_name]
             self._trial = trials[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]
-            is_shared = os.environ["SLURM_JOB_NAME"] == found.shared_job
+            is_shared = job_name == submission.shared_job
             self._attempt = launch.stage("cpu", "shared" if is_shared else "trials").attempt
             failure = SweepFolder(launch.root, launch.record.subject).failure(self._trial)
             self._is_over |= failure is not None and failure.launch == self._attempt
             runs = launch.runs_of(self._trial)
-        self._launch, self._mark = launch, progress_mark(Registry(launch.root), runs)
+        self._launch = launch
+        self._mark = progress_mark(Registry(launch.root), runs)
 
     def run(self, status: int, retries: int) -> None:
+        """Requeues the job, leaves it ended, or records why it cannot go on."""
         if self._is_over:
             return
         with contextlib.suppress(OSError, ValueError):
             status = int(status_file(self._folder).read_text())
         try:
-            commands.patiently(lambda: self._decide(status, retries))
+            commands.retry_while_busy(lambda: self._decide(status, retries))
         except commands.SlurmError as error:
             self._end(
                 f"could be neither requeued nor submitted again ({error}); run the same command to go on"
@@ -81,19 +91,19 @@ class Requeue:
         job = commands.show("job", self._job)
         timed_out = job["Reason"] == "TimeLimit"
         if int(job["Restarts"]) > restarts():
-            self._say("SLURM has requeued it")
+            self._log("SLURM has requeued it")
         elif _is_pre_empted(job):
             # From SLURM 24.05, a job requeued in its grace time ends as pre-empted even if it succeeds.
             self._requeue("it was pre-empted", is_in_grace=job["JobState"] == "RUNNING")
         elif job["JobState"] != "RUNNING" and not timed_out:
-            self._say("it was cancelled, and stays so")
+            self._log("it was cancelled, and stays so")
         elif status == OUT_OF_TIME or timed_out:
-            if self._count("limit") <= _IDLE_REQUEUES:
+            if self._count_setback("limit") <= _IDLE_REQUEUES:
                 self._requeue("it has reached its time limit")
             else:
                 self._end("never gets to a checkpoint within its time limit; raise site.slurm.minutes")
         # A SIGTERM that no cancellation sent, as from a node that is shutting down, comes here too.
-        elif (count := self._count("failure")) <= retries:
+        elif (count := self._count_setback("failure")) <= retries:
             self._requeue(f"a worker was lost (exit status {status}; retry {count} of {retries})")
         else:
             self._end(
@@ -102,21 +112,27 @@ class Requeue:
             )
 
     def _note_setback(self, kind: str) -> int:
-        """How often this job has ended in this way since the work last advanced, or the store answered."""
+        """Records that the job has ended in this way, and returns how often it has.
+
+        The count starts again when the work advances. While the store is away, it starts from the store's
+        last answer.
+        """
         path = setbacks_file(self._folder) if self._mark else outages_file(self._folder)
         with open(path, "a+") as file:
             file.write(f"{kind} {self._mark}\n")
             file.seek(0)
             return file.readlines().count(f"{kind} {self._mark}\n")
 
-    def _say(self, text: str) -> None:
-        print(line := f"Job {self._job}: {text}.", file=sys.stderr)
+    def _log(self, text: str) -> None:
+        line = f"Job {self._job}: {text}."
+        print(line, file=sys.stderr)
         if self._launch:
-            with contextlib.suppress(*_AWAY):
+            with contextlib.suppress(*_STORE_UNAVAILABLE):
                 self._launch.add_to_log(line)
 
     def _requeue(self, reason: str, is_in_grace: bool = False) -> None:
-        self._say(f"requeueing, as {reason}")
+        """Has SLURM requeue the job, or submits a new one where that is refused or unsafe."""
+        self._log(f"requeueing, as {reason}")
         if not is_in_grace:
             try:
                 commands.ask("scontrol", "requeue", self._job)
@@ -125,8 +141,8 @@ class Requeue:
                 if not commands.is_final(error):
                     raise
         id = self._resubmission.submit()
-        self._say(f"it goes on as job {id}")
-        with contextlib.suppress(*_AWAY):
+        self._log(f"it goes on as job {id}")
+        with contextlib.suppress(*_STORE_UNAVAILABLE):
             if self._launch and not self._trial and (found := self._launch.submission()):
                 jobs = {**found.jobs, os.environ["SLURM_JOB_NAME"]: id}
                 self._launch.note(found.model_copy(update={"jobs": jobs}))
@@ -135,23 +151,27 @@ class Requeue:
             commands.ask("scancel", self._job)
 
     def _end(self, text: str) -> None:
+        """Records the failure of this job's trial, or of the whole launch if the job is no trial."""
         error = DuoScaleError(f"job {self._job} {text}")
         print(f"duo-scale: {error}", file=sys.stderr)
-        if (launch := self._launch) and self._trial:
+        launch = self._launch
+        if launch and self._trial:
             SweepFolder(launch.root, launch.record.subject).note_failure(self._trial, self._attempt, error)
         else:
             end_launch(launch, self._folder, error)
 
 
 def _is_pre_empted(job: dict[str, str]) -> bool:
-    """In its grace time, or ended by pre-emption itself, and not by an scancel during that time."""
+    """Says whether the job is in its grace time, or was ended by pre-emption and not by an scancel in it."""
     try:
-        start, chosen, end = (
+        start, pre_empted, end = (
             datetime.fromisoformat(job[f"{name}Time"]) for name in ("Start", "Preempt", "End")
         )
     except (KeyError, ValueError):
         return False
-    return chosen >= start and (job["JobState"] == "RUNNING" or abs((end - chosen).total_seconds()) <= 1)
+    return pre_empted >= start and (
+        job["JobState"] == "RUNNING" or abs((end - pre_empted).total_seconds()) <= 1
+    )
 
 
 def main(

@@ -9,7 +9,10 @@ from duo_scale.backends.slurm.this_job import job_id
 
 
 class Resubmission:
-    """Its steps may be tried again after a busy controller, and still submit only one job."""
+    """Submits this job's script again, and makes the rest of the chain wait for the new job.
+
+    Its steps may be tried again after a busy controller, and still submit only one job.
+    """
 
     def __init__(
         self, script: str, folder: Path, launch_id: str, dependants: list[str], is_trial: bool
@@ -18,13 +21,15 @@ class Resubmission:
         self._folder = folder
         self._launch_id = launch_id
         self._dependants = dependants
-        self._name, self._element = os.environ["SLURM_JOB_NAME"], os.environ.get("SLURM_ARRAY_TASK_ID")
+        self._name = os.environ["SLURM_JOB_NAME"]
+        self._element = os.environ.get("SLURM_ARRAY_TASK_ID")
         self._is_trial = is_trial
         self._id: str | None = None
 
     def submit(self) -> str:
         """Returns the new job's id, once the rest of the chain waits for it."""
-        old, array = job_id(), [f"--array={self._element}"] if self._element else []
+        old = job_id()
+        array = [f"--array={self._element}"] if self._element else []
         if self._id is None:
             # The script's own dependency names a job that SLURM may have forgotten.
             options = (
@@ -44,6 +49,7 @@ class Resubmission:
         return self._id
 
     def _have_next_job_await_trials(self) -> None:
+        """Makes the job after the trials wait for every array of them that is alive."""
         waited_for: list[str] = []
         # Trials may do this side by side, so each looks again until it has left out none.
         while self._dependants and waited_for != (ids := self._alive(self._name)):
@@ -51,7 +57,10 @@ class Resubmission:
             self._set_dependency(self._dependants[0], ":".join(["afterany", *ids]))
 
     def _have_dependants_await(self, new: str) -> None:
-        """Each dependant but the first follows an array, and goes on waiting for that too."""
+        """Makes this job's dependants wait for the new job.
+
+        Each dependant but the first follows an array, and goes on waiting for that too.
+        """
         array: list[str] = []
         for name in self._dependants:
             conditions = [f"afterok:{new}", *(f"afterany:{id}" for id in array)]
@@ -63,6 +72,6 @@ class Resubmission:
             commands.ask("scontrol", "update", f"JobId={id}", f"Dependency={dependency}")
 
     def _alive(self, name: str) -> list[str]:
-        """An array counts as one job."""
+        """Returns the ids of the launch's live jobs with this name. An array counts as one job."""
         states = commands.job_states([name], self._launch_id)
         return sorted({id.partition("_")[0] for id, job in states.items() if job.is_alive})

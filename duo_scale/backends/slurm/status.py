@@ -15,10 +15,12 @@ _OUTPUT_LINES = 20
 
 
 def reaches_slurm_of(submission: Submission) -> bool:
+    """Says whether this machine's SLURM commands talk to the cluster that has these jobs."""
     return commands.is_installed() and commands.configuration()["ClusterName"] == submission.cluster
 
 
 def chain_status(launch: Launch, submission: Submission) -> Status:
+    """Returns the status of a launch, which is that of its first job that has not completed."""
     heartbeat = launch.heartbeat()
     try:
         states = commands.job_states(submission.jobs, launch.id) if reaches_slurm_of(submission) else None
@@ -36,7 +38,8 @@ def chain_status(launch: Launch, submission: Submission) -> Status:
         # By name, as a job may have been submitted anew. A trial that fails is no failure of its sweep.
         alive = [(key, job) for key, job in states.items() if job.name == name and job.is_alive]
         ended = None if name in submission.arrays else states.get(id)
-        id, job = min(alive, key=lambda each: each[1].state == "PENDING", default=(id, ended))
+        started = [(key, job) for key, job in alive if job.state != "PENDING"]
+        id, job = next(iter(started or alive), (id, ended))
         if job is None or job.state == "COMPLETED":
             continue
         if job.state == "PENDING" and job.is_alive:
@@ -60,14 +63,15 @@ def chain_status(launch: Launch, submission: Submission) -> Status:
 def _recorded_failure(submission: Submission) -> Status | None:
     """Returns the latest failure that a job left in its folder, as it could not tell the root."""
     try:
-        cause = max(Path(submission.folder or "").glob(f"*{FAILURE}"), key=os.path.getmtime).read_text()
+        files = Path(submission.folder or "").glob(f"*{FAILURE}")
+        cause = max(files, key=os.path.getmtime).read_text()
     except (OSError, ValueError):
         return None
     return Status("failed", cause, DuoScaleError(cause))
 
 
 def job_output(submission: Submission) -> str:
-    """The end of what SLURM's latest job printed: all there is if it failed before it reached the root."""
+    """Returns the end of what the latest job printed, which is all there is if it never reached the root."""
     for id in reversed(submission.jobs.values()):
         path = Path(submission.folder or "", f"{id}_0_log.out")
         try:

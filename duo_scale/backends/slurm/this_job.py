@@ -12,11 +12,14 @@ from duo_scale.registry.launches import Launch
 
 OUT_OF_TIME = os.EX_TEMPFAIL
 FAILURE = "failure.txt"
-_SECONDS_BETWEEN_LOOKS = 1800
+_SECONDS_BETWEEN_POLLS = 1800
 
 
 def job_id() -> str:
-    """An array's last element has the array's own id, by which scontrol would requeue all of them."""
+    """Returns this job's id, as ARRAY_INDEX for an element of an array.
+
+    An array's last element has the array's own id, by which scontrol would requeue all of them.
+    """
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]
@@ -27,29 +30,38 @@ def restarts() -> int:
 
 
 def status_file(folder: Path) -> Path:
-    """Where the first rank says why it stopped. srun's status may be that of a rank that it killed."""
+    """Returns the file in which the first rank says why it stopped.
+
+    srun's own status may be that of a rank that it killed.
+    """
     return folder / f"{job_id()}_{restarts()}_stopped.txt"
 
 
 def _place_in_chain() -> str:
-    """Unlike its id, this stays the same when a job is submitted anew."""
+    """Returns the job's name and array index, which unlike its id stay the same when it is submitted anew."""
     return f"{os.environ['SLURM_JOB_NAME']}_{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}"
 
 
 def setbacks_file(folder: Path) -> Path:
+    """Returns the file that lists how each attempt ended, and how far the work had come by then."""
     return folder / f"{_place_in_chain()}_setbacks.txt"
 
 
 def outages_file(folder: Path) -> Path:
+    """Returns the file that lists the attempts that ended while the store was away."""
     return folder / f"{_place_in_chain()}_outages.txt"
 
 
 def failure_file(folder: Path) -> Path:
-    """Why this job gave up, where the root could not be told. A sweep's other trials go on."""
+    """Returns the file that says why this job gave up, if the root could not be told.
+
+    Each trial of a sweep has its own, so that the others go on.
+    """
     return folder / f"{_place_in_chain()}_{FAILURE}"
 
 
 def end_launch(launch: Launch | None, folder: Path, error: DuoScaleError) -> None:
+    """Records the launch's failure in the root, or in the job's folder if the root cannot be reached."""
     if launch:
         with contextlib.suppress(DuoScaleError):
             launch.end(error)
@@ -58,13 +70,16 @@ def end_launch(launch: Launch | None, folder: Path, error: DuoScaleError) -> Non
 
 
 def leave_before_the_limit(folder: Path, seconds: float) -> None:
-    """For a thread. A job still hanging at its limit is killed with its script, and never requeued."""
+    """Ends this process `seconds` before the job's time limit. It runs in a thread.
+
+    A job that still hangs at its limit is killed with its script, and so is never requeued.
+    """
     while True:
         pause = 30.0
         with contextlib.suppress(commands.SlurmError):
             left = commands.seconds_in(commands.ask("squeue", "-h", "-a", "-j", job_id(), "-o", "%L").strip())
             # Asked again each time, as an administrator may move the limit.
-            pause = _SECONDS_BETWEEN_LOOKS if left is None else min(_SECONDS_BETWEEN_LOOKS, left - seconds)
+            pause = _SECONDS_BETWEEN_POLLS if left is None else min(_SECONDS_BETWEEN_POLLS, left - seconds)
         if pause <= 0:
             with contextlib.suppress(OSError):
                 status_file(folder).write_text(str(OUT_OF_TIME))
