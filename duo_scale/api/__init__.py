@@ -1,4 +1,7 @@
-"""The Python API. Import its names from `duo_scale` itself."""
+"""The Python API, and the work that the command line shares with it.
+
+Import the public names from `duo_scale` itself. The modules here are private.
+"""
 
 from duo_scale.api.commands import distill, evaluate, history, train
 from duo_scale.api.model import Model, Sample, load

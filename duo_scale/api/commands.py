@@ -10,23 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from duo_scale.config.recipe import MAX_TOO_LONG, Protocol, Scale, Scoring
-from duo_scale.config.site import load_site
-from duo_scale.config.validation import validate
-from duo_scale.data.shards import Dataset
+from duo_scale.api.launching import GivenSource, LaunchOptions, run_distillation, run_training
+from duo_scale.api.likelihood import run_evaluation
+from duo_scale.config.recipe import MAX_TOO_LONG, Protocol, Scale
 from duo_scale.errors import UserError
 from duo_scale.evaluation.bound import Score
-from duo_scale.pipeline.evaluation import scoring_request
-from duo_scale.pipeline.requests import DistillRequest, TrainRequest, trained_model
-from duo_scale.pipeline.run import Pipeline
-from duo_scale.recipes.options import resolve_recipe, resolve_resources
-from duo_scale.recipes.plugins import load_plugin
+from duo_scale.pipeline.requests import trained_model
 from duo_scale.registry.catalog import Registry, run_of
 from duo_scale.runtime.compiler import GRAPHS_PER_FUNCTION
-from duo_scale.runtime.display import display
 from duo_scale.runtime.processes import torchrun_rank
 from duo_scale.storage.store import open_root
-from duo_scale.tasks.evaluation_specs import EvaluateTask, HfScoreTask
 
 if TYPE_CHECKING:
     import pandas
@@ -53,11 +46,12 @@ def train(
     site: Location | None = None,
 ) -> str:
     """Trains a model, or goes on from its last checkpoint, and returns that checkpoint as RUN@STEP."""
-    changes = _as_text(overrides)
-    resolved = resolve_recipe(os.fspath(recipe), changes, workers, name, _source(data), scale, root=root)
-    with _pipeline(root, on, site, changes) as pipeline:
-        tasks = pipeline.run(validate(TrainRequest, {"recipe": resolved, "until": until}, "train")).tasks
-    return trained_model(tasks, pipeline.registry).ref
+    options = _launch_options(root, workers, on, site, overrides)
+    with _leaving_the_process_unchanged():
+        registry, outcome = run_training(
+            options, os.fspath(recipe), data=_source(data), scale=scale, name=name, until=until
+        )
+    return trained_model(outcome.tasks, registry).ref
 
 
 def distill(
@@ -75,13 +69,12 @@ def distill(
     site: Location | None = None,
 ) -> str:
     """Distils `teacher` in the recipe's rounds, and returns the last student's checkpoint as RUN@STEP."""
-    changes = _as_text(overrides)
-    resolved = resolve_recipe(
-        os.fspath(recipe), changes, workers, name, _source(data), scale, root=root, teacher=teacher
-    )
-    with _pipeline(root, on, site, changes) as pipeline:
-        tasks = pipeline.run(DistillRequest.of(pipeline.registry, resolved, teacher, name, until)).tasks
-    return trained_model(tasks, pipeline.registry).ref
+    options = _launch_options(root, workers, on, site, overrides)
+    with _leaving_the_process_unchanged():
+        registry, outcome = run_distillation(
+            options, os.fspath(recipe), teacher, data=_source(data), scale=scale, name=name, until=until
+        )
+    return trained_model(outcome.tasks, registry).ref
 
 
 def evaluate(
@@ -103,28 +96,26 @@ def evaluate(
     site: Location | None = None,
 ) -> Score:
     """Returns a model's likelihood bound on its held-out rows or on `data`, and stores it for the report."""
-    changes = _as_text(overrides)
-    resources = resolve_resources(changes, workers)
-    settings = validate(
-        Scoring, {"protocol": protocol, "draws": draws, "rows": rows, "seed": seed}, "evaluate"
-    )
-    with _pipeline(root, on, site, changes) as pipeline:
-        for plugin in plugins:
-            load_plugin(plugin)
-        request = scoring_request(
-            pipeline.registry, ref, _source(data), eos, rows_of, settings, resources, max_too_long
+    options = _launch_options(root, workers, on, site, overrides)
+    with _leaving_the_process_unchanged():
+        likelihood = run_evaluation(
+            options,
+            ref,
+            data=_source(data),
+            protocol=protocol,
+            draws=draws,
+            rows=rows,
+            rows_of=rows_of,
+            eos=eos,
+            max_too_long=max_too_long,
+            seed=seed,
+            plugins=plugins,
         )
-        task, *_ = pipeline.run(request).tasks
-    assert isinstance(task, EvaluateTask | HfScoreTask)
-    result = task.result(pipeline.registry)
-    assert result is not None
-    masks = getattr(result, "tokens_left_out", 0) or 0
-    examples = Dataset.open(pipeline.registry.root, task.data).examples_left_out
-    return Score(result.nll, result.stderr, result.tokens, masks, examples)
+    return likelihood.score
 
 
 def history(run: str, root: Location | None = None) -> "pandas.DataFrame":
-    """Returns what a run has logged, a row for each logged step. RUN@STEP leaves out the later steps."""
+    """Returns what a run has logged, a row for value logged step. RUN@STEP leaves out the later steps."""
     import pandas
 
     registry = Registry(open_root(root))
@@ -135,33 +126,38 @@ def history(run: str, root: Location | None = None) -> "pandas.DataFrame":
 
 
 @contextlib.contextmanager
-def _pipeline(
-    root: Location | None, on: On | None, site: Location | None, changes: list[str]
-) -> Iterator[Pipeline]:
-    """Shows progress on standard error, and undoes what a worker in this process would leave behind."""
+def _leaving_the_process_unchanged() -> Iterator[None]:
+    """Undoes the settings that a worker in the caller's process would leave behind."""
     if torchrun_rank() is not None:
         raise UserError("the Python API starts its workers itself; under torchrun, use the command line")
-    profile, was_frozen = load_site(_path(site), changes), gc.get_freeze_count()
+    was_frozen = gc.get_freeze_count() > 0
     graphs = max(torch._dynamo.config.recompile_limit, GRAPHS_PER_FUNCTION)
     try:
-        with display() as report, torch._dynamo.config.patch(recompile_limit=graphs):
-            yield Pipeline(Registry(open_root(root)), report, profile, on)
+        with torch._dynamo.config.patch(recompile_limit=graphs):
+            yield
     finally:
         if not was_frozen:
             gc.unfreeze()
+
+
+def _launch_options(
+    root: Location | None, workers: int | None, on: On | None, site: Location | None, overrides: Overrides
+) -> LaunchOptions:
+    return LaunchOptions(root, workers, on, _path(site), _as_text(overrides))
 
 
 def _path(location: Location | None) -> str | None:
     return None if location is None else os.fspath(location)
 
 
-def _source(data: Data | None) -> str | dict[str, Any] | None:
+def _source(data: Data | None) -> GivenSource | None:
     if not isinstance(data, Mapping):
         return _path(data)
-    return {key: os.fspath(each) if isinstance(each, os.PathLike) else each for key, each in data.items()}
+    return {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in data.items()}
 
 
 def _as_text(overrides: Overrides) -> list[str]:
+    """Returns the overrides as --set takes them."""
     if isinstance(overrides, Mapping):
         return [
             f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()

@@ -1,6 +1,5 @@
 """A checkpoint in this process: load it, sample from it, and score text."""
 
-import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -10,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from duo_scale.api.sampling import sampling_settings
+from duo_scale.api.scoring import Evaluator
 from duo_scale.config.recipe import (
     MAX_TOO_LONG,
     FormChoice,
@@ -28,7 +29,6 @@ from duo_scale.errors import UserError
 from duo_scale.evaluation.bound import Score, estimate_bound, require_text_scored, without_repeats
 from duo_scale.evaluation.items import Item
 from duo_scale.recipes.plugins import load_plugin
-from duo_scale.recipes.resolve import choose_sampler
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import ItemScore
 from duo_scale.runtime.extras import require_extra
@@ -37,12 +37,14 @@ from duo_scale.runtime.world import World
 from duo_scale.storage.store import Store, open_root
 from duo_scale.tasks.drawing import cut_off, draw, spelt
 from duo_scale.tasks.forms import FormChooser
-from duo_scale.tasks.items import framing_of, require_few_cuts, scorer_of
+from duo_scale.tasks.items import scorer_of
 from duo_scale.tasks.networks import load_network, method_in
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A generated text and its token ids."""
+
     text: str
     tokens: list[int]
     # Whether it is an answer that ran out of room before it ended.
@@ -50,6 +52,8 @@ class Sample:
 
 
 class _Rows:
+    """Rows of tokens in memory, which can be read as a data set's are."""
+
     def __init__(self, tokens: np.ndarray) -> None:
         self._tokens = tokens
         self.rows, self.length = tokens.shape
@@ -70,11 +74,9 @@ class Model:
         numerics = Numerics.choose(self._world.device, precision="auto", compile="none")
         self.precision = numerics.precision
         self._network, self.weights_sha256 = load_network(entry, self._world.device, numerics)
-        self._run, self._tokenizer, self._method = (
-            entry.run,
-            entry.run.tokenizer(),
-            method_in(entry.run.record),
-        )
+        self._run = entry.run
+        self._tokenizer = entry.run.tokenizer()
+        self._method = method_in(entry.run.record)
         self.mask = self._method.vocabulary.mask if self._method.process == "absorbing" else None
         self._rows_at_once = Resources().rows_at_once(self.length)
 
@@ -97,22 +99,34 @@ class Model:
         new_tokens: int | None = None,
         form: FormChoice = "auto",
     ) -> list[Sample]:
-        """The samples that `duo-scale sample` gives for the same settings."""
-        wanted = {"steps": steps, "count": count, "prompt": prompt, "prompts": prompts, "infill": infill}
-        wanted |= {"seed": seed, "top_p": top_p, "temperature": temperature, "greedy_tail": greedy_tail}
-        return self._draw(self._sampling(sampler, form, new_tokens=new_tokens, **wanted))
+        """Returns the samples that `duo-scale sample` gives for the same settings."""
+        settings = self._sampling(
+            sampler,
+            form,
+            steps=steps,
+            count=count,
+            prompt=prompt,
+            prompts=prompts,
+            infill=infill,
+            seed=seed,
+            top_p=top_p,
+            temperature=temperature,
+            greedy_tail=greedy_tail,
+            new_tokens=new_tokens,
+        )
+        return self._draw(settings)
 
     def denoise(self, *, steps: int = 32, **options: Any) -> list[Sample]:
-        """The row of one sample after each network call. The options are those of `sample`, but `count`."""
-        rows = list[list[int]]()
+        """Returns one sample's row after each network call. It takes `sample`'s options, except `count`."""
+        rows: list[list[int]] = []
         self._draw(self._sampling(steps=steps, count=1, **options), lambda row: rows.append(row.tolist()))
         return [Sample("".join(spelt(row, self._tokenizer, self._run.record.method)), row) for row in rows]
 
     def _sampling(
         self, sampler: str | dict[str, Any] | None = None, form: FormChoice = "auto", **wanted: Any
     ) -> Sampling:
-        chosen = choose_sampler(sampler, self._run.record.recipe, self._plugins)
-        return self._forms(form).for_sampling(validate(Sampling, {**wanted, "sampler": chosen}, "sample"))
+        settings = sampling_settings(self._run.record, sampler, self._plugins, **wanted)
+        return self._forms(form).for_sampling(settings)
 
     def _forms(self, form: FormChoice) -> FormChooser:
         return FormChooser.of(self._run.record, self._root, form)
@@ -124,7 +138,7 @@ class Model:
         return list(map(Sample, drawn.texts, drawn.tokens, cut_off(drawn.tokens, settings, self._run)))
 
     def encode(self, text: str) -> list[int]:
-        """The text as a row: BOS, its tokens and EOS."""
+        """Returns the text as a row: BOS, its tokens and EOS."""
         (tokens,) = self._tokenizer.encode([self._tokenizer.without_bos_and_eos(text)])
         return [self._tokenizer.bos, *tokens, self._tokenizer.eos]
 
@@ -133,23 +147,28 @@ class Model:
 
     @torch.no_grad()
     def probabilities(self, tokens: Sequence[int], alpha: float = 0.9) -> torch.Tensor:
-        """The denoiser's p [tokens, K] for a row at signal level α. A causal model's is of the next token."""
-        method, size, device = self._method, self._method.vocabulary.size, self._world.device
+        """Returns the denoiser's p [tokens, K] for a row at signal level α.
+
+        For a causal model, each position has the probabilities of the next token.
+        """
+        method = self._method
+        size = method.vocabulary.size
+        device = self._world.device
         if method.output != "logits" or method.process == "gaussian":
             raise UserError(f"the network of {method.title} does not turn tokens into probabilities")
-        if not (
-            0 < len(tokens) <= self.length and all(0 <= token < size for token in tokens) and 0 <= alpha <= 1
-        ):
+        is_row = 0 < len(tokens) <= self.length and all(0 <= token < size for token in tokens)
+        if not is_row or not 0 <= alpha <= 1:
             raise UserError(f"give 1 to {self.length} token ids below {size}, and an alpha from 0 to 1")
-        level = torch.tensor([max(alpha, LEAST_ALPHA)], dtype=torch.float64, device=device)
-        logits = self._network(
-            torch.tensor([[*map(int, tokens)]], device=device), *[level] * (not method.is_causal)
-        )
+        row = torch.tensor([int(token) for token in tokens])
+        if method.is_causal:
+            logits = self._network(row[None].to(device))
+        else:
+            level = torch.tensor([max(alpha, LEAST_ALPHA)], dtype=torch.float64, device=device)
+            logits = self._network(row[None].to(device), level)
         if self.mask is None:
             return logits.at(slice(None)).softmax(-1, dtype=torch.float32).cpu()
-        # The network is never trained on a token in plain sight, which stays as it is.
+        # The network is never trained on an unmasked token, which stays as it is.
         p = logits.without(self.mask).at(slice(None)).softmax(-1, dtype=torch.float32).cpu()
-        row = torch.tensor([*map(int, tokens)])
         return torch.where(row[:, None] == self.mask, p, torch.nn.functional.one_hot(row, size))
 
     def score_each(
@@ -162,29 +181,27 @@ class Model:
         form: FormChoice = "auto",
         max_too_long: float = MAX_TOO_LONG,
     ) -> list[Score]:
-        """A strict bound for each text on its own: after its prompt, or after the one prompt of them all."""
+        """Returns a strict bound for each text, given its own prompt or one prompt for all."""
         texts = [texts] if isinstance(texts, str) else list(texts)
         prompts = [prompts] * len(texts) if isinstance(prompts, str) else list(prompts)
         if len(prompts) != len(texts):
             raise UserError(f"there are {len(prompts)} prompts for {len(texts)} texts")
-        settings = self._forms(form).for_scoring(
-            validate(ItemScoring, {"draws": draws, "seed": seed}, "score")
-        )
-        framing = framing_of(self._run, settings.form)
-        grouping = framing.grouped_as_trained(list(zip(prompts, texts, strict=True)))
-        require_few_cuts(framing, max_too_long, grouping.items, "these texts")
-        scores = grouping.by_pair(self._score(grouping.items, settings))
-        if empty := [number for number, each in enumerate(scores, 1) if not each.tokens]:
-            raise UserError(f"text {empty[0]} has no tokens to score")
-        return [
-            Score(
-                -each.log_likelihood / each.tokens,
-                each.stderr / each.tokens,
-                each.tokens,
-                tokens_cut=each.tokens_cut,
-            )
-            for each in scores
-        ]
+        settings = validate(ItemScoring, {"draws": draws, "seed": seed}, "score")
+        pairs = list(zip(prompts, texts, strict=True))
+        found = self._evaluator(form, max_too_long).score_pairs(pairs, settings, "these texts")
+        scores = []
+        for number, (score, _) in enumerate(found, 1):
+            if not score.tokens:
+                raise UserError(f"text {number} has no tokens to score")
+            nll = -score.log_likelihood / score.tokens
+            scores.append(Score(nll, score.stderr / score.tokens, score.tokens, tokens_cut=score.tokens_cut))
+        return scores
+
+    def _evaluator(self, form: FormChoice, max_too_long: float) -> Evaluator:
+        return Evaluator(self._run, self._forms(form), max_too_long, self._score, self._answer)
+
+    def _answer(self, settings: Sampling) -> list[str]:
+        return [sample.text for sample in self._draw(settings)]
 
     def _score(self, items: list[Item], settings: ItemScoring) -> list[list[ItemScore]]:
         return scorer_of(self._network, self._run, settings, self._rows_at_once, self._world)(items)
@@ -198,41 +215,38 @@ class Model:
         form: FormChoice = "auto",
         max_too_long: float = MAX_TOO_LONG,
     ) -> Any:
-        """This model as `lm_eval.simple_evaluate` takes it. A diffusion model's likelihoods are bounds."""
-        require_extra("lm_eval")
-        from duo_scale.evaluation.harness import Adapter
+        """Returns this model as `lm_eval.simple_evaluate` takes it.
 
+        A diffusion model's likelihoods are bounds.
+        """
+        require_extra("lm_eval")
         settings = validate(HarnessSettings, {"draws": draws, "steps": steps, "seed": seed}, "lm-eval")
-        forms = self._forms(form).fixed()
-        settings = forms.for_harness(settings)
-        return Adapter(
-            lambda items: self._score(items, forms.for_scoring(settings.scoring)),
-            lambda sampling: [each.text for each in self._draw(forms.for_sampling(sampling))],
-            functools.partial(require_few_cuts, framing_of(self._run, settings.form), max_too_long),
-            settings,
-        )
+        return self._evaluator(form, max_too_long).lm_eval_adapter(settings)
 
     def score(
         self, text: str | Sequence[str], *, protocol: Protocol = "paper", draws: int = 32, seed: int = 0
     ) -> Score:
-        """The likelihood bound of a document, or of several, packed into rows as the training data was.
+        """Returns the likelihood bound of one or more documents, packed as the training data was.
 
         What does not fill a row is scored as a shorter row, a length that the network never trained on.
         Absorbing diffusion leaves out a mask token that the text spells.
         """
         settings = validate(Scoring, {"protocol": protocol, "draws": draws, "seed": seed}, "score")
         texts = [text] if isinstance(text, str) else text
-        documents = self._tokenizer.encode([self._tokenizer.without_bos_and_eos(each) for each in texts])
+        documents = self._tokenizer.encode(
+            [self._tokenizer.without_bos_and_eos(document) for document in texts]
+        )
         if not any(documents):
             raise UserError("there is no text to score")
         # The last row's own EOS ends the last document.
         tokens = np.array([token for ids in documents for token in (*ids, self._tokenizer.eos)][:-1])
-        whole = len(tokens) - len(tokens) % (self.length - 2)
-        parts = [
-            frame(part, length, self._tokenizer)
-            for part, length in ((tokens[:whole], self.length), (tokens[whole:], len(tokens) - whole + 2))
-            if len(part)
-        ]
+        rest = len(tokens) % (self.length - 2)
+        whole = len(tokens) - rest
+        parts = []
+        if whole:
+            parts.append(frame(tokens[:whole], self.length, self._tokenizer))
+        if rest:
+            parts.append(frame(tokens[whole:], rest + 2, self._tokenizer))
         # With one seed the two parts would get the same noise, and their errors would not be independent.
         seeds = settings.seed, derive_seed(settings.seed, "shorter row")
         scores = [
@@ -262,6 +276,9 @@ def load(
     device: str = "auto",
     plugins: Sequence[str | os.PathLike[str]] = (),
 ) -> Model:
-    """`ref` is RUN, RUN@STEP or RUN@best. `root` defaults to DUO_SCALE_ROOT, and then to ./duo-store."""
+    """Loads a checkpoint into this process.
+
+    `ref` is RUN, RUN@STEP or RUN@best. `root` defaults to DUO_SCALE_ROOT, and then to ./duo-store.
+    """
     registry = Registry(open_root(root))
-    return Model(registry.resolve(ref), registry.root, device, [load_plugin(each) for each in plugins])
+    return Model(registry.resolve(ref), registry.root, device, [load_plugin(plugin) for plugin in plugins])

@@ -1,13 +1,16 @@
-"""evaluate."""
+"""The command `evaluate`."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from duo_scale.cli import options as o
-from duo_scale.cli.launching import On, Site, open_pipeline
+from duo_scale.cli.launching import On, Site
 from duo_scale.cli.reading import Reading, source_of, with_reading_options
+
+if TYPE_CHECKING:
+    from duo_scale.api.likelihood import Likelihood
 
 
 class ProtocolOption(StrEnum):
@@ -50,65 +53,61 @@ def evaluate(
     reading: Reading,
 ) -> None:
     """Estimate a model's perplexity bound, or give an autoregressive model's perplexity."""
-    from duo_scale.config.recipe import Scoring
-    from duo_scale.config.validation import validate
-    from duo_scale.data.shards import Dataset
-    from duo_scale.evaluation.bound import perplexity, spell_perplexity
-    from duo_scale.pipeline.evaluation import scoring_request
-    from duo_scale.recipes.options import resolve_resources
-    from duo_scale.registry.records import BoundResult, spell_left_out
-    from duo_scale.tasks.evaluation_specs import EvaluateTask, HfScoreTask
+    from duo_scale.api.launching import LaunchOptions
+    from duo_scale.api.likelihood import run_evaluation
 
-    resources = resolve_resources(overrides, workers)
-    settings = validate(
-        Scoring, {"protocol": protocol.value, "draws": draws, "rows": rows, "seed": seed}, "evaluate"
+    options = LaunchOptions(root, workers, on, site, overrides)
+    found = run_evaluation(
+        options,
+        ref,
+        data=source_of(data, reading),
+        protocol=protocol.value,
+        draws=draws,
+        rows=rows,
+        rows_of=rows_of,
+        eos=eos,
+        max_too_long=max_too_long,
+        seed=seed,
+        plugins=plugins or (),
     )
-    with open_pipeline(root, on, site, overrides) as pipeline:
-        o.load_plugins(plugins)
-        request = scoring_request(
-            pipeline.registry, ref, source_of(data, reading), eos, rows_of, settings, resources, max_too_long
-        )
-        (task, *parts), registry = pipeline.run(request).tasks, pipeline.registry
-    assert isinstance(task, EvaluateTask | HfScoreTask)
-    result, what = task.result(registry), "perplexity"
-    assert result is not None
-    if isinstance(task, EvaluateTask):
-        ref, method = task.ref, registry.resolve(task.ref).run.record.method
-        what += " bound" * (not method.is_causal)
-    ppl, figures = (
-        perplexity(result.nll),
-        result.model_dump(include={"nll", "stderr", "tokens", "unigram_nll"}),
-    )
-    precision, left_out = (
-        (result.precision, result.tokens_left_out or 0) if isinstance(result, BoundResult) else ("float32", 0)
-    )
-    scored = Dataset.open(registry.root, task.data)
-    has_eos = scored.manifest.eos_between_documents
-    figures["examples_left_out"] = scored.examples_left_out
-    figures |= {"tokens_left_out": left_out, "eos_between_documents": has_eos, "precision": precision}
-    bits = result.bits_per_character if isinstance(result, BoundResult) else None
-    sources = {
-        source.name: own.model_dump(include={"nll", "stderr", "tokens", "bits_per_character"})
-        | {"examples_left_out": text.examples_left_out}
-        for source, part, text in zip(task.data.mixture, parts, scored.parts, strict=False)
-        if isinstance(part, EvaluateTask) and (own := part.result(registry))
+    value = {
+        "ref": found.ref,
+        "protocol": protocol.value,
+        **found.figures,
+        "examples_left_out": found.score.examples_left_out,
+        "tokens_left_out": found.score.tokens_left_out,
+        "eos_between_documents": found.eos_between_documents,
+        "precision": found.precision,
+        "bits_per_character": found.bits_per_character,
     }
-    figures |= {"bits_per_character": bits} | ({"sources": sources} if sources else {})
-    per_character = f", {bits:.3f} bits per character" if bits else ""
-    by_source = "".join(
-        f"\n  {name}: {spell_perplexity(perplexity(each['nll']), 2)}, "
-        f"{each['nll']:.4f} ± {each['stderr']:.4f} nats a token"
-        for name, each in sources.items()
-    )
-    losses = [f"{left_out:,} that spell the mask"] if left_out else []
-    if scored.examples_left_out:
-        losses.append(spell_left_out(scored.examples_left_out))
-    leaving_out = f", leaving out {' and '.join(losses)}" if losses else ""
-    o.emit(
-        as_json,
-        {"ref": ref, "protocol": protocol.value, **figures, "ppl": ppl},
-        f"{ref}: {what} {spell_perplexity(ppl, 2)}{per_character}, {result.nll:.4f} ± {result.stderr:.4f} "
-        f"nats a token over {result.tokens:,} tokens{leaving_out} ({protocol.value} protocol, "
-        f"{'an' if has_eos else 'no'} EOS between documents, "
-        f"{precision or 'precision not recorded'}){by_source}",
-    )
+    if found.sources:
+        value["sources"] = found.sources
+    value["ppl"] = found.score.ppl
+    o.emit(as_json, value, _likelihood_text(found, protocol.value))
+
+
+def _likelihood_text(found: "Likelihood", protocol: str) -> str:
+    from duo_scale.evaluation.bound import perplexity, spell_perplexity
+    from duo_scale.registry.records import spell_left_out
+
+    score = found.score
+    measure = "perplexity bound" if found.is_bound else "perplexity"
+    text = f"{found.ref}: {measure} {spell_perplexity(score.ppl, 2)}"
+    if found.bits_per_character:
+        text += f", {found.bits_per_character:.3f} bits per character"
+    text += f", {score.nll:.4f} ± {score.stderr:.4f} nats a token over {score.tokens:,} tokens"
+
+    left_out = []
+    if score.tokens_left_out:
+        left_out.append(f"{score.tokens_left_out:,} that spell the mask")
+    if score.examples_left_out:
+        left_out.append(spell_left_out(score.examples_left_out))
+    if left_out:
+        text += f", leaving out {' and '.join(left_out)}"
+
+    eos = "an EOS" if found.eos_between_documents else "no EOS"
+    text += f" ({protocol} protocol, {eos} between documents, {found.precision or 'precision not recorded'})"
+    for name, source in found.sources.items():
+        ppl = spell_perplexity(perplexity(source["nll"]), 2)
+        text += f"\n  {name}: {ppl}, {source['nll']:.4f} ± {source['stderr']:.4f} nats a token"
+    return text

@@ -1,7 +1,6 @@
-"""The options that say where work runs, and the part that all commands with workers share."""
+"""The options that say where work runs, and what a command prints when it only submits work."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,10 +8,9 @@ import typer
 from typer import Option
 
 from duo_scale.cli import options as o
-from duo_scale.runtime.display import display
 
 if TYPE_CHECKING:
-    from duo_scale.pipeline.run import Outcome, Pipeline
+    from duo_scale.pipeline.run import Outcome
     from duo_scale.tasks.specs import Task
 
 
@@ -44,26 +42,8 @@ DryRun = Annotated[
 ]
 
 
-@contextlib.contextmanager
-def open_pipeline(
-    root: str | None,
-    on: BackendOption | None,
-    site: str | None,
-    overrides: list[str] | None,
-    detach: bool = False,
-    dry_run: bool = False,
-) -> "Iterator[Pipeline]":
-    from duo_scale.config.site import load_site
-
-    profile, registry = load_site(site, overrides or []), o.open_registry(root)
-    from duo_scale.pipeline.run import Pipeline
-
-    with display() as report:
-        yield Pipeline(registry, report, profile, on and on.value, detach, dry_run)
-
-
 def finished_tasks(outcome: "Outcome", as_json: bool) -> "Sequence[Task]":
-    """With --detach or --dry-run there are none, so it prints what there is and ends the command."""
+    """Returns the finished tasks. After --detach or --dry-run, it prints the outcome and exits instead."""
     if (scripts := outcome.scripts) is not None:
         text = "\n\n".join(f"# ---- {name} ----\n{script}" for name, script in scripts.items())
         o.emit(as_json, {"scripts": scripts}, text or "Nothing to submit: all of it is done.")

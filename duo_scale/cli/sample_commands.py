@@ -1,6 +1,5 @@
-"""sample and judge."""
+"""The commands `sample` and `judge`."""
 
-import itertools
 import logging
 import sys
 from collections.abc import Sequence
@@ -9,15 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from duo_scale.cli import options as o
-from duo_scale.cli.launching import On, Site, open_pipeline
+from duo_scale.cli.launching import On, Site
 from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.errors import UserError
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Sampling
     from duo_scale.data.sources.records import PromptRow
-    from duo_scale.registry.catalog import Entry
+    from duo_scale.registry.catalog import Entry, Registry
     from duo_scale.registry.records import SampleResult
+    from duo_scale.tasks.evaluation_specs import JudgeTask
+    from duo_scale.tasks.specs import Task
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +28,8 @@ _SAMPLER = "A sampler such as psi or remdm, or '{kind: KIND, SETTING: VALUE}'."
 GreedyTail = Annotated[bool, Option("--greedy-tail", help="Take the likeliest tokens in the last call.")]
 
 
-def _sampling(entry: "Entry", sampler: str | None, plugins: list[str], **wanted: Any) -> "Sampling":
-    from duo_scale.config.recipe import Sampling
-    from duo_scale.config.validation import validate
-    from duo_scale.recipes.resolve import choose_sampler
-
-    wanted["sampler"] = choose_sampler(sampler, entry.run.record.recipe, plugins)
-    # A left-to-right model has no steps to choose, so all numbers of them share one result.
-    if entry.run.record.method.is_causal:
-        wanted["steps"] = 1
-    return validate(Sampling, wanted, "sample")
-
-
-def _manner(entry: "Entry", result: "SampleResult") -> tuple[dict[str, Any], str]:
-    """How the samples were drawn, as JSON and in words."""
+def _describe_sampling(entry: "Entry", result: "SampleResult") -> tuple[dict[str, Any], str]:
+    """Says how the samples were drawn, as JSON and in words."""
     from duo_scale.tasks.conditioning import asks_as_pair
     from duo_scale.tasks.networks import method_in
 
@@ -50,12 +39,15 @@ def _manner(entry: "Entry", result: "SampleResult") -> tuple[dict[str, Any], str
     value["temperature"] = settings.temperature
     if not settings.is_unconditioned:
         value["form"] = "pair" if asks_as_pair(settings, entry.run) else "text"
-    return (
-        value | result.model_dump(include={"network_calls", "precision"}),
-        f"{sampler} sampler{' with a greedy tail' * settings.greedy_tail}, top-p {settings.top_p:g}, "
-        f"{f'temperature {settings.temperature:g}, ' * (settings.temperature != 1)}"
-        f"{result.precision or 'precision not recorded'}",
-    )
+    value |= result.model_dump(include={"network_calls", "precision"})
+
+    words = f"{sampler} sampler"
+    if settings.greedy_tail:
+        words += " with a greedy tail"
+    words += f", top-p {settings.top_p:g}"
+    if settings.temperature != 1:
+        words += f", temperature {settings.temperature:g}"
+    return value, f"{words}, {result.precision or 'precision not recorded'}"
 
 
 def _read_prompts(url: str | None, reading: Reading) -> "list[PromptRow]":
@@ -105,66 +97,81 @@ def sample(
     reading: Reading,
 ) -> None:
     """Generate text, or answer prompts."""
-    from duo_scale.cli.answers import answer_lines
-    from duo_scale.pipeline.evaluation import SampleRequest
-    from duo_scale.recipes.options import resolve_resources
-    from duo_scale.tasks.drawing import cut_off
-    from duo_scale.tasks.evaluation_specs import SampleTask
+    from duo_scale.api.launching import LaunchOptions
+    from duo_scale.api.sampling import draw_on_workers, sampling_settings
     from duo_scale.tasks.forms import FormChooser
 
-    resources = resolve_resources(overrides, workers)
-    wanted = {"count": count, "prompt": prompt, "infill": infill, "seed": seed, "top_p": top_p}
-    wanted |= {
-        "steps": steps,
-        "temperature": temperature,
-        "greedy_tail": greedy_tail,
-        "new_tokens": new_tokens,
-    }
+    options = LaunchOptions(root, workers, on, site, overrides)
+    resources = options.resources()
+    if watch and (count > 1 or prompts or reading or workers or on or as_json):
+        raise UserError(
+            "--watch shows one sample here: leave out --count, --prompts, --workers, --on and --json"
+        )
+    rows = _read_prompts(prompts, reading)
+    asked = [row.prompt for row in rows if not row.is_blank]
+
+    def settings_for(entry: "Entry", forms: FormChooser) -> "Sampling":
+        settings = sampling_settings(
+            entry.run.record,
+            sampler,
+            o.load_plugins(plugins),
+            steps=steps,
+            count=count,
+            prompt=prompt,
+            prompts=asked,
+            infill=infill,
+            seed=seed,
+            top_p=top_p,
+            temperature=temperature,
+            greedy_tail=greedy_tail,
+            new_tokens=new_tokens,
+        )
+        return forms.for_sampling(settings)
+
     if watch:
         from duo_scale.cli import watching
 
-        if count > 1 or prompts or reading or workers or on or as_json:
-            raise UserError(
-                "--watch shows one sample here: leave out --count, --prompts, --workers, --on and --json"
-            )
         registry = o.open_registry(root)
-        entry, loaded = registry.resolve(ref), o.load_plugins(plugins)
+        entry = registry.resolve(ref)
         forms = FormChooser.of(entry.run.record, registry.root, form.value)
-        settings = forms.for_sampling(_sampling(entry, sampler, loaded, **wanted))
-        o.emit(False, None, watching.watch(entry, settings, resources))
+        o.emit(False, None, watching.watch(entry, settings_for(entry, forms), resources))
         return
-    rows = _read_prompts(prompts, reading)
-    wanted["prompts"] = asked = [row.prompt for row in rows if not row.is_blank]
-    with open_pipeline(root, on, site, overrides) as pipeline:
-        entry, loaded = pipeline.registry.resolve(ref), o.load_plugins(plugins)
+    with options.pipeline() as pipeline:
+        entry = pipeline.registry.resolve(ref)
         forms = FormChooser.of(entry.run.record, pipeline.registry.root, form.value)
-        settings = forms.for_sampling(_sampling(entry, sampler, loaded, **wanted))
+        settings = settings_for(entry, forms)
         if forms.usual == "pair" and not (prompt or asked or infill):
             log.warning("%s was trained to answer; give --prompt or --prompts.", entry.ref)
-        outcome = pipeline.run(SampleRequest(ref=entry.ref, settings=settings, resources=resources))
-    registry, (task,) = pipeline.registry, outcome.tasks
-    assert isinstance(task, SampleTask)
-    result = task.result(registry)
-    assert result is not None
-    manner, words = _manner(registry.resolve(task.ref), result)
+        result = draw_on_workers(pipeline, entry.ref, settings, resources)
+    _print_samples(entry, settings, result, rows, as_json)
+
+
+def _print_samples(
+    entry: "Entry", settings: "Sampling", result: "SampleResult", rows: "list[PromptRow]", as_json: bool
+) -> None:
+    """Prints the samples or, if `rows` has the prompts of a file, their answers as JSON Lines."""
+    from duo_scale.cli.answers import answer_lines
+    from duo_scale.tasks.drawing import cut_off
+
+    details, words = _describe_sampling(entry, result)
     # Standard output holds only the samples.
     if not as_json:
-        print(f"{task.ref}: {result.network_calls} network calls ({words})", file=sys.stderr)
+        print(f"{entry.ref}: {result.network_calls} network calls ({words})", file=sys.stderr)
     are_cut = cut_off(result.tokens, settings, entry.run)
     samples = [
-        {"text": text, "tokens": tokens, "cut_off": is_cut, **manner}
+        {"text": text, "tokens": tokens, "cut_off": is_cut, **details}
         for text, tokens, is_cut in zip(result.texts, result.tokens, are_cut, strict=True)
     ]
     if rows:
-        answers = [
-            {"response": each["text"], **(each if as_json else {"cut_off": each["cut_off"]})}
-            for each in samples
-        ]
-        for line in answer_lines(rows, answers, count):
+        if as_json:
+            answers = [{"response": drawn["text"], **drawn} for drawn in samples]
+        else:
+            answers = [{"response": drawn["text"], "cut_off": drawn["cut_off"]} for drawn in samples]
+        for line in answer_lines(rows, answers, settings.count):
             o.emit(True, line, "")
     else:
-        for number, each in enumerate(samples):
-            o.emit(as_json, each, f"\n{each['text']}" if number else each["text"])
+        for number, drawn in enumerate(samples):
+            o.emit(as_json, drawn, f"\n{drawn['text']}" if number else drawn["text"])
     if any(are_cut):
         print(
             f"{sum(are_cut):,} of {len(are_cut):,} answers ran out of room, and are cut off.", file=sys.stderr
@@ -225,69 +232,34 @@ def judge(
     reading: Reading,
 ) -> None:
     """Draw samples, and give their generative perplexity and entropy."""
-    from duo_scale.config.recipe import Evaluation, Frontier
-    from duo_scale.config.source import Source
-    from duo_scale.config.validation import validate
-    from duo_scale.evaluation.bound import perplexity, spell_perplexity
-    from duo_scale.evaluation.generative import EOS_RULE
-    from duo_scale.pipeline.evaluation import JudgeRequest
-    from duo_scale.recipes.options import resolve_resources
-    from duo_scale.recipes.resolve import choose_metric
-    from duo_scale.tasks.evaluation_specs import JudgeRealTask, JudgeTask, MetricTask
+    from duo_scale.api.launching import LaunchOptions
+    from duo_scale.api.sampling import run_judging
+    from duo_scale.evaluation.bound import perplexity
+    from duo_scale.tasks.evaluation_specs import JudgeRealTask, JudgeTask
 
-    resources = resolve_resources(overrides, workers)
-    asked = {"sample_steps": steps, "samples": count, "judge": judge}
-    plan = validate(Evaluation, {key: value for key, value in asked.items() if value is not None}, "judge")
-    wanted = {"count": plan.samples, "seed": seed, "greedy_tail": greedy_tail}
-    points = [{"temperature": each, "top_p": cut} for cut in top_p or [1] for each in temperature or [1]]
-    if frontier:
-        points = validate(
-            Frontier, {"temperatures": temperature or (), "nuclei": top_p or ()}, "judge"
-        ).points
-    samplers: Sequence[str | None] = sampler if sampler else [None]
-    real_text = source_of(data, reading)
-    sources = [validate(Source, real_text, "--data")] if real_text else []
-    with open_pipeline(root, on, site, overrides) as pipeline:
-        entry, loaded = pipeline.registry.resolve(ref), o.load_plugins(plugins)
-        chosen = tuple(choose_metric(each, entry.run.record.recipe, loaded) for each in metrics or ())
-        draws = {
-            _sampling(entry, kind, loaded, steps=each, **point, **wanted): None
-            for kind, each, point in itertools.product(samplers, plan.sample_steps, points)
-        }
-        request = JudgeRequest(
-            ref=entry.ref,
-            draws=list(draws),
-            judge=str(plan.judge),
-            metrics=chosen,
-            sources=sources,
-            is_frontier=frontier,
-            resources=resources,
-        )
-        outcome = pipeline.run(request)
-    registry, tasks = pipeline.registry, outcome.tasks
-    for task in (task for task in tasks if isinstance(task, JudgeTask)):
-        result, samples = task.result(registry), task.samples.result(registry)
-        assert result is not None and samples is not None
-        ppl, error = perplexity(result.nll), "" if result.stderr is None else f" ± {result.stderr:.3f}"
-        value = {"ref": task.samples.ref, "steps": samples.settings.steps, "gen_ppl": ppl}
-        value |= result.model_dump(include={"nll", "stderr", "tokens", "judge"})
-        manner, words = _manner(registry.resolve(task.samples.ref), samples)
-        measured = [
-            each.result(registry)
-            for each in tasks
-            if isinstance(each, MetricTask) and each.samples == task.samples
-        ]
-        figures = {str(each.metric): each.value for each in measured if each}
-        value |= {**manner, "eos_rule": EOS_RULE, "metrics": figures}
-        o.emit(
-            as_json,
-            value | samples.model_dump(include={"entropy", "entropy_stderr"}),
-            f"{samples.network_calls} network calls: generative perplexity {spell_perplexity(ppl)} "
-            f"({result.nll:.3f}{error} nats a token by {result.judge}), entropy {samples.entropy:.2f}"
-            + "".join(f", {name} {figure:.4g}" for name, figure in figures.items())
-            + f" ({words}; {EOS_RULE})",
-        )
-    for real in filter(None, (task.result(registry) for task in tasks if isinstance(task, JudgeRealTask))):
+    registry, outcome = run_judging(
+        LaunchOptions(root, workers, on, site, overrides),
+        ref,
+        steps=steps,
+        count=count,
+        judge=judge,
+        metrics=metrics or (),
+        frontier=frontier,
+        data=source_of(data, reading),
+        seed=seed,
+        nuclei=top_p or (),
+        temperatures=temperature or (),
+        greedy_tail=greedy_tail,
+        samplers=sampler or (),
+        plugins=plugins or (),
+    )
+    for task in outcome.tasks:
+        if isinstance(task, JudgeTask):
+            _print_judgement(task, outcome.tasks, registry, as_json)
+    for task in outcome.tasks:
+        real = task.result(registry) if isinstance(task, JudgeRealTask) else None
+        if real is None:
+            continue
         o.emit(
             as_json,
             {"ref": None, "gen_ppl": perplexity(real.nll)}
@@ -295,3 +267,40 @@ def judge(
             f"Real text: generative perplexity {perplexity(real.nll):.1f}, entropy {real.entropy:.2f}. "
             "`duo-scale report` draws the frontiers, and compares them at that entropy.",
         )
+
+
+def _print_judgement(task: "JudgeTask", tasks: "Sequence[Task]", registry: "Registry", as_json: bool) -> None:
+    """Prints the judge's score of one set of samples, with the metrics that other tasks measured on it."""
+    from duo_scale.evaluation.bound import perplexity, spell_perplexity
+    from duo_scale.evaluation.generative import EOS_RULE
+    from duo_scale.tasks.evaluation_specs import MetricTask
+
+    result = task.result(registry)
+    samples = task.samples.result(registry)
+    assert result is not None and samples is not None
+    metrics = {}
+    for other in tasks:
+        if isinstance(other, MetricTask) and other.samples == task.samples:
+            measured = other.result(registry)
+            if measured:
+                metrics[str(measured.metric)] = measured.value
+    details, words = _describe_sampling(registry.resolve(task.samples.ref), samples)
+    ppl = perplexity(result.nll)
+    value = {
+        "ref": task.samples.ref,
+        "steps": samples.settings.steps,
+        "gen_ppl": ppl,
+        **result.model_dump(include={"nll", "stderr", "tokens", "judge"}),
+        **details,
+        "eos_rule": EOS_RULE,
+        "metrics": metrics,
+        **samples.model_dump(include={"entropy", "entropy_stderr"}),
+    }
+    error = "" if result.stderr is None else f" ± {result.stderr:.3f}"
+    text = (
+        f"{samples.network_calls} network calls: generative perplexity {spell_perplexity(ppl)} "
+        f"({result.nll:.3f}{error} nats a token by {result.judge}), entropy {samples.entropy:.2f}"
+    )
+    for name, figure in metrics.items():
+        text += f", {name} {figure:.4g}"
+    o.emit(as_json, value, f"{text} ({words}; {EOS_RULE})")

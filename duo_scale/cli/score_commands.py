@@ -1,4 +1,4 @@
-"""score and lm-eval."""
+"""The commands `score` and `lm-eval`."""
 
 import sys
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from duo_scale.cli import options as o
-from duo_scale.cli.launching import On, Site, open_pipeline
+from duo_scale.cli.launching import On, Site
 from duo_scale.cli.reading import Reading, with_reading_options
 from duo_scale.errors import UserError
 
@@ -21,17 +21,19 @@ _BOUND_NOTE = (
 
 
 def read_pairs(url: str, **reading: object) -> list[tuple[str, str]]:
-    """Plain documents have an empty prompt."""
+    """Returns a file's prompts and responses. A plain document is a response to an empty prompt."""
     from duo_scale.config.source import ScoredSource
     from duo_scale.config.validation import validate
     from duo_scale.data.encoding import detokenized_pair, detokenized_text
     from duo_scale.data.sources import Corpus, Pair
 
-    pairs = list[tuple[str, str]]()
-    for document in (corpus := Corpus([validate(ScoredSource, {"url": url, **reading}, "the items")])):
+    corpus = Corpus([validate(ScoredSource, {"url": url, **reading}, "the items")])
+    pairs: list[tuple[str, str]] = []
+    for document in corpus:
         if isinstance(document.text, Pair):
             pairs.append(detokenized_pair(document.text, document))
         else:
+            # A long document comes in pieces, which are joined again.
             earlier = "" if document.is_first else pairs.pop()[1]
             pairs.append(("", earlier + detokenized_text(str(document.text), document)))
     if not pairs:
@@ -59,31 +61,25 @@ def score(
     reading: Reading,
 ) -> None:
     """Give log p(response | prompt) for each item of a file, as JSON Lines."""
+    from duo_scale.api.launching import LaunchOptions
+    from duo_scale.api.scoring import ModelOnWorkers
     from duo_scale.config.recipe import ItemScoring
     from duo_scale.config.validation import validate
-    from duo_scale.evaluation.items import form_of
-    from duo_scale.pipeline.scoring import Examiner
-    from duo_scale.recipes.options import resolve_resources
 
     settings = validate(ItemScoring, {"draws": draws, "seed": seed}, "score")
     pairs = read_pairs(data, **reading)
-    with open_pipeline(root, on, site, overrides) as pipeline:
+    options = LaunchOptions(root, workers, on, site, overrides)
+    with options.pipeline() as pipeline:
         o.load_plugins(plugins)
-        examiner = Examiner(
-            pipeline,
-            pipeline.registry.resolve(ref).ref,
-            resolve_resources(overrides, workers),
-            form.value,
-            max_too_long,
-        )
-        grouping = examiner.framing.grouped_as_trained(pairs)
-        scores = grouping.by_pair(examiner.score(grouping.items, settings, data))
-    if is_bound := not examiner.is_causal:
+        model = ModelOnWorkers(pipeline, ref, options.resources(), form.value, max_too_long)
+        scores = model.evaluator.score_pairs(pairs, settings, data)
+    is_bound = not model.is_causal
+    if is_bound:
         print(_BOUND_NOTE, file=sys.stderr)
-    for (prompt, response), found, (item, _) in zip(pairs, scores, grouping.places, strict=True):
+    for (prompt, response), (found, scored_as) in zip(pairs, scores, strict=True):
         figures = found.model_dump(exclude={"is_greedy"})
-        figures["form"] = form_of(grouping.items[item], examiner.framing.form)
-        o.emit(True, {"prompt": prompt, "response": response, **figures, "is_bound": is_bound}, "")
+        line = {"prompt": prompt, "response": response, **figures, "form": scored_as, "is_bound": is_bound}
+        o.emit(True, line, "")
 
 
 def lm_eval(
@@ -107,38 +103,31 @@ def lm_eval(
     as_json: o.Json = False,
 ) -> None:
     """Run tasks of lm-evaluation-harness on a model, and store the results for the report."""
+    from duo_scale.api.launching import LaunchOptions
+    from duo_scale.api.scoring import ModelOnWorkers
     from duo_scale.config.recipe import HarnessSettings
     from duo_scale.config.validation import validate
-    from duo_scale.pipeline.scoring import Examiner
-    from duo_scale.recipes.options import resolve_resources
 
     wanted = {"draws": draws, "steps": steps, "seed": seed, "shots": shots, "limit": limit}
     settings = validate(HarnessSettings, wanted, "lm-eval")
-    with open_pipeline(root, on, site, overrides) as pipeline:
+    options = LaunchOptions(root, workers, on, site, overrides)
+    with options.pipeline() as pipeline:
         o.load_plugins(plugins)
-        examiner = Examiner(
-            pipeline,
-            pipeline.registry.resolve(ref).ref,
-            resolve_resources(overrides, workers),
-            form.value,
-            max_too_long,
-        )
-        results = examiner.run_harness(tasks, settings)
-    rows = [
-        (each.task, metric, *map(o.figure, figures), each.documents or "-", each.shots or 0, each.prompts_cut)
-        for each in results
-        for metric, figures in each.metrics.items()
-    ]
-    is_bound = not examiner.is_causal
+        model = ModelOnWorkers(pipeline, ref, options.resources(), form.value, max_too_long)
+        results = model.run_harness(tasks, settings)
+    rows = []
+    for result in results:
+        counts = (result.documents or "-", result.shots or 0, result.prompts_cut)
+        for metric, (mean, stderr) in result.metrics.items():
+            rows.append((result.task, metric, o.figure(mean), o.figure(stderr), *counts))
+    text = o.table(("task", "metric", "value", "stderr", "documents", "shots", "prompts cut"), rows)
+    if not model.is_causal:
+        text += f"\n{_BOUND_NOTE}"
     shown = {"task_version", "shots", "documents", "metrics", "precision", "prompts_cut"}
-    o.emit(
-        as_json,
-        {
-            "ref": examiner.ref,
-            "is_bound": is_bound,
-            "form": examiner.usual_form,
-            "tasks": {each.task: each.model_dump(include=shown) for each in results},
-        },
-        o.table(("task", "metric", "value", "stderr", "documents", "shots", "prompts cut"), rows)
-        + f"\n{_BOUND_NOTE}" * is_bound,
-    )
+    value = {
+        "ref": model.ref,
+        "is_bound": not model.is_causal,
+        "form": model.evaluator.forms.usual,
+        "tasks": {result.task: result.model_dump(include=shown) for result in results},
+    }
+    o.emit(as_json, value, text)

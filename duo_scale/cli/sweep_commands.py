@@ -1,4 +1,4 @@
-"""sweep and tensorboard."""
+"""The commands `sweep` and `tensorboard`."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from duo_scale.cli import options as o
-from duo_scale.cli.launching import Detach, DryRun, On, Site, finished_tasks, open_pipeline
+from duo_scale.cli.launching import Detach, DryRun, On, Site, finished_tasks
 from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.errors import UserError
 
@@ -43,30 +43,36 @@ def sweep(
         raise UserError(
             "--out names a file for the winning recipe, and needs the command to wait for the sweep"
         )
+    from duo_scale.api.launching import LaunchOptions
     from duo_scale.cli.winner_file import WinnerFile
     from duo_scale.pipeline.requests import SweepRequest
-    from duo_scale.recipes.options import resolve_recipe
     from duo_scale.registry.sweeps import WINNER, SweepFolder
     from duo_scale.report.page import PAGE
     from duo_scale.report.ranking import rank
 
-    resolved = resolve_recipe(recipe, overrides, workers, name, source_of(data, reading), scale, root=root)
-    with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
+    options = LaunchOptions(root, workers, on, site, overrides, detach, dry_run)
+    resolved = options.recipe(recipe, name, source_of(data, reading), scale)
+    with options.pipeline() as pipeline:
         copy = WinnerFile(out, pipeline.registry.root) if out else None
         outcome = pipeline.run(SweepRequest.of(pipeline.registry, resolved))
     finished_tasks(outcome, as_json)
     registry = pipeline.registry
     folder = SweepFolder(registry.root, resolved.name)
-    ranking, winner = rank(folder, registry), None
+    ranking = rank(folder, registry)
+    winner = None
     if ranking.winner:
         winner = folder.store.url_of(WINNER)
         if copy:
             copy.write(folder.store.read(WINNER))
             winner = copy.url
     page = registry.root.url_of(PAGE)
-    places = [f"Winning recipe  {winner}"] * bool(winner) + [f"Report          {page}"]
-    curves = "Curves          duo-scale tensorboard" + (f" --root {shlex.quote(root)}" if root else "")
-    text = "\n".join([_ranking_text(ranking), "", *places, curves])
+    lines = [_ranking_text(ranking), ""]
+    if winner:
+        lines.append(f"Winning recipe  {winner}")
+    lines.append(f"Report          {page}")
+    root_option = f" --root {shlex.quote(root)}" if root else ""
+    lines.append(f"Curves          duo-scale tensorboard{root_option}")
+    text = "\n".join(lines)
     o.emit(as_json, {**dataclasses.asdict(ranking), "winner_recipe": winner, "report": page}, text)
     states = {trial.state for place in ranking.places for trial in place.trials}
     # A trial that failed might have won, and the same command tries it again.
@@ -88,10 +94,8 @@ def _ranking_text(ranking: "Ranking") -> str:
         )
         for number, place in enumerate(ranking.places, 1)
     ]
-    table = o.table(
-        ("", *(ranking.places[0].labels if rows else ()), ranking.ranked_by, "", "seeds", "step", "state"),
-        rows,
-    )
+    labels = list(ranking.places[0].labels) if ranking.places else []
+    table = o.table(("", *labels, ranking.ranked_by, "", "seeds", "step", "state"), rows)
     trials = [trial for place in ranking.places for trial in place.trials]
     failures = [f"{trial.run} failed: {trial.message.splitlines()[-1]}" for trial in trials if trial.message]
     return "\n".join([table, "", *failures, ranking.verdict])

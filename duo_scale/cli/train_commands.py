@@ -1,4 +1,4 @@
-"""reproduce, train and distill."""
+"""The commands `reproduce`, `train` and `distill`."""
 
 import sys
 import textwrap
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from duo_scale.cli import options as o
-from duo_scale.cli.launching import Detach, DryRun, On, Site, finished_tasks, open_pipeline
+from duo_scale.cli.launching import Detach, DryRun, On, Site, finished_tasks
 from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.errors import NoGpuError
 from duo_scale.runtime.display import printable
@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from duo_scale.tasks.specs import Task
 
 
-_MOST_MODELS_NAMED, _SAMPLES_SHOWN = 7, 3
-_ELSEWHERE = """this machine has no GPU, so nothing was downloaded. To run the plan above:
+_MOST_MODELS_NAMED = 7
+_SAMPLES_SHOWN = 3
+_NO_GPU_ADVICE = """this machine has no GPU, so nothing was downloaded. To run the plan above:
   on Ray, from anywhere     RAY_ADDRESS=http://HEAD:8265, with --root s3://BUCKET/PREFIX (docs/clusters.md)
   on SLURM, at a login node --on slurm, and --site PROFILE.yaml for partition and account (docs/clusters.md)
   small, on this machine    --scale tiny
@@ -49,59 +50,76 @@ def reproduce(
     reading: Reading,
 ) -> None:
     """Prepare, train, distil, evaluate and report. Run again, it does only what is left."""
+    from duo_scale.api.launching import LaunchOptions
+    from duo_scale.pipeline.requests import ReproduceRequest
+
+    options = LaunchOptions(root, workers, on, site, overrides, detach, dry_run)
+    resolved = options.recipe(
+        recipe, name, source_of(data, reading), scale, baselines=baselines, teacher=model
+    )
+    try:
+        registry, outcome = options.run(lambda opened: ReproduceRequest.of(opened, resolved, model, name))
+    except NoGpuError:
+        _print_plan(resolved, root)
+        raise NoGpuError(_NO_GPU_ADVICE) from None
+    _print_reproduction(registry, finished_tasks(outcome, as_json), as_json)
+
+
+def _print_reproduction(registry: "Registry", tasks: "Sequence[Task]", as_json: bool) -> None:
     from duo_scale.data.shards import Dataset
     from duo_scale.evaluation.bound import perplexity, spell_perplexity
-    from duo_scale.pipeline.requests import ReproduceRequest
-    from duo_scale.recipes.options import resolve_recipe
     from duo_scale.registry.catalog import TENSORBOARD
     from duo_scale.registry.records import spell_left_out
     from duo_scale.report.page import PAGE
     from duo_scale.tasks.evaluation_specs import EvaluateTask
     from duo_scale.tasks.specs import TrainTask
 
-    resolved = resolve_recipe(
-        recipe, overrides, workers, name, source_of(data, reading), scale, baselines, root=root, teacher=model
-    )
-    try:
-        with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
-            outcome = pipeline.run(ReproduceRequest.of(pipeline.registry, resolved, model, name))
-    except NoGpuError:
-        _print_plan(resolved, root)
-        raise NoGpuError(_ELSEWHERE) from None
-    registry, tasks = pipeline.registry, finished_tasks(outcome, as_json)
     scored = next(task for task in tasks if isinstance(task, EvaluateTask))
-    bound, is_exact = scored.result(registry), registry.resolve(scored.ref).run.record.method.is_causal
+    bound = scored.result(registry)
     assert bound is not None
-    refs = [task.final_ref for task in tasks if isinstance(task, TrainTask)]
-    page, board = registry.root.url_of(PAGE), registry.root.url_of(TENSORBOARD)
-    unigram = "" if bound.unigram_nll is None else f" (a unigram model: {perplexity(bound.unigram_nll):.1f})"
+    left_out = Dataset.open(registry.root, scored.data).examples_left_out
     figures = bound.model_dump(include={"nll", "stderr", "unigram_nll"})
-    figures["bits_per_character"] = bits = bound.bits_per_character
-    unigram += f", {bits:.3f} bits per character" if bits else ""
-    figures["examples_left_out"] = left_out = Dataset.open(registry.root, scored.data).examples_left_out
-    unigram += f", leaving out {spell_left_out(left_out)}" if left_out else ""
-    more = f", and {len(refs) - _MOST_MODELS_NAMED} more" * (len(refs) > _MOST_MODELS_NAMED)
-    samples, shown = _some_samples(registry, tasks)
+    figures["bits_per_character"] = bound.bits_per_character
+    figures["examples_left_out"] = left_out
+
+    is_exact = registry.resolve(scored.ref).run.record.method.is_causal
     heading = "Held-out perplexity" if is_exact else "Held-out perplexity bound"
+    score = spell_perplexity(perplexity(bound.nll))
+    if bound.unigram_nll is not None:
+        score += f" (a unigram model: {perplexity(bound.unigram_nll):.1f})"
+    if bound.bits_per_character:
+        score += f", {bound.bits_per_character:.3f} bits per character"
+    if left_out:
+        score += f", leaving out {spell_left_out(left_out)}"
+
+    refs = [task.final_ref for task in tasks if isinstance(task, TrainTask)]
+    models = ", ".join(refs[:_MOST_MODELS_NAMED]) or "none"
+    if len(refs) > _MOST_MODELS_NAMED:
+        models += f", and {len(refs) - _MOST_MODELS_NAMED} more"
+
+    samples, shown = _some_samples(registry, tasks)
+    page = registry.root.url_of(PAGE)
+    board = registry.root.url_of(TENSORBOARD)
     places = {"report": page, "tensorboard": board}
     o.emit(
         as_json,
         {"refs": refs, **figures, "ppl": perplexity(bound.nll), **places, "samples": samples},
-        f"{shown}{heading:27}{spell_perplexity(perplexity(bound.nll))}{unigram}\n"
-        f"Models trained             {', '.join(refs[:_MOST_MODELS_NAMED]) or 'none'}{more}\n"
+        f"{shown}{heading:27}{score}\n"
+        f"Models trained             {models}\n"
         f"Report                     {page}\n"
         f"TensorBoard logs           {board}",
     )
 
 
 def _some_samples(registry: "Registry", tasks: "Sequence[Task]") -> tuple[list[str], str]:
-    """The main model's first samples at its most steps, whole and as a paragraph."""
+    """Returns the main model's first samples at its most steps: in full, and shortened for printing."""
     from duo_scale.tasks.evaluation_specs import SampleTask
 
     drawn = [task for task in tasks if isinstance(task, SampleTask) and not task.baseline]
     if not drawn:
         return [], ""
-    task = max((each for each in drawn if each.ref == drawn[0].ref), key=lambda each: each.settings.steps)
+    of_main_model = [task for task in drawn if task.ref == drawn[0].ref]
+    task = max(of_main_model, key=lambda task: task.settings.steps)
     result = task.result(registry)
     assert result is not None
     texts = result.texts[:_SAMPLES_SHOWN]
@@ -137,13 +155,13 @@ def train(
     reading: Reading,
 ) -> None:
     """Train a model, or go on from its last checkpoint."""
-    from duo_scale.pipeline.requests import TrainRequest
-    from duo_scale.recipes.options import resolve_recipe
+    from duo_scale.api.launching import LaunchOptions, run_training
 
-    resolved = resolve_recipe(recipe, overrides, workers, name, source_of(data, reading), scale, root=root)
-    with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
-        outcome = pipeline.run(TrainRequest(recipe=resolved, until=until))
-    _print_model(pipeline.registry, finished_tasks(outcome, as_json), as_json)
+    options = LaunchOptions(root, workers, on, site, overrides, detach, dry_run)
+    registry, outcome = run_training(
+        options, recipe, data=source_of(data, reading), scale=scale, name=name, until=until
+    )
+    _print_model(registry, finished_tasks(outcome, as_json), as_json)
 
 
 @with_reading_options
@@ -173,15 +191,13 @@ def distill(
     reading: Reading,
 ) -> None:
     """Distil a model to fewer sampling steps, one run for each round: DCD for Duo and UDLM, SDTT for MDLM."""
-    from duo_scale.pipeline.requests import DistillRequest
-    from duo_scale.recipes.options import resolve_recipe
+    from duo_scale.api.launching import LaunchOptions, run_distillation
 
-    resolved = resolve_recipe(
-        recipe, overrides, workers, name, source_of(data, reading), scale, root=root, teacher=teacher
+    options = LaunchOptions(root, workers, on, site, overrides, detach, dry_run)
+    registry, outcome = run_distillation(
+        options, recipe, teacher, data=source_of(data, reading), scale=scale, name=name, until=until
     )
-    with open_pipeline(root, on, site, overrides, detach, dry_run) as pipeline:
-        outcome = pipeline.run(DistillRequest.of(pipeline.registry, resolved, teacher, name, until))
-    _print_model(pipeline.registry, finished_tasks(outcome, as_json), as_json)
+    _print_model(registry, finished_tasks(outcome, as_json), as_json)
 
 
 def _print_model(registry: "Registry", tasks: "Sequence[Task]", as_json: bool) -> None:
@@ -189,6 +205,7 @@ def _print_model(registry: "Registry", tasks: "Sequence[Task]", as_json: bool) -
     from duo_scale.registry.links import entry_sha256
 
     entry = trained_model(tasks, registry)
-    sha256, finished = entry_sha256(entry), entry.finished is not None
+    sha256 = entry_sha256(entry)
+    finished = entry.finished is not None
     value = {"ref": entry.ref, "step": entry.checkpoint.step, "weights_sha256": sha256, "finished": finished}
     o.emit(as_json, value, f"{entry.ref}  {'finished' if finished else 'paused'}  weights {sha256[:12]}")

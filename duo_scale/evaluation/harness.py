@@ -88,7 +88,7 @@ class Adapter(LM):
         self._score = score
         self._answer = answer
         self._count_cuts = count_cuts
-        self._settings = settings
+        self.settings = settings
         # By task.
         self.prompts_cut = Counter[str]()
 
@@ -104,7 +104,7 @@ class Adapter(LM):
 
         A task's description and the start of an answer stay in the question, where plain text has them.
         """
-        if self._settings.form != "pair":
+        if self.settings.form != "pair":
             raise UserError('apply_chat_template needs a model of pairs, or for_lm_eval(form="pair")')
         turns = [dict(turn) for turn in chat_history]
         if turns[0]["role"] == "system":
@@ -125,7 +125,7 @@ class Adapter(LM):
             self.prompts_cut[task] += self._count_cuts(grouped(own).items, f"the task {task}")
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        pairs = [scored_pair(request, self._settings.form) for request in requests]
+        pairs = [scored_pair(request, self.settings.form) for request in requests]
         self._note_cuts(requests, pairs)
         grouping = grouped(pairs)
         scores = grouping.by_pair(self._score(grouping.items))
@@ -141,12 +141,12 @@ class Adapter(LM):
             groups.setdefault((request.task_name, repr(request.args[1])), []).append(number)
         draws = [
             sampling_for(
-                requests[numbers[0]].args[1], [requests[at].args[0] for at in numbers], self._settings
+                requests[numbers[0]].args[1], [requests[at].args[0] for at in numbers], self.settings
             )
             for numbers in groups.values()
         ]
         # A pair's prompt is never cut. A text's is if it leaves no room for one more character.
-        if self._settings.form != "pair":
+        if self.settings.form != "pair":
             self._note_cuts(requests, [(each.args[0], each.args[0].rstrip()[-1:]) for each in requests])
         for numbers, sampling in zip(groups.values(), draws, strict=True):
             until = requests[numbers[0]].args[1].get("until")
