@@ -1,4 +1,4 @@
-"""bench."""
+"""The command `bench`."""
 
 import logging
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ _ON_THE_ROOT = Case.data, Case.requests
 
 
 def _command(arguments: list[str]) -> None:
+    """Runs another duo-scale command in this process, for the cases that measure a whole command."""
     from duo_scale.cli.main import app
 
     app(arguments, standalone_mode=False)
@@ -74,17 +75,17 @@ def bench(
             yield name, report_case.run(entries, _command)
         elif name == Case.requests:
             yield from request_case.run(o.open_registry(root).root, entries, _command)
+        elif name == Case.loop:
+            yield name, isolated(loop_case.loop, device)
         else:
-            yield (
-                name,
-                isolated(loop_case.loop, device) if name == Case.loop else model_cases.CASES[name](setup),
-            )
+            yield name, model_cases.CASES[name](setup)
 
+    by_default = [known for known in Case if known not in _ON_THE_ROOT]
     cases: dict[str, Figures] = {}
     with display():
-        for each in dict.fromkeys(case or [each for each in Case if each not in _ON_THE_ROOT]):
-            log.info("Measuring %s on the %s.", each, "GPU" if device == "cuda" else "CPU")
-            for name, figures in measure(each.value):
+        for chosen in dict.fromkeys(case or by_default):
+            log.info("Measuring %s on the %s.", chosen, "GPU" if device == "cuda" else "CPU")
+            for name, figures in measure(chosen.value):
                 cases[name] = figures
                 # Logged at once, as a later case may fail.
                 log.info("%s: %s", name, ", ".join(f"{key} {value:.4g}" for key, value in figures.items()))

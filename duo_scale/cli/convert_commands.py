@@ -1,4 +1,4 @@
-"""import and export."""
+"""The commands `import` and `export`."""
 
 from typing import Annotated
 
@@ -43,7 +43,8 @@ def import_(
     choices = Choices(tokenizer, method, time_conditioning, heads, length, averaged=ema)
     with display():
         entry = import_model(o.open_registry(root), path, name, choices)
-    record, finished = entry.run.record, entry.finished
+    record = entry.run.record
+    finished = entry.finished
     assert finished is not None
     o.emit(
         as_json,
@@ -74,15 +75,16 @@ def export(
 
     with display():
         registry = o.open_registry(root)
-        entry, store = registry.resolve(ref), open_store(out)
-        own = export_model(registry, entry, store)
+        entry = registry.resolve(ref)
+        store = open_store(out)
+        exported = export_model(registry, entry, store)
     o.emit(
         as_json,
         {
             "ref": entry.ref,
             "out": store.url,
-            "weights_sha256": own.weights_sha256,
-            "method": own.objective.kind,
+            "weights_sha256": exported.weights_sha256,
+            "method": exported.objective.kind,
         },
         f"Exported {entry.ref} to {store.url}",
     )

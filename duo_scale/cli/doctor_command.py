@@ -1,4 +1,4 @@
-"""doctor."""
+"""The command `doctor`."""
 
 import dataclasses
 from typing import Annotated
@@ -33,7 +33,7 @@ def doctor(
     backends = on.value.split(",") if on else ["ray", "slurm"]
     findings = list(machine.check_packages())
     # The other checks import those packages.
-    if all(each.state != "problem" for each in findings):
+    if all(finding.state != "problem" for finding in findings):
         from duo_scale.backends.ray.connect import cluster_address
         from duo_scale.storage.store import open_root
         from duo_scale.tools.doctor.clusters import check_ray, check_slurm
@@ -48,10 +48,11 @@ def doctor(
                 findings += check_slurm(
                     profile.slurm, resources, bool(recipe), is_wanted=bool(on or profile.slurm)
                 )
-    lines = [
-        f"{each.state:<9}{each.check:<12}{each.text}" + f"\n{'':<21}fix: {each.fix}" * bool(each.fix)
-        for each in findings
-    ]
-    is_well = all(each.state != "problem" for each in findings)
-    o.emit(as_json, {"ok": is_well, "findings": list(map(dataclasses.asdict, findings))}, "\n".join(lines))
-    raise typer.Exit(int(not is_well))
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.state:<9}{finding.check:<12}{finding.text}")
+        if finding.fix:
+            lines.append(f"{'':<21}fix: {finding.fix}")
+    is_ok = all(finding.state != "problem" for finding in findings)
+    o.emit(as_json, {"ok": is_ok, "findings": list(map(dataclasses.asdict, findings))}, "\n".join(lines))
+    raise typer.Exit(0 if is_ok else 1)

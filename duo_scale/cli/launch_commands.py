@@ -1,4 +1,4 @@
-"""status, logs and cancel; and the hidden commands that a scheduler's jobs run."""
+"""The commands `status`, `logs` and `cancel`, and the hidden commands that a scheduler's jobs run."""
 
 import re
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,37 +15,42 @@ if TYPE_CHECKING:
     from duo_scale.registry.launches import Launch
     from duo_scale.storage.store import Store
 
-Which = Annotated[str | None, Argument(metavar="[RUN|LAUNCH]", show_default=False)]
+RunOrLaunch = Annotated[str | None, Argument(metavar="[RUN|LAUNCH]", show_default=False)]
 
 _SECONDS_TO_SAVE = 600
 _LIVE_STEP = re.compile(r"(train|distill) (\S+): \S+  step (\d+)/\d+ ?")
 
 
-def _describe(launch: "Launch", now: "Status") -> dict[str, Any]:
+def _describe(launch: "Launch", status: "Status") -> dict[str, Any]:
     submission = launch.submission()
     return {
         "launch": launch.id,
         **launch.record.model_dump(include={"title", "backend", "created", "runs"}),
-        "state": now.state,
-        "detail": now.detail,
+        "state": status.state,
+        "detail": status.detail,
         "jobs": submission.jobs if submission else {},
     }
 
 
 def _launch_table(launches: list[dict[str, Any]]) -> str:
-    rows = [
-        (each["launch"], each["title"], each["backend"], each["state"], each["detail"].partition("\n")[0])
-        for each in launches
-    ]
+    rows = []
+    for launch in launches:
+        detail = launch["detail"].partition("\n")[0]
+        rows.append((launch["launch"], launch["title"], launch["backend"], launch["state"], detail))
     return o.table(("launch", "command", "on", "state", ""), rows)
 
 
-def _step(run: dict[str, Any], launches: list[dict[str, Any]]) -> str:
-    """A launch's word on its step is a few seconds old, so a checkpoint may be ahead of it."""
-    said = (_LIVE_STEP.search(each["detail"]) for each in launches if each["state"] == "running")
-    live = max((int(found[3]) for found in said if found and found[2] == run["run"]), default=0)
-    saved = f" (saved at {run['step']})" * (live > run["step"])
-    return f"{max(live, run['step'])}/{run['last_step']}{saved}"
+def _progress_text(run: dict[str, Any], launches: list[dict[str, Any]]) -> str:
+    """Returns STEP/LAST. A launch's reported step is a few seconds old, so a checkpoint may be ahead."""
+    step = run["step"]
+    for launch in launches:
+        found = _LIVE_STEP.search(launch["detail"])
+        if launch["state"] == "running" and found and found[2] == run["run"]:
+            step = max(step, int(found[3]))
+    text = f"{step}/{run['last_step']}"
+    if step > run["step"]:
+        text += f" (saved at {run['step']})"
+    return text
 
 
 def status(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False) -> None:
@@ -55,34 +60,36 @@ def status(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False) ->
 
     with display():
         registry = o.open_registry(root)
-        current = [
-            each for each in current_launches(registry.root) if not runs or any(map(each[0].is_named, runs))
-        ]
-        # A run that is only queued has no record yet.
-        named = [
-            name
-            for name in runs or ()
-            if registry.find(name) or not any(a.is_named(name) for a, _ in current)
-        ]
-        shown = [registry.get(name) for name in named] if runs else registry.readable_runs()
+        current = list(current_launches(registry.root))
+        if runs:
+            current = [(launch, state) for launch, state in current if any(map(launch.is_named, runs))]
+            launched = {name for name in runs if any(launch.is_named(name) for launch, _ in current)}
+            # A run that is only queued has no record yet.
+            shown = [registry.get(name) for name in runs if registry.find(name) or name not in launched]
+        else:
+            shown = registry.readable_runs()
         summaries = [summarize_run(run) for run in shown]
-        launches = [_describe(*each) for each in current]
+        launches = [_describe(launch, state) for launch, state in current]
     rows = [
         (
-            each["run"],
-            each["state"],
-            _step(each, launches),
-            o.figure(each["loss"]),
-            o.figure(each["validation_nll"]),
-            each["updated"],
+            summary["run"],
+            summary["state"],
+            _progress_text(summary, launches),
+            o.figure(summary["loss"]),
+            o.figure(summary["validation_nll"]),
+            summary["updated"],
         )
-        for each in summaries
+        for summary in summaries
     ]
-    tables = [o.table(("run", "state", "step", "loss", "bound", "updated"), rows)] if rows else []
-    # A run's step stands once, in its own row.
-    stepless = [{**each, "detail": _LIVE_STEP.sub(r"\1 \2:", each["detail"])} for each in launches]
-    tables += [_launch_table(stepless)] if launches else []
-    if warnings := [f"Warning: {warning}." for each in summaries for warning in each["warnings"]]:
+    tables = []
+    if rows:
+        tables.append(o.table(("run", "state", "step", "loss", "bound", "updated"), rows))
+    if launches:
+        # A run's step is shown once, in its own row.
+        stepless = [{**launch, "detail": _LIVE_STEP.sub(r"\1 \2:", launch["detail"])} for launch in launches]
+        tables.append(_launch_table(stepless))
+    warnings = [f"Warning: {warning}." for summary in summaries for warning in summary["warnings"]]
+    if warnings:
         tables.append("\n".join(warnings))
     text = "\n\n".join(tables) or (
         f"There are no runs in {registry.root.url}. A job that was handed to `ray job submit` shows here "
@@ -91,10 +98,11 @@ def status(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False) ->
     o.emit(as_json, {"runs": summaries, "launches": launches}, text)
 
 
-def _named(root: "Store", name: str | None) -> list["Launch"]:
+def _launches_named(root: "Store", name: str | None) -> list["Launch"]:
+    """Returns the launches of that id or run, or all of them, with the newest first."""
     from duo_scale.registry.launches import Launch
 
-    launches = [each for each in Launch.newest_first(root) if name is None or each.is_named(name)]
+    launches = [launch for launch in Launch.newest_first(root) if name is None or launch.is_named(name)]
     if not launches:
         subject = "nothing has been launched" if name is None else f"no launch has to do with {name!r}"
         raise UserError(f"{subject} in {root.url}; check --root, or see `duo-scale status`")
@@ -102,7 +110,7 @@ def _named(root: "Store", name: str | None) -> list["Launch"]:
 
 
 def logs(
-    name: Which = None,
+    name: RunOrLaunch = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the launch ends.")] = False,
     root: o.Root = None,
     as_json: o.Json = False,
@@ -111,19 +119,20 @@ def logs(
     from duo_scale.backends import watching
     from duo_scale.backends.slurm.status import job_output
 
-    launches = _named(o.open_registry(root).root, name)
-    launch = next((each for each in launches if name in each.record.runs), launches[0])
+    launches = _launches_named(o.open_registry(root).root, name)
+    that_trained_it = [launch for launch in launches if name in launch.record.runs]
+    launch = (that_trained_it or launches)[0]
     end = watching.follow(launch, lambda line: o.emit(as_json, {"line": line}, line), lambda: not follow)
     submission = launch.submission()
-    output = (
-        job_output(submission) if submission and submission.folder and end.state in ("failed", "lost") else ""
-    )
+    output = ""
+    if submission and submission.folder and end.state in ("failed", "lost"):
+        output = job_output(submission)
     summary = f"Launch {launch.id} ({launch.record.title}): {end.state}. {end.detail}".strip()
     o.emit(as_json, {**_describe(launch, end), "output": output}, f"{output}\n{summary}".strip())
 
 
 def cancel(
-    name: Which = None,
+    name: RunOrLaunch = None,
     force: Annotated[
         bool, Option("--force", help="End it even if it cannot save, as when it hangs.")
     ] = False,
@@ -134,24 +143,21 @@ def cancel(
     from duo_scale.backends import watching
 
     with display():
-        active = [
-            each for each in _named(o.open_registry(root).root, name) if not watching.status_of(each).is_over
-        ]
+        named = _launches_named(o.open_registry(root).root, name)
+        active = [launch for launch in named if not watching.status_of(launch).is_over]
         if name is None and len(active) > 1:
-            listing = ", ".join(f"{each.id} ({each.record.title})" for each in active)
+            listing = ", ".join(f"{launch.id} ({launch.record.title})" for launch in active)
             raise UserError(f"several launches are at work: {listing}. Name one, or a run")
         for launch in active:
             watching.cancel(launch, force)
         ends = [(launch, watching.see_out(launch, _SECONDS_TO_SAVE)) for launch in active]
-        launches = [_describe(*each) for each in ends]
+        launches = [_describe(launch, end) for launch, end in ends]
     is_stuck = any(end.is_active for _, end in ends)
     text = _launch_table(launches) if launches else "Nothing is running or queued."
-    o.emit(
-        as_json,
-        {"launches": launches},
-        text + "\nIt has not stopped yet; --force ends it unsaved." * is_stuck,
-    )
-    raise typer.Exit(int(is_stuck))
+    if is_stuck:
+        text += "\nIt has not stopped yet; --force ends it unsaved."
+    o.emit(as_json, {"launches": launches}, text)
+    raise typer.Exit(1 if is_stuck else 0)
 
 
 def attend(launch: str, root: o.Root = None) -> None:

@@ -74,6 +74,7 @@ app.add_typer(registry_commands.registry_app, name="registry")
 
 
 def _run() -> None:
+    """Runs the command. Under torchrun only rank 0 does, and the other ranks serve as its workers."""
     rank = torchrun_rank()
     if rank is None:
         app(prog_name="duo-scale")

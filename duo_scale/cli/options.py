@@ -88,12 +88,14 @@ def open_registry(root: str | None) -> "Registry":
 def load_plugins(plugins: list[str] | None) -> list[str]:
     from duo_scale.recipes.plugins import load_plugin
 
-    return [load_plugin(each) for each in plugins or ()]
+    return [load_plugin(plugin) for plugin in plugins or ()]
 
 
 def emit(as_json: bool, value: Any, text: str) -> None:
+    """Prints a result on standard output: `value` as JSON, or else `text`."""
     print(json.dumps(value) if as_json else printable(text), flush=True)
 
 
 def figure(value: float | None) -> str:
+    """Formats a number for a table, with a dash for a missing one."""
     return "-" if value is None else f"{value:.4g}"

@@ -1,4 +1,4 @@
-"""plan: what a recipe will do, need and cost."""
+"""The command `plan`, which shows what a recipe will do, need and cost."""
 
 import dataclasses
 import itertools
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from duo_scale.tools.plan.plan import Plan
 
 _WIDTH = 100
+_LABEL_WIDTH = 9
+# What several tasks of one kind are called. Those of any other kind are "sets".
+_PLURALS = {"prepare": "data sets", "train": "runs", "distill": "rounds", "evaluate": "bounds"}
 
 
 @with_reading_options
@@ -89,12 +92,12 @@ def plan(
     from duo_scale.tools.plan.questions import Questions, of_harness
 
     # The reading options are for --data or, without it, for --score.
-    of_items = reading if score and data is None else {}
-    source = None if of_items else source_of(data, reading)
+    item_reading = reading if score and data is None else {}
+    source = None if item_reading else source_of(data, reading)
     resolved = resolve_recipe(recipe, overrides, workers, name, source, scale, baselines, root=root)
     slurm = load_site(site, overrides or []).slurm
     harness = validate(HarnessSettings, {"draws": draws, "shots": shots, "limit": limit}, "plan")
-    asked = [Questions(url, read_pairs(url, **of_items), ItemScoring(draws=draws)) for url in score or ()]
+    asked = [Questions(url, read_pairs(url, **item_reading), ItemScoring(draws=draws)) for url in score or ()]
     asked += [of_harness(task, harness) for task in lm_eval or ()]
     measured = None if pace is None else Pace.read(pace)
     registry = o.open_registry(root)
@@ -103,7 +106,8 @@ def plan(
 
 
 def plan_text(plan: "Plan") -> str:
-    hardware, assumed = plan.hardware, " (assumed)" if plan.vocabulary_assumed else ""
+    hardware = plan.hardware
+    assumed = " (assumed)" if plan.vocabulary_assumed else ""
     nodes = f" on {hardware.nodes} nodes" if hardware.nodes > 1 else ""
     heading = (
         f"{plan.name}: {plan.parameters:,} parameters, vocabulary {plan.vocabulary:,}{assumed}, "
@@ -114,66 +118,93 @@ def plan_text(plan: "Plan") -> str:
     tasks = o.table(("Task", "", "State", "Tokens", "GPU hours left"), _task_rows(plan.tasks))
     stages = o.table(("Stage", "Micro-batch", "Memory a GPU", "Largest that fits"), _stage_rows(plan))
     counts = o.table(("GPUs", "Training takes", "GPU hours", "Efficiency", ""), _scaling_rows(plan))
-    notes = [("Memory", _memory(plan)), ("Tokens", _tokens(plan)), ("Storage", _storage(plan))]
+    notes = [("Memory", _memory_note(plan)), ("Tokens", _tokens_note(plan)), ("Storage", _storage_note(plan))]
     if plan.saving.steps:
         saved = f"{plan.saving.steps:,} steps and {plan.saving.gpu_hours:,.3g} GPU hours"
         notes.append(("Saving", f"Trials that begin alike share those steps, which saves {saved}."))
-    notes += [("Cost", _cost(plan)), ("Basis", _basis(plan)), *(("Warning", each) for each in plan.warnings)]
+    notes += [("Cost", _cost_note(plan)), ("Basis", _basis_note(plan))]
+    notes += [("Warning", warning) for warning in plan.warnings]
     return "\n\n".join([heading, tasks, stages, counts, "\n".join(itertools.starmap(_note, notes))])
 
 
 def _note(label: str, text: str) -> str:
+    """Returns a wrapped paragraph with its label in the margin."""
     # An option stays on one line with its value, so that it can be copied.
     lines = textwrap.wrap(
-        text.replace("--set ", "--set\0"), _WIDTH - 9, break_long_words=False, break_on_hyphens=False
+        text.replace("--set ", "--set\0"),
+        _WIDTH - _LABEL_WIDTH,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
-    return f"{label:9}" + f"\n{'':9}".join(lines).replace("\0", " ")
+    margin = "\n" + " " * _LABEL_WIDTH
+    return label.ljust(_LABEL_WIDTH) + margin.join(lines).replace("\0", " ")
 
 
 def _task_rows(tasks: "list[PlannedTask]") -> Iterator[tuple[str, ...]]:
-    for kind, grouped in itertools.groupby(tasks, lambda task: task.baseline or task.kind):
+    """Yields one row for each baseline, and one for each stretch of other tasks of one kind."""
+    for key, grouped in itertools.groupby(tasks, lambda task: task.baseline or task.kind):
         group = list(grouped)
-        done = sum(task.state == "done" for task in group)
-        state = "done" if done == len(group) else f"{done} of {len(group)} done" if done else "to do"
-        if state != "done" and (steps := sum(task.steps_done or 0 for task in group)):
-            state = f"step {steps:,} of {sum(task.steps or 0 for task in group):,}"
-        plural = {"prepare": "data sets", "train": "runs", "distill": "rounds", "evaluate": "bounds"}.get(
-            kind, "sets"
-        )
-        tokens = "~" * any(task.tokens_estimated for task in group)
-        tokens += _count(sum(task.tokens or 0 for task in group))
-        tokens = "unknown" if any(task.tokens is None for task in group) else tokens
-        left = sum(task.gpu_hours_left for task in group)
-        what = group[0].name if len(group) == 1 else f"{len(group)} {plural}"
-        kind, what = ("baseline", kind) if group[0].baseline else (kind, what)
-        yield kind, what, state, "-" if kind == "report" else tokens, _rounded(left) if left else "-"
+        if group[0].baseline:
+            kind, subject = "baseline", key
+        elif len(group) == 1:
+            kind, subject = key, group[0].name
+        else:
+            kind, subject = key, f"{len(group)} {_PLURALS.get(key, 'sets')}"
+        tokens = "-" if kind == "report" else _group_tokens(group)
+        hours_left = sum(task.gpu_hours_left for task in group)
+        yield kind, subject, _group_state(group), tokens, _rounded(hours_left) if hours_left else "-"
+
+
+def _group_state(group: "list[PlannedTask]") -> str:
+    done = sum(task.state == "done" for task in group)
+    if done == len(group):
+        return "done"
+    if steps_done := sum(task.steps_done or 0 for task in group):
+        return f"step {steps_done:,} of {sum(task.steps or 0 for task in group):,}"
+    return f"{done} of {len(group)} done" if done else "to do"
+
+
+def _group_tokens(group: "list[PlannedTask]") -> str:
+    if any(task.tokens is None for task in group):
+        return "unknown"
+    count = _count(sum(task.tokens or 0 for task in group))
+    return f"~{count}" if any(task.tokens_estimated for task in group) else count
 
 
 def _stage_rows(plan: "Plan") -> Iterator[tuple[str, ...]]:
     for stage in plan.memory.stages:
-        passes = f", {stage.micro_batches} a step" if stage.micro_batches else ""
-        size = _bytes(stage.bytes) + ("" if stage.fits else ", TOO MUCH")
+        micro_batch = _rows(stage.micro_batch)
         largest = _rows(stage.largest_micro_batch)
-        largest += (
-            " (a worker's whole share)" if passes and stage.largest_micro_batch == stage.most_rows else ""
-        )
-        yield stage.stage, _rows(stage.micro_batch) + passes, size, largest
+        if stage.micro_batches:
+            micro_batch += f", {stage.micro_batches} a step"
+            if stage.largest_micro_batch == stage.most_rows:
+                largest += " (a worker's whole share)"
+        size = _bytes(stage.bytes)
+        if not stage.fits:
+            size += ", TOO MUCH"
+        yield stage.stage, micro_batch, size, largest
 
 
 def _scaling_rows(plan: "Plan") -> Iterator[tuple[object, ...]]:
-    for each in plan.scaling:
-        if not each.fits:
-            yield each.workers, "-", "-", "-", "does not fit"
+    for option in plan.scaling:
+        if not option.fits:
+            yield option.workers, "-", "-", "-", "does not fit"
             continue
-        advice = "recommended" if each.workers == plan.recommended_workers else ""
-        yield each.workers, _duration(each.hours), _rounded(each.gpu_hours), f"{each.efficiency:.0%}", advice
+        advice = "recommended" if option.workers == plan.recommended_workers else ""
+        yield (
+            option.workers,
+            _duration(option.hours),
+            _rounded(option.gpu_hours),
+            f"{option.efficiency:.0%}",
+            advice,
+        )
 
 
 def _duration(hours: float) -> str:
     return f"{_rounded(hours / 24)} days" if hours > 48 else f"{_rounded(hours)} hours"
 
 
-def _memory(plan: "Plan") -> str:
+def _memory_note(plan: "Plan") -> str:
     memory = plan.memory
     verdict = "fits in" if memory.fits else "DOES NOT FIT in"
     text = (
@@ -183,13 +214,13 @@ def _memory(plan: "Plan") -> str:
     if not memory.fits:
         if flags:
             return f"{text} Add {flags}"
-        if fitting := [each.workers for each in plan.scaling if each.fits]:
+        if fitting := [option.workers for option in plan.scaling if option.fits]:
             return f"{text} Not even one row does: use {min(fitting)} GPUs, or choose a larger GPU."
         return f"{text} Not even one row does: choose a larger GPU."
     return f"{text} For the largest, add {flags}" if memory.largest_micro_batch > memory.micro_batch else text
 
 
-def _tokens(plan: "Plan") -> str:
+def _tokens_note(plan: "Plan") -> str:
     tokens = plan.tokens
     text = f"{_count(tokens.train)} in training"
     if tokens.corpus and tokens.epochs:
@@ -198,7 +229,7 @@ def _tokens(plan: "Plan") -> str:
     return text + (f", and {_count(tokens.distill)} in distillation." if tokens.distill else ".")
 
 
-def _storage(plan: "Plan") -> str:
+def _storage_note(plan: "Plan") -> str:
     space = plan.storage
     text = (
         f"About {_bytes(space.total_bytes)} in the root: shards {_bytes(space.shard_bytes)}, up to "
@@ -213,7 +244,7 @@ def _storage(plan: "Plan") -> str:
     return text
 
 
-def _cost(plan: "Plan") -> str:
+def _cost_note(plan: "Plan") -> str:
     cost = plan.cost
     if not cost.gpu_hours_left:
         return "No GPU work is left."
@@ -227,7 +258,7 @@ def _cost(plan: "Plan") -> str:
     return text
 
 
-def _basis(plan: "Plan") -> str:
+def _basis_note(plan: "Plan") -> str:
     cost = plan.cost
     if cost.assumed_utilisation is not None:
         return (
@@ -243,17 +274,23 @@ def _basis(plan: "Plan") -> str:
 
 
 def _rows(count: int) -> str:
-    return "none" if not count else "1 row" if count == 1 else f"{count} rows"
+    if count == 0:
+        return "none"
+    return "1 row" if count == 1 else f"{count} rows"
 
 
 def _rounded(value: float) -> str:
-    """Three digits at most: these are estimates."""
+    """Formats an estimate with at most three significant digits."""
     if 0 < value < 0.01:
         return "<0.01"
-    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.{3 if value >= 1 else 2}g}"
+    if value < 1:
+        return f"{value:.2g}"
+    rounded = f"{value:.3g}"
+    return rounded if value < 100 else f"{float(rounded):,.0f}"
 
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:
+    """Formats a number in the largest unit that it reaches. Each unit is 1,000 of the one before."""
     power = min(len(units) - 1, (len(str(int(value))) - 1) // 3)
     return _rounded(value / 1000**power) + units[power]
 

@@ -1,4 +1,4 @@
-"""prepare."""
+"""The command `prepare`."""
 
 import logging
 from dataclasses import replace
@@ -130,14 +130,12 @@ def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: b
         if judge := ReproduceRequest(recipe=recipe).judge:
             artifacts.judge_if_any(judge, recipe)
         refs = {"train": splits.train, "validation": splits.validation, **zero_shot}
-        parts = {
-            name: {f"{name}.{each.name}": each.ref for each in ref.mixture} for name, ref in refs.items()
-        }
-        described = {
-            name: _describe(Dataset.open(registry.root, ref))
-            for whole in refs
-            for name, ref in (parts[whole] or {whole: refs[whole]}).items()
-        }
+        described = {}
+        for name, ref in refs.items():
+            # A mixture is shown as its parts.
+            parts = {f"{name}.{part.name}": part.ref for part in ref.mixture} or {name: ref}
+            for label, part_ref in parts.items():
+                described[label] = _describe(Dataset.open(registry.root, part_ref))
     o.emit(
         as_json,
         {name: value for name, (value, _) in described.items()},
@@ -146,14 +144,19 @@ def _prepare_recipe(recipe: "Recipe", root: str | None, pool: "Pool", as_json: b
 
 
 def _describe(data: "Dataset") -> tuple[dict[str, Any], str]:
-    manifest, url = data.manifest, data.store.url
+    """Describes a prepared data set, as JSON and in words."""
+    manifest = data.manifest
+    url = data.store.url
     tokens = manifest.rows * manifest.length
     counts = manifest.model_dump(
         include={"documents", "rows", "fingerprint", "dropped_tokens", "blank_documents", "pairs", "too_long"}
     )
-    unit, lost = "documents", f"{manifest.dropped_tokens:,} more did not fill a row"
     if manifest.pairs:
-        unit, lost = "examples", f"{manifest.too_long:,} examples were too long"
+        unit = "examples"
+        lost = f"{manifest.too_long:,} examples were too long"
+    else:
+        unit = "documents"
+        lost = f"{manifest.dropped_tokens:,} more did not fill a row"
     return (
         {"url": url, "tokens": tokens, **counts},
         f"{url}: {manifest.documents:,} {unit} in {manifest.rows:,} rows, {tokens:,} tokens "

@@ -1,4 +1,4 @@
-"""The options that say how to read a source. Errors advise them, so every command that reads has all."""
+"""The options that say how to read a source. Errors suggest them, so every command that reads has all."""
 
 import functools
 import inspect
@@ -57,7 +57,9 @@ def _options(
 def with_reading_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the options in place of its last parameter, `reading`, which gets their values."""
     options = inspect.signature(_options).parameters
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "reading"]
+    own = [
+        parameter for name, parameter in inspect.signature(command).parameters.items() if name != "reading"
+    ]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -67,7 +69,7 @@ def with_reading_options(command: Callable[..., None]) -> Callable[..., None]:
 
     parameters = [*own, *options.values()]
     vars(run)["__signature__"] = inspect.Signature(parameters)
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 

@@ -1,6 +1,7 @@
 """The registry's commands."""
 
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,10 +13,16 @@ from duo_scale.runtime.display import display
 
 if TYPE_CHECKING:
     from duo_scale.registry.catalog import Registry
+    from duo_scale.registry.run import Run
 
 log = logging.getLogger(__name__)
 
 registry_app = typer.Typer(help="Look at, check and tidy the checkpoints.", no_args_is_help=True)
+
+
+def _chosen_runs(registry: "Registry", names: list[str] | None) -> "Sequence[Run]":
+    """Returns the runs of these names or, with no names, every run that can be read."""
+    return registry.runs(names) if names else registry.readable_runs()
 
 
 @registry_app.command("list")
@@ -25,18 +32,16 @@ def list_runs(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False)
 
     with display():
         registry = o.open_registry(root)
-        summaries = [
-            summarize_run(run) for run in (registry.runs(runs) if runs else registry.readable_runs())
-        ]
+        summaries = [summarize_run(run) for run in _chosen_runs(registry, runs)]
     empty = f"There are no runs in {registry.root.url}."
     rows = [
         (
-            each["run"],
-            each["parent"] or "-",
-            each["best_step"] or "-",
-            " ".join(map(str, each["checkpoints"])),
+            summary["run"],
+            summary["parent"] or "-",
+            summary["best_step"] or "-",
+            " ".join(map(str, summary["checkpoints"])),
         )
-        for each in summaries
+        for summary in summaries
     ]
     o.emit(
         as_json,
@@ -59,31 +64,46 @@ def show(ref: o.Ref, root: o.Root = None, as_json: o.Json = False) -> None:
     o.emit(as_json, {**lineage[0], "lineage": lineage}, _lineage_text(lineage))
 
 
+def _origin(entry: dict[str, Any]) -> str:
+    if entry["imported"]:
+        return f"imported from {entry['imported']['source']}"
+    if entry["round"]:
+        return f"distillation round {entry['round']}"
+    return entry["relation"] or "trained from scratch"
+
+
+def _facts(entry: dict[str, Any], parent: dict[str, Any] | None) -> dict[str, str]:
+    """Returns the lines under a checkpoint's heading, by their labels."""
+    facts = {}
+    if metrics := entry["metrics"]:
+        facts["metrics"] = (
+            f"loss {o.figure(metrics.get('loss'))}, bound {o.figure(metrics.get('validation_nll'))}"
+        )
+    if entry["weights_sha256"]:
+        facts["weights"] = f"{entry['weights_sha256'][:12]}  {entry['safetensors']}"
+    facts["code"] = ", ".join(dict.fromkeys(launch["code_version"] for launch in entry["launches"]))
+    # Rounds usually share their teacher's data, which is then named once, at the end.
+    for label, key in (("data", "train_data"), ("held out", "validation_data")):
+        data = entry[key]
+        parent_data = parent[key] if parent else None
+        if data and not (parent_data and parent_data["fingerprint"] == data["fingerprint"]):
+            sources = ", ".join(data["sources"])
+            facts[label] = f"{data['fingerprint'][:12]}  {data['amount']} of {sources}  {data['url']}"
+    if parent is None:
+        tokenizer = entry["tokenizer"]
+        facts["tokenizer"] = f"{tokenizer['name']}, {tokenizer['size']} tokens  {tokenizer['url']}"
+    return facts
+
+
 def _lineage_text(lineage: list[dict[str, Any]]) -> str:
     lines = []
-    for depth, each in enumerate(lineage):
-        stage = each["relation"] or "trained from scratch"
-        stage = f"distillation round {each['round']}" if each["round"] else stage
-        stage = f"imported from {each['imported']['source']}" if each["imported"] else stage
-        link = "" if not depth else "taught by " if lineage[depth - 1]["round"] else "from "
-        lines.append(f"{link}{each['ref']}  ({each['method']}, {stage}, created {each['created']})")
-        loss, bound = (o.figure(each["metrics"].get(name)) for name in ("loss", "validation_nll"))
-        facts = {
-            "metrics": each["metrics"] and f"loss {loss}, bound {bound}",
-            "weights": each["weights_sha256"] and f"{each['weights_sha256'][:12]}  {each['safetensors']}",
-            "code": ", ".join(dict.fromkeys(launch["code_version"] for launch in each["launches"])),
-        }
-        # Rounds usually share their teacher's data, which is then named once, at the end.
-        older = lineage[depth + 1] if depth + 1 < len(lineage) else None
-        for label, key in (("data", "train_data"), ("held out", "validation_data")):
-            data, same = each[key], older[key] if older else None
-            if data and not (same and same["fingerprint"] == data["fingerprint"]):
-                sources = ", ".join(data["sources"])
-                facts[label] = f"{data['fingerprint'][:12]}  {data['amount']} of {sources}  {data['url']}"
-        if older is None:
-            tokenizer = each["tokenizer"]
-            facts["tokenizer"] = f"{tokenizer['name']}, {tokenizer['size']} tokens  {tokenizer['url']}"
-        lines += [f"    {label:<10}{fact}" for label, fact in facts.items() if fact]
+    link = ""
+    for entry, older in zip(lineage, [*lineage[1:], None], strict=True):
+        lines.append(
+            f"{link}{entry['ref']}  ({entry['method']}, {_origin(entry)}, created {entry['created']})"
+        )
+        lines += [f"    {label:<10}{fact}" for label, fact in _facts(entry, older).items() if fact]
+        link = "taught by " if entry["round"] else "from "
     if parent := lineage[-1]["parent"]:
         sha256 = lineage[-1]["parent_weights"]["weights_sha256"][:12]
         lines.append(f"from an earlier {parent} with the weights {sha256}, which is no longer in the root")
@@ -106,7 +126,7 @@ def verify(
     with display() as report:
         registry = o.open_registry(root)
         names = runs or registry.names()
-        chosen = (registry.runs(runs) if runs else registry.readable_runs()) if repair else []
+        chosen = _chosen_runs(registry, runs) if repair else []
         repaired = [line for run in chosen for line in repairs.repair(registry, run)]
         damage = find_damage(o.open_registry(root), names, report)
     lines = [*repaired, *(damage or [f"No damage in {len(names)} run(s)."])]
@@ -130,7 +150,7 @@ def prune(
     faults: list[DamagedError] = []
     with display():
         registry = o.open_registry(root)
-        for run in registry.runs(runs) if runs else registry.readable_runs():
+        for run in _chosen_runs(registry, runs):
             removals = retention.removable(registry, run, keep, milestones)
             try:
                 if any(removal.committed for removal in removals):
@@ -147,13 +167,12 @@ def prune(
                 )
         data = [] if runs else _prune_data(registry, dry_run)
     verb = "Would remove" if dry_run else "Removed"
-    lines = [
-        f"{verb} {each['ref']}{'' if each['committed'] else ' (unusable)'}, {each['bytes'] / 1e6:,.1f} MB"
-        for each in removed
-    ]
-    lines += [
-        f"{verb} {each['url']} (a copy of {each['copy_of']}), {each['bytes'] / 1e6:,.1f} MB" for each in data
-    ]
+    lines = []
+    for checkpoint in removed:
+        remark = "" if checkpoint["committed"] else " (unusable)"
+        lines.append(f"{verb} {checkpoint['ref']}{remark}, {checkpoint['bytes'] / 1e6:,.1f} MB")
+    for copy in data:
+        lines.append(f"{verb} {copy['url']} (a copy of {copy['copy_of']}), {copy['bytes'] / 1e6:,.1f} MB")
     value = {"dry_run": dry_run, "removed": removed, "removed_data": data}
     o.emit(as_json, value, "\n".join(lines) or "Nothing to remove.")
     if faults:
@@ -161,13 +180,15 @@ def prune(
 
 
 def _prune_data(registry: "Registry", dry_run: bool) -> list[dict[str, Any]]:
+    """Replaces each repeated data set by an alias of its original, and returns what was removed."""
     from duo_scale.backends.watching import current_launches
     from duo_scale.registry.copies import needless_copies, replace_by_alias
 
-    copies, removed = list(needless_copies(registry)), []
-    if copies and not all(now.is_over for _, now in current_launches(registry.root)):
+    copies = list(needless_copies(registry))
+    if copies and not all(status.is_over for _, status in current_launches(registry.root)):
         log.warning("%d repeated data set(s) stay for now, as a launch may be reading them.", len(copies))
         return []
+    removed = []
     for copy, original in copies:
         removed.append({"url": copy, "copy_of": original, "bytes": registry.root.size(copy)})
         if not dry_run:

@@ -1,4 +1,4 @@
-"""report."""
+"""The command `report`."""
 
 import os
 from typing import Annotated
@@ -36,12 +36,14 @@ def report(
         raise UserError("--out names the HTML page, such as results.html; the other files go beside it")
     with display():
         registry = o.open_registry(root)
-        folder, page = (
-            (open_store(parent or "."), name) if out else (registry.root, _SELECTION if names else PAGE)
-        )
         if out:
+            folder = open_store(parent or ".")
+            page = name
             require_free(folder, page)
             registry = Registry(writable(registry.root))
+        else:
+            folder = registry.root
+            page = _SELECTION if names else PAGE
         if out and not names:
             # The root's own report is brought up to date too.
             write_report(registry)
@@ -50,5 +52,5 @@ def report(
                     folder.write(copy, registry.root.read(source))
         else:
             write_report(registry, names or (), folder, page)
-    urls = {key: folder.url_of(each) for key, each in files_of(page).items()}
+    urls = {key: folder.url_of(file) for key, file in files_of(page).items()}
     o.emit(as_json, urls, "\n".join(urls.values()))

@@ -10,7 +10,7 @@ _CHECKSUM = b"# Once this file is edited, no sweep replaces it. SHA-256 of the a
 
 
 class WinnerFile:
-    """A winner is meant to be edited, so an earlier copy is replaced only while it is as it was written."""
+    """The file named by --out. Users edit it, so an earlier copy is replaced only if it is unchanged."""
 
     def __init__(self, out: str, root: Store) -> None:
         self._folder = open_store(os.path.dirname(out) or ".")

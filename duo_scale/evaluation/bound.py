@@ -25,6 +25,8 @@ _READS_AHEAD = 4
 
 
 class Rows(Protocol):
+    """Rows of tokens of one length, which can be read by range."""
+
     rows: int
     length: int
 
@@ -51,11 +53,12 @@ class Score:
 
     @property
     def log_likelihood(self) -> float:
-        """Of all the tokens together."""
+        """The log-likelihood of all the tokens together, in nats."""
         return -self.nll * self.tokens
 
 
 def weighed(values: Sequence[float], shares: Sequence[Fraction]) -> float:
+    """Returns the mean of the values, weighted by shares that sum to 1."""
     return sum(value * float(share) for value, share in zip(values, shares, strict=True))
 
 
@@ -79,11 +82,15 @@ def perplexity(nll: float) -> float:
 
 
 def is_cut_off(ppl: float) -> bool:
+    """Says whether `perplexity` may have capped this value."""
     return ppl > 1e300
 
 
 def spell_perplexity(ppl: float, decimals: int = 1) -> str:
-    return "over 1e300" if is_cut_off(ppl) else format(ppl, f".{decimals}f" if ppl < 1e6 else ".2e")
+    """Formats a perplexity, in scientific notation from a million up."""
+    if is_cut_off(ppl):
+        return "over 1e300"
+    return f"{ppl:.{decimals}f}" if ppl < 1e6 else f"{ppl:.2e}"
 
 
 def require_text_scored(score: Score, framing: int) -> None:
@@ -93,7 +100,7 @@ def require_text_scored(score: Score, framing: int) -> None:
 
 
 def without_repeats(settings: Scoring, method: Method) -> Scoring:
-    """Repeating an exact loss would only make its standard error look smaller."""
+    """Sets one draw for an exact loss, as repeating it would only understate its standard error."""
     return settings.model_copy(update={"draws": 1}) if method.is_causal else settings
 
 
@@ -133,7 +140,10 @@ def estimate_bound(
         noise = Noise.for_rows(items.to(world.device), settings.seed, "score")
         time = noise.stratified(strata[items].to(world.device), count)
         tokens = marked.to(world.device)
-        tokens, given = unmark(tokens) if marked[:, 0].min() < 0 else (tokens, None)
+        given = None
+        # A negative id marks a token of a prompt, which is given and not scored.
+        if marked[:, 0].min() < 0:
+            tokens, given = unmark(tokens)
         batch = Batch(tokens, time, noise, torch.ones_like(time), given=given)
         losses[start : start + size] = Prompted(bound).loss(model, batch)[1]
         advance(min(count, start + stride), count)
@@ -144,7 +154,10 @@ def estimate_bound(
 
 
 def standard_error(by_time: torch.Tensor, bound: Bound, tokens: int) -> float:
-    """That of the mean of stratified losses a token, which saw so many `tokens` in all."""
+    """Returns the standard error of the mean of per-token losses, which are ordered by time stratum.
+
+    `tokens` is the number of tokens that all the draws scored together.
+    """
     unseen = _unseen_variance(float(by_time.mean()), tokens) if bound.has_rare_losses else 0
     return math.sqrt(_seen_variance(by_time) + unseen)
 
@@ -170,6 +183,8 @@ def _unseen_variance(nll: float, tokens: int) -> float:
 
 
 def _read_ahead(data: Rows, chunks: list[torch.Tensor], draws: int) -> Iterator[torch.Tensor]:
+    """Yields the rows for each chunk of draws, while threads read the next few."""
+
     def read(items: torch.Tensor) -> torch.Tensor:
         rows = (items // draws).numpy()
         return torch.from_numpy(data.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]].astype(np.int64))

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from duo_scale.diffusion.categorical import cross_entropy
 from duo_scale.diffusion.noise import Noise
 from duo_scale.errors import NonFiniteError
 from duo_scale.evaluation.bound import standard_error
-from duo_scale.evaluation.items import Framing, Item, Layout, Row
+from duo_scale.evaluation.items import Framing, Item, ItemRow, ResponseRows
 from duo_scale.methods.base import Batch, Method
 from duo_scale.methods.prompts import Prompted
 from duo_scale.models.network import Network
@@ -23,13 +24,17 @@ from duo_scale.runtime.world import World
 from duo_scale.sampling.base import FREE, SampleBatch
 from duo_scale.sampling.draws import likeliest
 
-# A row's log-likelihood, its standard error, and whether it is the greedy one.
-_Found = tuple[float, float, bool]
+
+class _RowScore(NamedTuple):
+    log_likelihood: float
+    stderr: float
+    # Whether sampling at temperature 0 gives this response.
+    is_greedy: bool
 
 
 @dataclass(frozen=True)
 class ItemScorer:
-    """A row's noise follows from the seed and its prompt. So one prompt's choices share it."""
+    """Scores items. A row's noise follows from the seed and its prompt, so a prompt's choices share it."""
 
     network: Network
     method: Method
@@ -42,8 +47,10 @@ class ItemScorer:
     def __call__(
         self, items: Sequence[Item], advance: Callable[[int, int], None] = lambda done, total: None
     ) -> list[list[ItemScore]]:
-        layouts, found = [self.framing(item) for item in items], dict[Row, _Found]()
-        batches = self._batches([row for each in layouts for layout in each for row in layout.rows])
+        layouts = [self.framing(item) for item in items]
+        responses = itertools.chain.from_iterable(layouts)
+        batches = self._batches([row for response in responses for row in response.rows])
+        found: dict[ItemRow, _RowScore] = {}
 
         def work() -> Iterator[None]:
             for rows in batches[self.world.rank :: self.world.size]:
@@ -53,49 +60,59 @@ class ItemScorer:
 
         self.world.in_step(work(), math.ceil(len(batches) / self.world.size), advance)
         everyone = {row: score for share in self.world.gather(found) for row, score in share.items()}
-        return [[self._total(layout, everyone) for layout in each] for each in layouts]
+        return [[self._total(response, everyone) for response in layout] for layout in layouts]
 
-    def _batches(self, rows: list[Row]) -> list[list[Row]]:
-        """Rows of one length, as nothing masks padding. The slowest come first, for the watchdog to learn."""
+    def _batches(self, rows: list[ItemRow]) -> list[list[ItemRow]]:
+        """Groups the rows into batches of one length, as no attention mask hides padding.
+
+        The longest come first, so that the watchdog learns how long a batch can take.
+        """
         ordered = sorted(dict.fromkeys(rows), key=lambda row: -len(row.tokens))
         size = self.rows_at_once if self.method.is_causal else max(1, self.rows_at_once // 16)
         groups = [list(group) for _, group in itertools.groupby(ordered, lambda row: len(row.tokens))]
         return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
-    def _total(self, layout: Layout, found: dict[Row, _Found]) -> ItemScore:
+    def _total(self, layout: ResponseRows, found: dict[ItemRow, _RowScore]) -> ItemScore:
         parts = [found[row] for row in layout.rows]
-        if not math.isfinite(total := sum(part[0] for part in parts)):
+        total = sum(part.log_likelihood for part in parts)
+        if not math.isfinite(total):
             raise NonFiniteError("a score is not finite; try an earlier checkpoint")
         return ItemScore(
             log_likelihood=total,
-            stderr=math.hypot(*(part[1] for part in parts)),
+            stderr=math.hypot(*(part.stderr for part in parts)),
             tokens=layout.tokens,
             tokens_cut=layout.tokens_cut,
-            is_greedy=all(part[2] for part in parts) if self.settings.greedy_steps else None,
+            is_greedy=all(part.is_greedy for part in parts) if self.settings.greedy_steps else None,
         )
 
-    def _tensors(self, rows: list[Row]) -> tuple[Tensor, Tensor]:
-        """The tokens, and the same with FREE in place of the response."""
+    def _tensors(self, rows: list[ItemRow]) -> tuple[Tensor, Tensor]:
+        """Returns the rows' tokens, and the same with FREE in place of each response."""
         gapped = [(*row.before, *[FREE] * len(row.response), *row.after) for row in rows]
         device = self.world.device
         return torch.tensor([row.tokens for row in rows], device=device), torch.tensor(gapped, device=device)
 
-    def _exact(self, rows: list[Row]) -> Iterator[_Found]:
+    def _exact(self, rows: list[ItemRow]) -> Iterator[_RowScore]:
         tokens, gapped = self._tensors(rows)
-        logits, following, is_scored = self.network(tokens[:, :-1]), tokens[:, 1:], gapped[:, 1:] == FREE
+        logits = self.network(tokens[:, :-1])
+        following = tokens[:, 1:]
+        is_scored = gapped[:, 1:] == FREE
         weights = torch.ones(len(rows), device=tokens.device)
         losses = logits.row_losses(cross_entropy, following, is_scored.double(), row_weights=weights)[1]
         guessed = likeliest(logits) if self.settings.greedy_steps else following
         hits = ((guessed == following) | ~is_scored).all(1)
         for loss, hit in zip(losses.tolist(), hits.tolist(), strict=True):
-            yield -loss * following.shape[1], 0.0, hit
+            yield _RowScore(-loss * following.shape[1], 0.0, hit)
 
-    def _bounded(self, rows: list[Row]) -> Iterator[_Found]:
-        (tokens, gapped), draws, bound = self._tensors(rows), self.settings.draws, self.method.bound("strict")
+    def _bounded(self, rows: list[ItemRow]) -> Iterator[_RowScore]:
+        tokens, gapped = self._tensors(rows)
+        draws = self.settings.draws
+        bound = self.method.bound("strict")
         # Halved, to leave room for the draw's number.
-        keys, parts = tokens.new_tensor([row.key // 2 for row in rows]), []
+        keys = tokens.new_tensor([row.key // 2 for row in rows])
+        parts = []
         for chunk in torch.arange(len(rows) * draws, device=tokens.device).split(self.rows_at_once):
-            at, draw = chunk // draws, chunk % draws
+            at = chunk // draws
+            draw = chunk % draws
             noise = Noise.for_rows(keys[at] + draw, self.settings.seed, "item")
             time = noise.stratified(draw, draws)
             batch = Batch(tokens[at], time, noise, torch.ones_like(time), given=gapped[at] != FREE)
@@ -103,12 +120,17 @@ class ItemScorer:
         hits = self._are_greedy(tokens, gapped, keys)
         for row, by_time, hit in zip(rows, torch.cat(parts).view(-1, draws).cpu(), hits, strict=True):
             count = len(row.response)
-            yield -float(by_time.mean()), count * standard_error(by_time / count, bound, count * draws), hit
+            stderr = count * standard_error(by_time / count, bound, count * draws)
+            yield _RowScore(-float(by_time.mean()), stderr, hit)
 
     def _are_greedy(self, tokens: Tensor, gapped: Tensor, keys: Tensor) -> list[bool]:
-        if not (steps := self.settings.greedy_steps):
+        """Says of each row whether sampling at temperature 0 fills its gap with the response."""
+        steps = self.settings.greedy_steps
+        if not steps:
             return [False] * len(tokens)
-        method, given, seed = self.method, tuple(map(tuple, gapped.tolist())), self.settings.seed
+        method = self.method
+        given = tuple(map(tuple, gapped.tolist()))
+        seed = self.settings.seed
         levels = method.sampling_levels(steps)
         batch = SampleBatch(keys, tokens.shape[1], method.vocabulary, levels, given, seed, temperature=0)
         (last,) = deque(method.own_sampler().sample(self.network, batch), maxlen=1)

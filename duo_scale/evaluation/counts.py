@@ -1,5 +1,6 @@
 """Figures that come from counting tokens: the entropy of a text, a unigram baseline, and characters."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -23,12 +24,14 @@ def entropies(tokens: Iterable[ArrayLike]) -> np.ndarray:
 
 
 def _chunks(data: Rows, rows: int) -> list[tuple[int, int]]:
+    """Splits the first `rows` rows into (start, stop) ranges of about a million tokens."""
     size = max(1, _CHUNK_TOKENS // data.length)
     return [(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def _subsample(chunks: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    return chunks[:: -(-len(chunks) // _MOST_CHUNKS)]
+    """Returns evenly spaced chunks, at most `_MOST_CHUNKS` of them."""
+    return chunks[:: math.ceil(len(chunks) / _MOST_CHUNKS)]
 
 
 def mean_entropy(data: Rows, rows: int) -> float:
@@ -43,7 +46,8 @@ def token_counts(data: Rows, vocabulary: int) -> np.ndarray:
     """
     if not isinstance(data, Mixture):
         return _count(data, _subsample(_chunks(data, data.rows)), vocabulary)[0]
-    rows = [sum(stop - start for start, stop in _subsample(_chunks(part, part.rows))) for part in data.parts]
+    counted = [_subsample(_chunks(part, part.rows)) for part in data.parts]
+    rows = [sum(stop - start for start, stop in chunks) for chunks in counted]
     scales = [float(share * sum(rows) / own) for share, own in zip(data.shares, rows, strict=True)]
     return np.dot(scales, [token_counts(part, vocabulary) for part in data.parts])
 
@@ -59,13 +63,15 @@ def unigram_nll(
     is_scored = np.arange(vocabulary) != unscored
     train_counts = token_counts(train, vocabulary) * is_scored + _PSEUDOCOUNT
     counts, framing = _count(held_out, _chunks(held_out, rows), vocabulary)
-    counts, log_frequencies = counts * is_scored, np.log(train_counts / train_counts.sum())
+    counts = counts * is_scored
+    log_frequencies = np.log(train_counts / train_counts.sum())
     return float(-(counts * log_frequencies).sum() / (counts.sum() + framing))
 
 
 def characters(data: Rows, rows: int, tokenizer: TokenizerInfo) -> tuple[int, int] | None:
-    """With a vocabulary of characters or bytes: the characters scored, and the tokens that frame them.
+    """Counts the characters that are scored, and the BOS and EOS tokens that frame their rows.
 
+    It returns None unless the tokens are characters or bytes.
     The EOS after a document or a response is a character, as a line feed would be.
     """
     if tokenizer.name not in (CHARACTERS, BYTES):
@@ -78,11 +84,14 @@ def characters(data: Rows, rows: int, tokenizer: TokenizerInfo) -> tuple[int, in
 
 def _count(data: Rows, chunks: list[tuple[int, int]], vocabulary: int) -> tuple[np.ndarray, int]:
     """Counts each id that is scored and, apart from those, the BOS and EOS around rows of text."""
-    counts, framing = np.zeros(vocabulary), 0
+    counts = np.zeros(vocabulary)
+    framing = 0
     for chunk in chunks:
         rows = data.read(*chunk)
-        is_text, wanted = rows[:, 0] >= 0, is_counted(rows)
-        wanted[is_text, 0] = wanted[is_text, -1] = False
+        is_text = rows[:, 0] >= 0
+        wanted = is_counted(rows)
+        wanted[is_text, 0] = False
+        wanted[is_text, -1] = False
         counts += np.bincount(rows[wanted], minlength=vocabulary)
         framing += 2 * int(is_text.sum())
     return counts, framing

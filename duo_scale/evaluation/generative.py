@@ -14,7 +14,7 @@ from duo_scale.errors import UserError
 from duo_scale.models.network import Network
 from duo_scale.runtime.world import World
 
-# As results name the rule of `counted`.
+# The rule that `counted` applies, in the words that results use for it.
 EOS_RULE = "only the first EOS is scored"
 
 
@@ -24,20 +24,24 @@ class NothingToJudgeError(UserError):
 
 @dataclass(frozen=True)
 class Judge:
+    """An autoregressive model that scores samples."""
+
     name: str
     sha256: str
     tokenizer: Tokenizer
     context: int
-    # From tokens [n] to the loss of each after the first. One text at a time, so nothing is padded.
+    # Maps tokens [n] to the loss of each after the first. It takes one text, so nothing is padded.
     losses: Callable[[Tensor], Tensor]
-    # From tokens [n] to the hidden state of the last.
+    # Maps tokens [n] to the hidden state of the last.
     features: Callable[[Tensor], Tensor]
-    # It has never seen a text that begins otherwise, and would misjudge the whole of one.
+    # Whether it was trained only on texts that begin with BOS, and so would misjudge any other.
     needs_bos: bool = False
 
 
 @dataclass(frozen=True)
 class JudgeScore:
+    """The judge's mean loss in nats a token. A single sample gives no standard error."""
+
     nll: float
     stderr: float | None
     tokens: int
@@ -80,12 +84,12 @@ def judge_texts(
     encoded = [_encode_for_judge(text, judge) for text in texts]
     sums = torch.zeros(2, len(texts), dtype=torch.float64)
     for turn in range(0, len(texts), world.size):
-        if (number := turn + world.rank) < len(texts):
-            ids = encoded[number]
-            if len(ids) > 1:
-                tokens = torch.tensor(ids, device=world.device)
-                losses = judge.losses(tokens)[counted(tokens, judge.tokenizer.eos)]
-                sums[0, number], sums[1, number] = losses.sum(), len(losses)
+        number = turn + world.rank
+        if number < len(texts) and len(encoded[number]) > 1:
+            tokens = torch.tensor(encoded[number], device=world.device)
+            losses = judge.losses(tokens)[counted(tokens, judge.tokenizer.eos)]
+            sums[0, number] = losses.sum()
+            sums[1, number] = len(losses)
         advance(min(len(texts), turn + world.size), len(texts))
     losses, counts = world.total(sums)
     if not counts.any():
@@ -109,7 +113,7 @@ def featurize(
 ) -> np.ndarray:
     """Returns the judge's hidden state at the end of each text, as MAUVE takes it."""
     encoded = [_encode_for_judge(text, judge) or [judge.tokenizer.bos] for text in texts]
-    found = dict[int, np.ndarray]()
+    found: dict[int, np.ndarray] = {}
 
     def work() -> Iterator[None]:
         for number in range(world.rank, len(texts), world.size):

@@ -1,4 +1,4 @@
-"""lm-eval: its requests put to one of our models, and its tasks. Import it after `require_extra`."""
+"""Running lm-eval's tasks on one of our models. Import this module only after `require_extra`."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ from duo_scale.evaluation.items import Item, grouped
 from duo_scale.registry.records import ItemScore
 
 _BOOTSTRAP_ROUNDS = 1000
-_HEEDED = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
+_SUPPORTED = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
 # Settings of other backends, with the values at which they do nothing.
 _NEUTRAL: dict[str, tuple[float, ...]] = {
     "num_beams": (1,),
@@ -41,27 +41,30 @@ _NARROWING = {"top_k", "min_p", "typical_p"}
 
 
 def scored_pair(request: Any, form: Form | None = None) -> tuple[str, str]:
-    """lm-eval joins a choice to its context with white space, which is no part of a pair's response."""
+    """Returns the prompt and the response that an lm-eval request asks to score."""
     if request.request_type == "loglikelihood_rolling":
         return "", request.args[0]
     prompt, response = request.args
-    return prompt, (response.lstrip() or response) if form == "pair" and prompt else response
+    if form == "pair" and prompt:
+        # lm-eval joins a choice to its context with white space, which is no part of a pair's response.
+        response = response.lstrip() or response
+    return prompt, response
 
 
 def sampling_for(options: dict[str, Any], prompts: Sequence[str], settings: HarnessSettings) -> Sampling:
-    """Returns the samples that a task's `generation_kwargs` ask for, and refuses what it cannot heed."""
+    """Returns the settings for a task's `generation_kwargs`, and refuses those that are unsupported."""
     asked = normalize_gen_kwargs(options)
     is_greedy = not asked["do_sample"] or asked.get("top_k") == 1
-    ignorable = _HEEDED | _NARROWING if is_greedy else _HEEDED
-    unheeded = [
+    ignorable = _SUPPORTED | _NARROWING if is_greedy else _SUPPORTED
+    unsupported = [
         f"{name}: {value}"
         for name, value in asked.items()
         if name not in ignorable and value is not None and value not in _NEUTRAL.get(name, ())
     ]
-    if unheeded:
+    if unsupported:
         raise UserError(
-            f"the task's generation_kwargs ask for {', '.join(unheeded)}, which duo-scale's samplers lack. "
-            f"Run a copy of the task that keeps to {', '.join(sorted(_HEEDED))}"
+            f"the task's generation_kwargs ask for {', '.join(unsupported)}, which duo-scale's samplers "
+            f"lack. Run a copy of the task that keeps to {', '.join(sorted(_SUPPORTED))}"
         )
     wanted = {"prompts": prompts, "new_tokens": asked["max_gen_toks"], "temperature": 0}
     if not is_greedy:
@@ -72,8 +75,9 @@ def sampling_for(options: dict[str, Any], prompts: Sequence[str], settings: Harn
 
 
 class Adapter(LM):
-    """For a diffusion model, each log-likelihood is a Monte Carlo estimate of a lower bound.
+    """One of our models behind lm-eval's interface.
 
+    For a diffusion model, each log-likelihood is a Monte Carlo estimate of a lower bound.
     `count_cuts` is given a task's items and its name before they are scored, and may refuse them.
     """
 
@@ -89,7 +93,7 @@ class Adapter(LM):
         self._answer = answer
         self._count_cuts = count_cuts
         self.settings = settings
-        # By task.
+        # For each task, the number of prompts that lost their start.
         self.prompts_cut = Counter[str]()
 
     @property
@@ -136,18 +140,18 @@ class Adapter(LM):
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         # Task by task, so that a task's answers do not depend on which others are run with it.
-        groups, answers = dict[tuple[str, str], list[int]](), dict[int, str]()
+        groups: dict[tuple[str, str], list[int]] = {}
         for number, request in enumerate(requests):
             groups.setdefault((request.task_name, repr(request.args[1])), []).append(number)
-        draws = [
-            sampling_for(
-                requests[numbers[0]].args[1], [requests[at].args[0] for at in numbers], self.settings
-            )
-            for numbers in groups.values()
-        ]
+        draws = []
+        for numbers in groups.values():
+            prompts = [requests[number].args[0] for number in numbers]
+            draws.append(sampling_for(requests[numbers[0]].args[1], prompts, self.settings))
         # A pair's prompt is never cut. A text's is if it leaves no room for one more character.
         if self.settings.form != "pair":
-            self._note_cuts(requests, [(each.args[0], each.args[0].rstrip()[-1:]) for each in requests])
+            prompts = [request.args[0] for request in requests]
+            self._note_cuts(requests, [(prompt, prompt.rstrip()[-1:]) for prompt in prompts])
+        answers: dict[int, str] = {}
         for numbers, sampling in zip(groups.values(), draws, strict=True):
             until = requests[numbers[0]].args[1].get("until")
             for number, text in zip(numbers, self._answer(sampling), strict=True):
@@ -156,7 +160,7 @@ class Adapter(LM):
 
 
 @contextlib.contextmanager
-def _explaining(names: Sequence[str]) -> Iterator[None]:
+def _as_user_errors(names: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except DuoScaleError:
@@ -167,13 +171,13 @@ def _explaining(names: Sequence[str]) -> Iterator[None]:
 
 
 def _manager(names: Sequence[str]) -> TaskManager:
-    """Listing lm-eval's own tasks takes many seconds, which files of the user's need not wait for."""
+    """Returns a task manager. It lists lm-eval's own tasks only if needed, as that takes many seconds."""
     return TaskManager(include_defaults=not all(map(os.path.isfile, names)))
 
 
 def requests_of(names: Sequence[str], settings: HarnessSettings) -> list[Any]:
-    """What the tasks would ask of a model."""
-    with _explaining(names):
+    """Returns the requests that the tasks would make of a model."""
+    with _as_user_errors(names):
         tasks = _manager(names).load(list(names))["tasks"].values()
         for task in tasks:
             task.set_fewshot_seed(seed=0)
@@ -187,7 +191,7 @@ def run_tasks(adapter: Adapter, names: Sequence[str], settings: HarnessSettings)
     """Yields what a HarnessResult holds of each task and group."""
     # Its bootstrap would fork a process that has threads.
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
-    with _explaining(names):
+    with _as_user_errors(names):
         found = lm_eval.simple_evaluate(
             adapter,
             tasks=list(names),
@@ -219,8 +223,8 @@ def run_tasks(adapter: Adapter, names: Sequence[str], settings: HarnessSettings)
 
 
 def _prompts_cut(name: str, members: dict[str, list[str]], by_task: Counter[str]) -> int:
-    """A group's count is that of its tasks together."""
-    return by_task[name] + sum(_prompts_cut(each, members, by_task) for each in members.get(name, ()))
+    """Counts the prompts that were cut in a task, or in all the tasks of a group."""
+    return by_task[name] + sum(_prompts_cut(member, members, by_task) for member in members.get(name, ()))
 
 
 def _finite(value: Any) -> float | None:

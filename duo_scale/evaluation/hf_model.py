@@ -29,6 +29,7 @@ _USUAL_CONTEXT = 1024
 
 
 def copy_model(name: str, store: Store) -> None:
+    """Downloads a causal model and its tokenizer, checks them, and stores them."""
     model = download(name, "AutoModelForCausalLM", "causal language model")
     _require_causal(model, name)
     tokenizer = load_pretrained(name, add_padding=False)
@@ -40,10 +41,10 @@ def copy_model(name: str, store: Store) -> None:
 
 
 def store_files(model: Any, name: str, tokenizer: Tokenizer, store: Store) -> HfRecord:
-    """Returns the record that, once it is written, completes the copy."""
+    """Stores a model's weights and tokenizer, and returns the record whose writing completes the copy."""
     # Copies, as safetensors refuses tied weights.
     files = (
-        {name: each.clone().contiguous() for name, each in file.items()}
+        {key: tensor.clone().contiguous() for key, tensor in file.items()}
         for file in in_files(model.state_dict())
     )
     weights = [
@@ -52,11 +53,12 @@ def store_files(model: Any, name: str, tokenizer: Tokenizer, store: Store) -> Hf
     ]
     config = model.config.to_json_string(use_diff=False)
     stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    # XLNet states -1, for no limit.
+    fallback_context = stated if stated and stated > 0 else _USUAL_CONTEXT
     return HfRecord(
         name=name,
         config=config,
-        # XLNet states -1, for no limit.
-        context=context_in(config) or (stated if stated and stated > 0 else _USUAL_CONTEXT),
+        context=context_in(config) or fallback_context,
         tokenizer=replace(tokenizer, pad=None, chat_template=None).save(store, "tokenizer.json"),
         weights=weights,
         files_sha256=hashlib.sha256("".join(file.sha256 for file in weights).encode()).hexdigest(),
@@ -65,10 +67,12 @@ def store_files(model: Any, name: str, tokenizer: Tokenizer, store: Store) -> Hf
 
 
 def download(name: str, loader: str, what: str) -> Any:
+    """Loads a model with the transformers class named `loader`. Errors call the model a `what`."""
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    path, from_pretrained = os.path.expanduser(name), getattr(transformers, loader).from_pretrained
+    path = os.path.expanduser(name)
+    from_pretrained = getattr(transformers, loader).from_pretrained
     load = functools.partial(from_pretrained, path, trust_remote_code=False, output_loading_info=True)
     try:
         model, loading = download_pretrained(path, ["model.safetensors"], load)
@@ -99,7 +103,8 @@ def load_judge(hf_model: HfModel, device: torch.device) -> Judge:
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    record, weights = hf_model.record, hf_model.weights()
+    record = hf_model.record
+    weights = hf_model.weights()
     settings = json.loads(record.config)
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -132,6 +137,8 @@ def require_readable(hf_model: HfModel, data: Dataset) -> None:
 
 @dataclass(frozen=True)
 class HfLikelihood(Bound):
+    """A causal Hugging Face model's exact loss, in the form that `estimate_bound` takes."""
+
     protocol: Protocol
 
     def loss(self, model: Judge, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,8 @@ Item = tuple[TextOrTurns, tuple[TextOrTurns, ...]]
 
 
 class Grouping(NamedTuple):
+    """Pairs of a prompt and a response, gathered into items."""
+
     items: list[Item]
     # For each pair that was given, the number of its item and of its response there.
     places: list[tuple[int, int]]
@@ -43,19 +45,22 @@ def grouped(pairs: Sequence[tuple[str, str]], choice: FormChoice = "text") -> Gr
 
 
 def form_of(item: Item, choice: FormChoice) -> Form:
-    """By itself, an item is text that goes on if white space joins its halves, and no chat."""
+    """Returns the form in which to score an item.
+
+    With `auto`, that is text if white space joins the prompt to a response and neither is a chat.
+    """
     prompt, responses = item
     if not prompt:
         return "text"
     if choice != "auto":
         return choice
-    is_chat = any(isinstance(each, Turns) for each in (prompt, *responses))
+    is_chat = any(isinstance(part, Turns) for part in (prompt, *responses))
     is_joined = prompt.endswith(" ") or any(response[:1].isspace() for response in responses)
     return "text" if is_joined and not is_chat else "pair"
 
 
-class Row(NamedTuple):
-    """The response's tokens are scored, and those around them are given."""
+class ItemRow(NamedTuple):
+    """One row to score. The response's tokens are scored, and those around them are given."""
 
     before: tuple[int, ...]
     response: tuple[int, ...]
@@ -68,10 +73,13 @@ class Row(NamedTuple):
         return self.before + self.response + self.after
 
 
-class Layout(NamedTuple):
-    rows: list[Row]
-    # Of the response, without padding; and of the prompt, those that are left out.
+class ResponseRows(NamedTuple):
+    """The rows on which one response is scored. A long response takes several."""
+
+    rows: list[ItemRow]
+    # The response's tokens, without padding.
     tokens: int
+    # The prompt's first tokens, which did not fit.
     tokens_cut: int
 
 
@@ -84,13 +92,16 @@ class Framing:
     is_causal: bool
     form: FormChoice
 
-    def __call__(self, item: Item) -> list[Layout]:
+    def __call__(self, item: Item) -> list[ResponseRows]:
         prompt, responses = item
         lay_out = self._as_pairs if form_of(item, self.form) == "pair" else self._as_text
         return list(lay_out(prompt, responses))
 
     def grouped_as_trained(self, pairs: Sequence[tuple[str, str]]) -> Grouping:
-        """Takes off a spelt BOS or EOS where training does. It does so in the items, which key a result."""
+        """Groups the pairs, after removing a BOS or EOS that their text spells out, as training does.
+
+        That is done here, and not in the layout, because the items are part of a result's key.
+        """
         return grouped([self._without_bos_and_eos(*pair) for pair in pairs], self.form)
 
     def _without_bos_and_eos(self, prompt: str, response: str) -> tuple[str, str]:
@@ -105,55 +116,65 @@ class Framing:
         return prompt, response
 
     def needed_length(self, item: Item) -> int:
-        """Returns the length of a row that would hold the whole prompt, which is its own if this one does."""
+        """Returns the row length that would hold the whole prompt, or the present one if that does."""
         cut = [layout for layout in self(item) if layout.tokens_cut]
         if not cut:
             return self.length
         if form_of(item, self.form) == "pair":
             return self.length + cut[0].tokens_cut
-        return max(each.tokens_cut + len(each.rows[0].before) + each.tokens + 1 for each in cut)
+        return max(layout.tokens_cut + len(layout.rows[0].before) + layout.tokens + 1 for layout in cut)
 
-    def _as_pairs(self, prompt: str, responses: Sequence[str]) -> Iterator[Layout]:
-        bos, eos = self.tokenizer.bos, self.tokenizer.eos
+    def _as_pairs(self, prompt: str, responses: Sequence[str]) -> Iterator[ResponseRows]:
+        bos = self.tokenizer.bos
+        eos = self.tokenizer.eos
         examples = encode_examples([(prompt, response) for response in responses], self.tokenizer)
         asked = examples[0][0]
         answers = [answer for _, answer in examples]
-        if (room := self.length - 3 - max(map(len, answers))) < 1:
+        # Three places go to BOS, the end of the prompt and EOS.
+        room = self.length - 3 - max(map(len, answers))
+        if room < 1:
             raise UserError(
                 f"a response to {prompt!r:.40} leaves its prompt no room in a row of {self.length}"
             )
         before = bos, *asked[-room:], *prompt_ending(self.tokenizer)
         for answer in answers:
             ending = [eos] * (1 if self.is_causal else self.length - len(before) - len(answer))
-            yield Layout(
-                [Row(before, (*answer, *ending), (), derive_seed(prompt))],
+            yield ResponseRows(
+                [ItemRow(before, (*answer, *ending), (), derive_seed(prompt))],
                 len(answer) + 1,
                 max(0, len(asked) - room),
             )
 
-    def _as_text(self, prompt: str, responses: Sequence[str]) -> Iterator[Layout]:
+    def _as_text(self, prompt: str, responses: Sequence[str]) -> Iterator[ResponseRows]:
         # A space belongs to the token after it, and a token that spans the joint to the response.
         asked, *wholes = self.tokenizer.encode(
-            [prompt.rstrip(), *(prompt + each for each in responses)], literal=True
+            [prompt.rstrip(), *(prompt + response for response in responses)], literal=True
         )
         longest = max(map(len, wholes))
         for whole in wholes:
-            differing = (
-                place for place, pair in enumerate(zip(asked, whole, strict=False)) if pair[0] != pair[1]
-            )
-            start = next(differing, min(len(asked), len(whole)))
+            start = _common_prefix_length(asked, whole)
             rows = list(self._chain(whole, start, longest, prompt or responses[0]))
-            yield Layout(rows, len(whole) - start, start + 1 - len(rows[0].before) if rows else 0)
+            tokens_cut = start + 1 - len(rows[0].before) if rows else 0
+            yield ResponseRows(rows, len(whole) - start, tokens_cut)
 
-    def _chain(self, text: list[int], start: int, longest: int, name: str) -> Iterator[Row]:
-        """Scores a long response in parts, each given the text before it.
+    def _chain(self, text: list[int], start: int, longest: int, noise_text: str) -> Iterator[ItemRow]:
+        """Yields the rows that score `text` from `start` on, in parts that are each given the text before.
 
         A row is no longer than its text, and ends in EOS: a network expects that in a row's last place.
         """
-        room, ending = self.length - 2, () if self.is_causal else (self.tokenizer.eos,)
-        key = derive_seed(name)
+        room = self.length - 2
+        ending = () if self.is_causal else (self.tokenizer.eos,)
+        key = derive_seed(noise_text)
         while start < len(text):
             stop = start + max(room - overlap(self.length), room - start)
             context = text[max(0, min(stop, longest) - room) : start]
-            yield Row((self.tokenizer.bos, *context), tuple(text[start:stop]), ending, key)
-            start, key = stop, derive_seed(key)
+            yield ItemRow((self.tokenizer.bos, *context), tuple(text[start:stop]), ending, key)
+            start = stop
+            key = derive_seed(key)
+
+
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    for place, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return place
+    return min(len(first), len(second))

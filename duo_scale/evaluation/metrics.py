@@ -15,6 +15,8 @@ from duo_scale.runtime.extras import require_extra
 
 @dataclass(frozen=True)
 class Samples:
+    """The samples that a metric measures, as texts and as token ids."""
+
     texts: list[str]
     tokens: list[list[int]]
     # Only for a metric that `compares`: the judge's last hidden state of each text, and held-out rows.
@@ -37,6 +39,8 @@ class Metric(Component):
 
 @register("entropy")
 class Entropy(Metric):
+    """The entropy of a sample's token counts, in nats."""
+
     def measure(self, samples: Samples) -> Sequence[float]:
         return list(entropies(samples.tokens))
 
@@ -48,12 +52,17 @@ class Repetition(Metric):
     n: int = setting(4, gt=0)
 
     def measure(self, samples: Samples) -> Sequence[float]:
-        ngrams = (list(zip(*(row[at:] for at in range(self.n)), strict=False)) for row in samples.tokens)
-        return [1 - len(set(row)) / len(row) if row else 0 for row in ngrams]
+        return [self._repeated_share(row) for row in samples.tokens]
+
+    def _repeated_share(self, row: list[int]) -> float:
+        ngrams = [tuple(row[start : start + self.n]) for start in range(len(row) - self.n + 1)]
+        return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0
 
 
 @register("mauve")
 class Mauve(Metric):
+    """MAUVE, which says how alike the samples and real text are, from 0 to 1."""
+
     compares = True
     # It compares histograms of one bucket for every ten samples. With fewer buckets, unlike texts score high.
     least_samples = 200

@@ -32,18 +32,21 @@ class NotPreparedError(Exception):
 
 
 def judging_run(ref: str, registry: Registry) -> Entry:
+    """Returns the checkpoint that is to be the judge, and refuses one that is not autoregressive."""
     try:
         entry = registry.resolve(ref)
     except UserError as error:
         raise UserError(
             f"the judge: {error}. Write a Hugging Face model as OWNER/NAME, and a folder as ./NAME"
         ) from None
-    if not (method := entry.run.record.method).is_causal:
+    method = entry.run.record.method
+    if not method.is_causal:
         raise UserError(f"the judge: it must be autoregressive, and {entry.ref} is {method.title}")
     return entry
 
 
 def _pins(record: RunRecord) -> tuple[DataPin, DataPin]:
+    """Returns the run's records of its training data and its held-out data."""
     assert record.train_data and record.validation_data
     return record.train_data, record.validation_data
 
@@ -62,10 +65,15 @@ class Artifacts:
     def __init__(
         self, registry: Registry, pool: Pool | None = None, report: ProgressSink = ignore_progress
     ) -> None:
-        self.registry, self.pool, self.report = registry, pool, report
+        self.registry = registry
+        self.pool = pool
+        self.report = report
 
     def splits(self, recipe: Recipe, earlier_run: str, runs: Iterable[str] = ()) -> Splits:
-        """`earlier_run` is the recipe's own run or its teacher, and `runs` are all that share these rows."""
+        """Returns the recipe's training and held-out data.
+
+        `earlier_run` is the recipe's own run or its teacher, and `runs` are all that share these rows.
+        """
         runs = list(runs)
         allowed = self._max_too_long(recipe, runs)
         try:
@@ -73,36 +81,44 @@ class Artifacts:
             planned = self._plan(data)
         except SourceMissingError:
             # The text is no longer needed once a run, or the one that it starts from, has its shards.
-            for record in self._records([earlier_run, run_of(recipe.start_from or "")]):
-                own = record.recipe.data.model_copy(update={"max_too_long": recipe.data.max_too_long})
-                if recipe.data in (own, own.model_copy(update={"tokenizer": OF_RUN + record.name})):
-                    train_pin, validation_pin = _pins(record)
-                    if record.name not in runs:
-                        stored = [PlannedData(part) for pin in _pins(record) for part in pin.ref.parts]
-                        self._require_few_too_long(stored, allowed, _ALLOW_TOO_LONG)
-                    return Splits(
-                        train=train_pin.ref,
-                        validation=validation_pin.ref,
-                        packing_version=record.packing_version,
-                    )
+            if stored := self._stored_splits(recipe, earlier_run, runs, allowed):
+                return stored
             raise
-        train, validation = (self._make(each) for each in planned)
-        for each in (train, validation):
-            require_same_tokenizer(each, train.manifest.tokenizer, "the training data")
+        train = self._make(planned[0])
+        validation = self._make(planned[1])
+        for dataset in (train, validation):
+            require_same_tokenizer(dataset, train.manifest.tokenizer, "the training data")
         version = data.train[0].packing_version
         self._require_few_too_long(planned, allowed, _ALLOW_TOO_LONG)
         return Splits(train=planned[0].ref, validation=planned[1].ref, packing_version=version)
 
+    def _stored_splits(
+        self, recipe: Recipe, earlier_run: str, runs: list[str], allowed: float
+    ) -> Splits | None:
+        """Returns the data of an earlier run whose recipe names the same data, if there is such a run."""
+        for record in self._records([earlier_run, run_of(recipe.start_from or "")]):
+            own = record.recipe.data.model_copy(update={"max_too_long": recipe.data.max_too_long})
+            with_its_tokenizer = own.model_copy(update={"tokenizer": OF_RUN + record.name})
+            if recipe.data not in (own, with_its_tokenizer):
+                continue
+            train, validation = _pins(record)
+            if record.name not in runs:
+                stored = [PlannedData(part) for part in (*train.ref.parts, *validation.ref.parts)]
+                self._require_few_too_long(stored, allowed, _ALLOW_TOO_LONG)
+            return Splits(train=train.ref, validation=validation.ref, packing_version=record.packing_version)
+        return None
+
     def _max_too_long(self, recipe: Recipe, runs: Iterable[str]) -> float:
-        """Work that was begun on packing version 1 goes on, whatever it leaves out."""
+        """Returns the share of examples that may be too long. Runs of packing version 1 have no limit."""
         is_begun = any(record.packing_version == 1 for record in self._records(runs))
         return 1 if is_begun else recipe.data.max_too_long
 
     def _require_few_too_long(self, planned: Sequence[PlannedData], allowed: float, option: str) -> None:
-        parts = [part for each in planned for part in each.parts or [each]]
-        sets = [
-            (self._make(part), part.preparation.text.corpus if part.preparation else None) for part in parts
-        ]
+        sets = []
+        for data in planned:
+            for part in data.parts or [data]:
+                corpus = part.preparation.text.corpus if part.preparation else None
+                sets.append((self._make(part), corpus))
         require_few_too_long(sets, allowed, option, self.pool or ProcessPool(1))
 
     def data_to_read(self, recipe: Recipe, earlier_run: str, runs: Iterable[str]) -> Data:
@@ -132,13 +148,13 @@ class Artifacts:
         # The parent's tokenizer may be gone from where its recipe names it.
         with contextlib.suppress(UserError):
             planned = self._plan(data.model_copy(update={"tokenizer": own.tokenizer}))
-            if [each.ref.parts for each in planned] == [pin.ref.parts for pin in pins]:
+            if [split.ref.parts for split in planned] == [pin.ref.parts for pin in pins]:
                 return True
         if _file_names(data) != _file_names(own):
             return False
         # Only their rows can tell files that were moved or touched from files that were edited.
         try:
-            fingerprints = [self._make(each).fingerprint for each in self._plan(data)]
+            fingerprints = [self._make(split).fingerprint for split in self._plan(data)]
         except UserError:
             return False
         return fingerprints == [pin.fingerprint for pin in pins]
@@ -153,22 +169,23 @@ class Artifacts:
         return plan_splits(data, self.registry.root, self.registry.tokenizer_named(data.tokenizer))
 
     def has_text(self, splits: Splits) -> bool:
-        """Whether some training rows are plain text, and not prompts with responses."""
+        """Says whether some training rows are plain text, and not prompts with responses."""
         return not all(part.has_pairs for part in Dataset.open(self.registry.root, splits.train).parts)
 
     def text_in(self, ref: DataRef) -> DataRef | None:
-        """The data set or, if it has prompts and responses, its first part that has none."""
+        """Returns the data set or, if it has prompts and responses, its first part that has none."""
         if not Dataset.open(self.registry.root, ref).has_pairs:
             return ref
         return next(filter(None, (self.text_in(part.ref) for part in ref.mixture)), None)
 
     def zero_shot(self, recipe: Recipe, splits: Splits, runs: Iterable[str] = ()) -> dict[str, DataRef]:
-        """Returns the sets that can be had.
+        """Returns the recipe's zero-shot sets that are available, by name.
 
         One that has gone from the web must not hold up the training, and none may stop a run that has begun.
         Any other fault is the user's to mend.
         """
-        train, sets = Dataset.open(self.registry.root, splits.train), {}
+        train = Dataset.open(self.registry.root, splits.train)
+        sets = {}
         allowed = self._max_too_long(recipe, runs)
         for name, sources in recipe.evaluate.zero_shot.items():
             if sources is None:
@@ -194,7 +211,7 @@ class Artifacts:
         return self.registry.find(recipe.name) is not None
 
     def chosen(self, sweep: str) -> dict[str, Choices]:
-        """What that sweep's search has chosen so far. A setting that has no run is free to be chosen anew."""
+        """Returns what the sweep's search has chosen so far. A setting with no run may be chosen anew."""
         points = SweepFolder(self.registry.root, sweep).points()
         begun = {name.rpartition(".seed")[0] for name in self.registry.names()} if points else set()
         return {setting: point.choices for setting, point in points.items() if setting in begun}
@@ -204,7 +221,7 @@ class Artifacts:
         return self.hf_model(name) if is_hf_model(name) else judging_run(name, self.registry).ref
 
     def judge_if_any(self, name: str, recipe: Recipe) -> str | None:
-        """Like a zero-shot set, a judge that the hub withholds must not hold up the training."""
+        """Returns the judge, or None if the hub withholds it, which must not hold up the training."""
         try:
             return self.judge(name)
         except UserError as error:
@@ -215,7 +232,8 @@ class Artifacts:
 
     def hf_model(self, name: str) -> str:
         """Returns the key of a Hugging Face model's copy in the root."""
-        root, key = self.registry.root, hf_key(name)
+        root = self.registry.root
+        key = hf_key(name)
         if HfModel.find(root, key) is None:
             if self.pool is None:
                 raise NotPreparedError
@@ -244,6 +262,7 @@ class Artifacts:
         return planned.ref
 
     def _make(self, planned: PlannedData) -> Dataset:
+        """Opens the data set, and first prepares it if it is missing."""
         root = self.registry.root
         if data := Dataset.find(root, planned.ref):
             return data
@@ -257,7 +276,8 @@ class Placeholders(Artifacts):
     """Lets a request list its tasks without a root: a data set's name stands for its URL."""
 
     def __init__(self, judge: str | None = None, chosen: dict[str, Choices] | None = None) -> None:
-        self._judge, self._chosen = judge, chosen or {}
+        self._judge = judge
+        self._chosen = chosen or {}
 
     def chosen(self, sweep: str) -> dict[str, Choices]:
         return self._chosen

@@ -35,12 +35,14 @@ from duo_scale.tasks.evaluation_specs import (
 )
 from duo_scale.tasks.specs import Task, TrainTask
 
-_PAPERS_LENGTH = 1024
+_PAPER_ROW_LENGTH = 1024
 # Scores are stored for this many prompts at a time, so a long list goes on where it was stopped.
-_PROMPTS_A_TASK = 512
+_PROMPTS_PER_TASK = 512
 
 
 class EvaluationRequest(Part):
+    """The base of the requests that read one model."""
+
     ref: str  # RUN@STEP
     resources: Resources
 
@@ -57,8 +59,10 @@ class EvaluationRequest(Part):
         return []
 
 
-class _OnText(EvaluationRequest):
-    # With none, the run's own held-out data.
+class _RequestWithText(EvaluationRequest):
+    """The base of the requests that also read text."""
+
+    # If there are none, the run's own held-out data is read.
     sources: list[Source] = Field(default_factory=list)
     eos: bool = True
     max_too_long: Share = omit_if_default(MAX_TOO_LONG)
@@ -68,7 +72,9 @@ class _OnText(EvaluationRequest):
         return [source.url for source in self.sources]
 
     def _rows_for(self, run: Run, artifacts: Artifacts) -> DataRef:
-        record, held_out = run.record, run.record.validation_data
+        """Returns the sources packed into rows for this run, or else the rows that it held out."""
+        record = run.record
+        held_out = record.validation_data
         if self.sources:
             return artifacts.to_score(
                 self.sources,
@@ -87,15 +93,15 @@ class _OnText(EvaluationRequest):
         return held_out.ref
 
 
-class EvaluateRequest(_OnText):
+class EvaluateRequest(_RequestWithText):
+    """Asks for a run's likelihood on a data set, and on each source if that is a mixture."""
+
     kind: Literal["evaluate"] = "evaluate"
     settings: Scoring
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        data, label = (
-            self._rows_for(artifacts.registry.get(self.subject), artifacts),
-            None if self.sources else HELD_OUT,
-        )
+        data = self._rows_for(artifacts.registry.get(self.subject), artifacts)
+        label = None if self.sources else HELD_OUT
         scored = [(data, label), *((part.ref, None) for part in data.mixture)]
         return [
             EvaluateTask(
@@ -105,8 +111,8 @@ class EvaluateRequest(_OnText):
         ]
 
 
-class EvaluateHfRequest(_OnText):
-    """`ref` is a Hugging Face name or folder."""
+class EvaluateHfRequest(_RequestWithText):
+    """Asks for the likelihood of a causal Hugging Face model, whose name or folder is `ref`."""
 
     kind: Literal["evaluate-outside"] = "evaluate-outside"
     ref: Url
@@ -123,14 +129,15 @@ class EvaluateHfRequest(_OnText):
         return [*super().inputs, self.ref]
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        root, key = artifacts.registry.root, artifacts.hf_model(self.ref)
+        root = artifacts.registry.root
+        key = artifacts.hf_model(self.ref)
         model = HfModel.open(root, key)
         if self.rows_of:
             data = self._rows_for(artifacts.registry.get(self.rows_of), artifacts)
         elif prepared := find_prepared(self.sources):
             data = DataRef(url=prepared.store.url)
         else:
-            length = min(model.record.context, _PAPERS_LENGTH)
+            length = min(model.record.context, _PAPER_ROW_LENGTH)
             data = artifacts.to_score(self.sources, model.store, model.record.tokenizer, length, self.eos)
         require_readable(model, Dataset.open(root, data))
         return [HfScoreTask(model=key, data=data, settings=self.settings)]
@@ -146,6 +153,7 @@ def scoring_request(
     resources: Resources,
     max_too_long: float,
 ) -> EvaluateRequest | EvaluateHfRequest:
+    """Checks the options of `evaluate`, and returns the request for a run or a Hugging Face model."""
     if data is None and not eos:
         raise UserError("--no-eos says how to pack --data; a run's held-out rows are packed already")
     sources = [] if data is None else [validate(Source, data, "--data")]
@@ -159,14 +167,14 @@ def scoring_request(
     if not (sources or rows_of):
         raise UserError(f"say what to score {ref} on: give --data, or --rows-of RUN")
     # A causal model's score is exact, so draws and seeds must not make a new result of it.
-    exact, run = (
-        Scoring(protocol=settings.protocol, rows=settings.rows),
-        rows_of and registry.get(run_of(rows_of)).name,
-    )
+    exact = Scoring(protocol=settings.protocol, rows=settings.rows)
+    run = registry.get(run_of(rows_of)).name if rows_of else None
     return validate(EvaluateHfRequest, {"ref": ref, "rows_of": run, "settings": exact, **shared}, "evaluate")
 
 
 class SampleRequest(EvaluationRequest):
+    """Asks for one set of samples."""
+
     kind: Literal["sample"] = "sample"
     settings: Sampling
 
@@ -174,7 +182,9 @@ class SampleRequest(EvaluationRequest):
         return [SampleTask(ref=self.ref, settings=self.settings, resources=self.resources)]
 
 
-class JudgeRequest(_OnText):
+class JudgeRequest(_RequestWithText):
+    """Asks for a set of samples for each of `draws`, with the judge's score and the metrics of each."""
+
     kind: Literal["judge"] = "judge"
     draws: list[Sampling]
     judge: str
@@ -189,32 +199,35 @@ class JudgeRequest(_OnText):
         needs_text = self.is_frontier or any(map(compares, self.metrics))
         if self.sources and not needs_text:
             raise UserError("--data is the real text for a frontier, or for a metric such as mauve")
-        text = needs_text and artifacts.text_in(
-            self._rows_for(artifacts.registry.get(self.subject), artifacts)
-        )
-        if text is None:
-            raise UserError(
-                "samples cannot be compared with prompts and responses; give plain text as --data"
-            )
+        text = None
+        if needs_text:
+            text = artifacts.text_in(self._rows_for(artifacts.registry.get(self.subject), artifacts))
+            if text is None:
+                raise UserError(
+                    "samples cannot be compared with prompts and responses; give plain text as --data"
+                )
         judge = artifacts.judge(self.judge)
         real = RealText(data=text, count=self.draws[0].count, judge=judge) if text else None
-        samples = [SampleTask(ref=self.ref, settings=each, resources=self.resources) for each in self.draws]
-        return [
-            *samples,
-            *measurements(samples, self.metrics, real),
-            *(JudgeTask(samples=each, judge=judge) for each in samples),
-            *([JudgeRealTask(ref=self.ref, real=real)] if real and self.is_frontier else []),
-        ]
+        samples = [SampleTask(ref=self.ref, settings=draw, resources=self.resources) for draw in self.draws]
+        tasks: list[Task] = [*samples, *measurements(samples, self.metrics, real)]
+        tasks += [JudgeTask(samples=task, judge=judge) for task in samples]
+        if real and self.is_frontier:
+            tasks.append(JudgeRealTask(ref=self.ref, real=real))
+        return tasks
 
 
 class ItemsRequest(EvaluationRequest):
+    """Asks for the score of share response, given its prompt."""
+
     kind: Literal["score"] = "score"
     items: list[Item]
     settings: ItemScoring
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        shares = (self.items[at : at + _PROMPTS_A_TASK] for at in range(0, len(self.items), _PROMPTS_A_TASK))
+        shares = (
+            self.items[at : at + _PROMPTS_PER_TASK] for at in range(0, len(self.items), _PROMPTS_PER_TASK)
+        )
         return [
-            ItemsTask(ref=self.ref, items=each, settings=self.settings, resources=self.resources)
-            for each in shares
+            ItemsTask(ref=self.ref, items=share, settings=self.settings, resources=self.resources)
+            for share in shares
         ]

@@ -15,7 +15,7 @@ from duo_scale.tasks.specs import Task, TrialTask
 def require_enough_samples(request: Request) -> None:
     if isinstance(request, JudgeRequest):
         metrics = request.metrics
-        count = min(each.rows for each in request.draws)
+        count = min(settings.rows for settings in request.draws)
     elif isinstance(request, ReproduceRequest) and request.recipe.evaluate.sample_steps:
         metrics = request.recipe.evaluate.metrics
         count = request.recipe.evaluate.samples
@@ -31,6 +31,7 @@ def require_enough_samples(request: Request) -> None:
 
 
 def require_enough_real_text(tasks: Sequence[Task], registry: Registry) -> None:
+    """Refuses a metric that compares samples with real text, if there are too few rows of that text."""
     measured = [(task.metric, task.real) for task in tasks if isinstance(task, MetricTask)]
     measured += [
         (task.rank.metric, task.real) for task in tasks if isinstance(task, TrialTask) and task.rank.metric

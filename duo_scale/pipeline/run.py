@@ -32,10 +32,13 @@ from duo_scale.version import code_version
 
 log = logging.getLogger(__name__)
 
+# These requests can take long even if they train nothing, so they go to a cluster if there is one.
+_WORTH_A_CLUSTER = ("judge", "reproduce", "score")
+
 
 @dataclass(frozen=True)
 class Outcome:
-    """The request's tasks, all done; or the launch that has them, with `detach`; or a dry run's scripts."""
+    """What running a request gave: its finished tasks, a detached launch, or a dry run's scripts."""
 
     tasks: Sequence[Task] = ()
     launch: Launch | None = None
@@ -44,6 +47,8 @@ class Outcome:
 
 @dataclass
 class Pipeline:
+    """Runs requests in one root, on the backend that was asked for or else on one that suits them."""
+
     registry: Registry
     report: ProgressSink
     site: Site
@@ -53,7 +58,8 @@ class Pipeline:
     dry_run: bool = False
 
     def run(self, request: Request) -> Outcome:
-        kinds = choose_backends(self._on(request), self.site, self.detach)
+        """Does what is left of the request. If Ray is unavailable, it moves on to the next backend."""
+        kinds = choose_backends(self._backend_names(request), self.site, self.detach)
         if kinds == [LocalBackend] and not request.runs:
             self.registry = Registry(writable(self.registry.root))
         preflight.check_request(request, self.registry)
@@ -88,7 +94,7 @@ class Pipeline:
                 log.warning("Falling back to SLURM, which goes on from the last checkpoint: %s.", error)
 
     def supervise(self, backend: Backend, request: Request) -> Outcome:
-        """Sees a launch through from this process: its data, its workers and its report."""
+        """Runs a launch from this process: prepares its data, starts its workers and writes its report."""
         with supervising(backend.launch, self.report) as (report, stop):
             while True:
                 try:
@@ -101,20 +107,20 @@ class Pipeline:
                 except (WorkerLostError, StoreOutageError) as error:
                     backend.recover(error, stop)
 
-    def _on(self, request: Request) -> str | None:
+    def _backend_names(self, request: Request) -> str | None:
+        """Returns the value of --on that applies, or None to leave the choice to the site."""
         if torchrun_rank() is not None and request.kind == "sweep":
             raise UserError("a sweep starts each trial's workers itself, so it cannot run under torchrun")
         if self.on or torchrun_rank() is not None:
             return self.on or "local"
         # Starting Ray or waiting in a queue takes longer than most samples and scores do.
         is_quick = not request.runs and (request.resources.workers or 1) == 1
-        if request.kind in ("judge", "reproduce", "score") and (
-            cluster_address(self.site) or self.site.slurm
-        ):
-            is_quick = False
+        if request.kind in _WORTH_A_CLUSTER and (cluster_address(self.site) or self.site.slurm):
+            return None
         return "local" if is_quick else None
 
     def _draft(self, kind: type[Backend], request: Request) -> Backend:
+        """Returns a backend with a launch that is not yet written to the root."""
         record = LaunchRecord(
             created=now(),
             code_version=code_version(),
@@ -129,7 +135,7 @@ class Pipeline:
         return kind(Launch.draft(self.registry.root, record), self.site)
 
     def _known_tasks(self, request: Request) -> Sequence[Task] | None:
-        """Returns None until the data is prepared, and downloads nothing."""
+        """Returns the request's tasks, or None if its data is not prepared. It downloads nothing."""
         try:
             return request.tasks(Artifacts(self.registry))
         except NotPreparedError:
@@ -158,6 +164,7 @@ class Pipeline:
         launch.commit()
 
     def _prepare_local_files(self, backend: Backend, request: Request) -> None:
+        """Prepares the data here if it comes from files that the backend's machines cannot read."""
         if not backend.shares_files and any(map(_is_on_this_machine, request.inputs)):
             with Stop().listening() as stop, Heartbeat(backend.launch, stop) as heartbeat:
                 stages.prepare(backend.launch, request, to_both(heartbeat.report, self.report), stop)

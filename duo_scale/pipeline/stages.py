@@ -30,7 +30,7 @@ _STAGES = ("prepare", "train", "distill", "evaluate", "baselines", "shared", "tr
 
 
 def work_left(request: Request, tasks: Sequence[Task] | None, registry: Registry) -> Work | None:
-    """Returns None if all is done. The tasks are None, as unknown, while the data is not prepared."""
+    """Returns the work that is left, or None if all is done. `tasks` is None until the data is prepared."""
     remaining = [task for task in tasks or () if not task.is_done(registry)]
     if tasks is not None and not remaining:
         return None
@@ -43,28 +43,36 @@ def work_left(request: Request, tasks: Sequence[Task] | None, registry: Registry
 
 
 def _sweep_left(request: SweepRequest, remaining: list[Task]) -> Work:
-    tasks, arrays = remaining or request.tasks(Placeholders()), dict[str, list[str]]()
+    """Returns a sweep's work. `remaining` is empty if its data is not yet prepared."""
+    tasks = remaining or request.tasks(Placeholders())
+    arrays: dict[str, list[str]] = {}
     for task in tasks:
         if isinstance(task, TrialTask):
             arrays.setdefault(task.stage, []).append(task.trial.run)
-    stages = {"report", *(task.stage for task in tasks), *["prepare"] * (not remaining)}
-    most = max(map(len, arrays.values()), default=1)
-    return Work(
-        request.resources, sorted(stages, key=_STAGES.index), arrays, min(most, request.concurrency or most)
-    )
+    stages = {"report", *(task.stage for task in tasks)}
+    if not remaining:
+        stages.add("prepare")
+    longest = max(map(len, arrays.values()), default=1)
+    concurrency = min(longest, request.concurrency or longest)
+    return Work(request.resources, sorted(stages, key=_STAGES.index), arrays, concurrency)
 
 
 def _most_workers(request: Request) -> dict[str, int]:
-    """A worker beyond one for each row of the batch, or for each sample, would only compute padding."""
-    if isinstance(request, EvaluationRequest):
-        draws = request.draws if isinstance(request, JudgeRequest) else []
-        draws = [request.settings] if isinstance(request, SampleRequest) else draws
-        return {"evaluate": max(each.rows for each in draws)} if draws else {}
+    """Returns the most workers that each stage can use.
+
+    A worker beyond one for each row of the batch, or for each sample, would only compute padding.
+    """
+    if isinstance(request, SampleRequest):
+        return {"evaluate": request.settings.rows}
+    if isinstance(request, JudgeRequest) and request.draws:
+        return {"evaluate": max(settings.rows for settings in request.draws)}
+    # Sorted, so that each stage is left with its largest batch.
     runs = sorted((task for task in request.runs.values() if not task.baseline), key=lambda task: task.batch)
     return {task.stage: task.batch for task in runs}
 
 
 def _stages_expected(request: Request, registry: Registry) -> set[str]:
+    """Returns the stages that a request will need, before its tasks are known."""
     stages = {"prepare"}
     if isinstance(request, ReproduceRequest | EvaluationRequest):
         stages.add("evaluate")
@@ -86,13 +94,15 @@ def prepare(launch: Launch, request: Request, report: ProgressSink, stop: Stop) 
 
 
 def assign(launch: Launch, request: Request, tasks: Sequence[Task], registry: Registry) -> None:
+    """Checks the tasks, registers their runs, and stores the tasks with the launch."""
     preflight.check_and_register(request, tasks, registry)
     launch.store.write(TaskList.NAME, TaskList(tasks=list(tasks)).encode())
 
 
 def conclude(request: Request, registry: Registry) -> None:
+    """Writes a sweep's winning recipe and the report, for the requests that have them."""
     if isinstance(request, SweepRequest):
-        _name_winner(request.recipe, registry)
+        _write_winner(request.recipe, registry)
     if isinstance(request, ReproduceRequest | SweepRequest):
         write_report(registry)
 
@@ -113,14 +123,14 @@ def run_slurm_job(job: JobSpec) -> None:
                     launch.end(StoppedError(f"the job of trial {task.trial.run} ended before the trial did"))
 
 
-def _name_winner(recipe: Recipe, registry: Registry) -> None:
+def _write_winner(recipe: Recipe, registry: Registry) -> None:
     folder = SweepFolder(registry.root, recipe.name)
     ranking = rank(folder, registry)
-    winner = next((each.recipe for each in folder.trials() if each.setting == ranking.winner), None)
+    winner = next((trial.recipe for trial in folder.trials() if trial.setting == ranking.winner), None)
     if winner is None:
         folder.store.delete(WINNER)
         return
-    # As the user had it, not as the sweep watched it.
+    # The seed and the cadence go back to the user's own, which the sweep changed for its trials.
     own = {"name": f"{recipe.name[:93]}-winner", "seed": recipe.seed, "cadence": recipe.cadence}
     tree = as_written(winner.model_copy(update=own))
     text = yaml.safe_dump({"version": recipe.version, **tree}, sort_keys=False, default_flow_style=None)

@@ -89,7 +89,7 @@ def test_a_records_form_is_its_own_and_marks_for_training_leave_none_out(both):
     ]
 
 
-def test_a_spelt_bos_or_eos_is_not_scored(both):
+def test_a_bos_or_eos_written_in_the_text_is_not_scored(both):
     model = duo_scale.load("tiny", both.root)
     mark = "<|endoftext|>"
     assert model.score(f"{mark}the{mark}").nll == model.score("the").nll
