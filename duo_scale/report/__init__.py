@@ -1,1 +1,1 @@
-"""The report: an HTML page, with its tables as Markdown and CSV."""
+"""The report: an HTML page, with its tables as Markdown, LaTeX and CSV."""

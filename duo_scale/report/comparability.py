@@ -14,23 +14,23 @@ from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND, HF_BOUND, Measurement
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.settings import (
-    FAST,
-    Flat,
+    FAST_RECIPE,
+    FlatSettings,
     fast_parts,
+    format_setting,
+    format_value,
     recipe_settings,
     round_settings,
-    spell,
-    spell_value,
 )
 from duo_scale.storage.store import Store
 
 _SECTIONS = {"model.": "network", "objective.": "method settings", "train.": "training"}
-# These pin or check a source. They do not make it other text.
-_HARMLESS = {"revision", "expected_records"}
-# So few mask tokens in a text cannot move a perplexity's last printed digit by much.
-_FEW_MASKS = 1e-4
+# These keys pin or check a source. They do not make it other text.
+_PINNING_KEYS = {"revision", "expected_records"}
+# Up to this share of mask tokens in a text cannot move a perplexity's last printed digit by much.
+_NEGLIGIBLE_MASK_SHARE = 1e-4
 # These reasons hold against any other figure, and not only against the paper's.
-_GENERAL = (
+_GENERAL_REASONS = (
     "unfinished",
     "not the last checkpoint",
     "only some rows",
@@ -39,20 +39,22 @@ _GENERAL = (
     "mask tokens",
 )
 
-_packaged = functools.cache(load_recipe)
+_packaged_recipe = functools.cache(load_recipe)
 
 
 class Comparability:
     """Holds results against one of the paper's experiments, which is named by its packaged recipe."""
 
     def __init__(self, experiment: str, runs: list[ReportedRun], root: Store) -> None:
-        self.experiment, self.runs, self.root = experiment, {run.name: run for run in runs}, root
+        self.experiment = experiment
+        self.runs = {run.name: run for run in runs}
+        self.root = root
         self._recipe_reasons = {run: list(_recipe_reasons(run, experiment)) for run in runs}
 
     @property
     def is_papers_task(self) -> bool:
-        """Whether the paper's figures mean anything here: some model has its text, tokenizer and rows."""
-        paper = _packaged(self.experiment)
+        """Tells whether some model has the paper's text, tokenizer and rows, so that its figures apply."""
+        paper = _packaged_recipe(self.experiment)
 
         def has_its_data(run: ReportedRun) -> bool:
             data = run.recipe.data
@@ -91,19 +93,22 @@ class Comparability:
             yield "examples that are too long were left out"
         if not row.is_paper_protocol:
             yield "the strict protocol, which the paper does not use"
-        if (left_out := row.record.tokens_left_out if row.kind == BOUND else 0) is None:
+        left_out = row.record.tokens_left_out if row.kind == BOUND else 0
+        if left_out is None:
             yield "may count mask tokens that were not scored, and its rows are gone"
-        elif left_out > _FEW_MASKS * row.record.tokens:
+        elif left_out > _NEGLIGIBLE_MASK_SHARE * row.record.tokens:
             yield "mask tokens in the text were left out"
 
     def _is_papers_text(self, row: Measurement, label: str) -> bool:
-        paper, manifest = _packaged(self.experiment), public_manifest(self.root, row.record.data)
+        """Tells whether a bound was scored on the whole of the paper's text of this label, packed alike."""
+        paper = _packaged_recipe(self.experiment)
+        manifest = public_manifest(self.root, row.record.data)
         texts = {**paper.evaluate.zero_shot, HELD_OUT: paper.data.validation or paper.data.train}
         sources = texts.get(label)
         if not sources or not manifest or row.record.data.sources != [source.url for source in sources]:
             return False
         asked = self.runs[row.run].recipe.evaluate.zero_shot.get(label) if row.kind == BOUND else None
-        if asked and _essence(asked) != _essence(sources):
+        if asked and _identities(asked) != _identities(sources):
             return False
         # Sources alone cannot tell a data set from a part of it.
         records = sum(source.expected_records or paper.data.hold_out for source in sources)
@@ -111,8 +116,10 @@ class Comparability:
         return is_whole and manifest.eos_between_documents == (label == HELD_OUT)
 
 
-def general_cautions(reasons: Sequence[str]) -> list[str]:
-    return [each.partition(",")[0] for each in reasons if any(part in each for part in _GENERAL)]
+def general_warnings(reasons: Sequence[str]) -> list[str]:
+    """Returns, in short, the reasons that matter even where the paper's figures are not shown."""
+    general = [reason for reason in reasons if any(words in reason for words in _GENERAL_REASONS)]
+    return [reason.partition(",")[0] for reason in general]
 
 
 def is_papers_judge(judge: str) -> bool:
@@ -122,7 +129,9 @@ def is_papers_judge(judge: str) -> bool:
 def public_manifest(root: Store, pin: DataPin) -> Manifest | None:
     """Finds how the rows were packed, if they are all that was prepared from public sources."""
     is_public = all(source.startswith((HUB, "https:")) for source in pin.sources)
-    return _manifest(root, pin.ref.url) if is_public and not (pin.ref.rows or pin.ref.mixture) else None
+    if not is_public or pin.ref.rows or pin.ref.mixture:
+        return None
+    return _manifest(root, pin.ref.url)
 
 
 @functools.lru_cache(maxsize=32)
@@ -134,57 +143,77 @@ def _manifest(root: Store, url: str) -> Manifest | None:
 
 
 def _recipe_reasons(run: ReportedRun, experiment: str) -> Iterator[str]:
-    is_baseline = run.kind in PAPER.methods and run.kind != PAPER.proposed
-    # The quoted models are LM1B's, and some can read no other tokens.
-    family = "lm1b" if run.kind in QUOTED else experiment
-    paper, settings = _packaged(f"{family}-{run.kind}" if is_baseline else experiment), run.settings
+    """Yields the ways in which a run's recipe differs from the paper's for its method."""
+    paper = _papers_recipe(run.kind, experiment)
     if run.base.record.imported:
         yield "imported weights, whose training is not recorded"
     else:
-        if settings["scale"]:
-            yield f"a scaled run ({settings['scale']})"
-        if fast_parts(settings):
-            yield f"{FAST}, not the paper's"
-        yield from _data_reasons(run.base.recipe, _packaged(experiment))
-        for prefix, name in _SECTIONS.items():
-            if prefix == "objective." and run.kind not in PAPER.methods:
-                yield "a method that the paper does not have"
-            else:
-                yield from _differences(name, prefix, settings, recipe_settings(paper))
-        if settings["start"]:
-            yield f"{run.base.record.relation} from another run"
+        yield from _training_reasons(run, paper, experiment)
     if run.round:
-        yield from _data_reasons(run.recipe, paper)
-        if paper.distill:
-            papers = round_settings(paper, run.method.process)
-            yield from _differences("distillation", "distill.", settings, papers)
+        yield from _distillation_reasons(run, paper)
+
+
+def _papers_recipe(kind: str, experiment: str) -> Recipe:
+    is_baseline = kind in PAPER.methods and kind != PAPER.proposed
+    if not is_baseline:
+        return _packaged_recipe(experiment)
+    # The quoted models are LM1B's, and some can read no other tokens.
+    family = "lm1b" if kind in QUOTED else experiment
+    return _packaged_recipe(f"{family}-{kind}")
+
+
+def _training_reasons(run: ReportedRun, paper: Recipe, experiment: str) -> Iterator[str]:
+    settings = run.settings
+    if settings["scale"]:
+        yield f"a scaled run ({settings['scale']})"
+    if fast_parts(settings):
+        yield f"{FAST_RECIPE}, not the paper's"
+    yield from _data_reasons(run.base.recipe, _packaged_recipe(experiment))
+    for prefix, name in _SECTIONS.items():
+        if prefix == "objective." and run.kind not in PAPER.methods:
+            yield "a method that the paper does not have"
         else:
-            yield "the paper does not distil this method"
-        if settings.get("teacher"):
-            yield "not distilled from the end of the round before"
+            yield from _differences(name, prefix, settings, recipe_settings(paper))
+    if settings["start"]:
+        yield f"{run.base.record.relation} from another run"
 
 
-def _differences(what: str, prefix: str, own: Flat, papers: Flat) -> Iterator[str]:
+def _distillation_reasons(run: ReportedRun, paper: Recipe) -> Iterator[str]:
+    yield from _data_reasons(run.recipe, paper)
+    if paper.distill:
+        papers = round_settings(paper, run.method.process)
+        yield from _differences("distillation", "distill.", run.settings, papers)
+    else:
+        yield "the paper does not distil this method"
+    if run.settings.get("teacher"):
+        yield "not distilled from the end of the round before"
+
+
+def _differences(what: str, prefix: str, own: FlatSettings, papers: FlatSettings) -> Iterator[str]:
+    """Yields one reason that lists the settings under `prefix` that are not the paper's, if any are not."""
     changes = []
     for key, value in own.items():
         # A section that is on has keys below it, and one that is off is None.
-        wanted = papers.get(key, any(name.startswith(f"{key}.") for name in papers) or None)
+        is_on_in_paper = any(name.startswith(f"{key}.") for name in papers)
+        wanted = papers.get(key, True if is_on_in_paper else None)
         if key.startswith(prefix) and key != "distill.text" and value != wanted:
-            change = spell(key, value).removeprefix(prefix.replace(".", " "))
+            change = format_setting(key, value).removeprefix(prefix.replace(".", " "))
             is_replaced_part = key not in papers and value is not None
-            changes.append(change if is_replaced_part else f"{change} (paper: {spell_value(wanted)})")
+            changes.append(change if is_replaced_part else f"{change} (paper: {format_value(wanted)})")
     if changes:
         yield f"other {what}: {', '.join(changes)}"
 
 
-def _essence(sources: Sequence[Source]) -> list[str]:
-    return [source.model_dump_json(exclude=_HARMLESS) for source in sources]
+def _identities(sources: Sequence[Source]) -> list[str]:
+    """Returns what decides the text of each source."""
+    return [source.model_dump_json(exclude=_PINNING_KEYS) for source in sources]
 
 
 def _data_reasons(recipe: Recipe, paper: Recipe) -> Iterator[str]:
-    own, papers = recipe.data, paper.data
-    is_same_text = _essence(own.train) == _essence(papers.train)
-    is_same_validation = _essence(own.validation) == _essence(papers.validation)
+    own = recipe.data
+    papers = paper.data
+    is_same_text = _identities(own.train) == _identities(papers.train)
+    is_same_validation = _identities(own.validation) == _identities(papers.validation)
     is_same_split = papers.validation or own.hold_out == papers.hold_out
     changes = [] if is_same_text and is_same_validation and is_same_split else ["not the paper's text"]
     for key in ("tokenizer", "length"):

@@ -1,6 +1,5 @@
-"""Compute to quality: each recipe's final bound against its training time, over several budgets."""
+"""Each recipe's final bound against its training time, over several budgets."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,14 +9,15 @@ import pandas as pd
 from duo_scale.evaluation.bound import is_cut_off, perplexity
 from duo_scale.registry.sweeps import paces
 from duo_scale.report.comparisons import Comparison, Variant, detail_of
+from duo_scale.report.formatting import MISSING, format_count, format_number, format_share
+from duo_scale.report.ranking import paired_margin
 from duo_scale.report.results import BOUND
 from duo_scale.report.runs import ReportedRun
-from duo_scale.report.stats import paired_margin
-from duo_scale.report.table import Row, Table, number
+from duo_scale.report.table import Table, TableRow
 from duo_scale.storage.records import digest
 
-# Models that differ only in these are one recipe at several budgets.
-_BUDGET = (
+# Models that differ only in these settings are one recipe at several budgets.
+_BUDGET_KEYS = (
     "train.steps",
     "train.batch",
     "train.lr",
@@ -25,16 +25,19 @@ _BUDGET = (
     "train.ema",
     "objective.curriculum.steps",
 )
-_SMOOTHED_STRETCHES = 5
-TIME = (
+# The time of a step is the median over this many logged intervals.
+_MEDIAN_WINDOW = 5
+TIME_NOTE = (
     "Time is that of the training steps, added up over the workers, without validation, compiling and "
     "other passing delays. It compares only runs on the same kind of machine."
 )
 
 
-class Budget(NamedTuple):
+class ComputePoint(NamedTuple):
+    """One recipe at one budget: how long it trained, and the bound that it reached."""
+
     variant: Variant
-    # By seed: the strict bound as `value`, and `seconds`.
+    # This has a row for each seed, with the strict bound as `value` and the training time as `seconds`.
     seeds: pd.DataFrame
 
     @property
@@ -46,83 +49,97 @@ class Budget(NamedTuple):
         return perplexity(self.seeds.value.mean())
 
 
-class Line(NamedTuple):
+class ComputeCurve(NamedTuple):
+    """One recipe at all its budgets, the cheapest first."""
+
     label: str
-    budgets: list[Budget]
+    points: list[ComputePoint]
 
 
-def compute_lines(comparison: Comparison) -> list[Line]:
-    """The comparison's own recipe comes first. There are none unless it has several budgets, and a rival."""
-    found: dict[str, list[Budget]] = {}
-    for variant in sorted(comparison.undistilled, key=lambda each: comparison.main not in each.runs):
-        strict = comparison.final(
-            variant, kind=BOUND, text=comparison.text, is_whole=True, is_paper_protocol=False
-        )
-        # A model that took over another's weights would seem to have had them for nothing.
-        is_given = (
-            variant.origin
-            or variant.settings["start"]
-            or any(run.stored.shared_steps for run in variant.runs)
-        )
-        if not (strict.empty or is_given or is_cut_off(perplexity(strict.value.max()))):
-            runs = {run.name: run for run in variant.runs}
-            seeds = strict[["value"]].assign(seconds=[_steady_seconds(runs[name]) for name in strict.run])
-            recipe = {key: value for key, value in variant.settings.items() if key not in _BUDGET}
-            found.setdefault(digest(recipe), []).append(Budget(variant, seeds))
-    lines = [
-        Line(_label(budgets[0].variant, comparison), sorted(budgets, key=lambda each: each.seconds))
-        for budgets in found.values()
+def compute_curves(comparison: Comparison) -> list[ComputeCurve]:
+    """Returns a curve for each recipe, the main one's first, if that has several budgets and a rival."""
+    points_by_recipe: dict[str, list[ComputePoint]] = {}
+    for variant in comparison.undistilled_main_first:
+        if point := _compute_point(variant, comparison):
+            recipe = {key: value for key, value in variant.settings.items() if key not in _BUDGET_KEYS}
+            points_by_recipe.setdefault(digest(recipe), []).append(point)
+    curves = [
+        ComputeCurve(_label(points[0].variant, comparison), sorted(points, key=lambda point: point.seconds))
+        for points in points_by_recipe.values()
     ]
-    return lines if len(lines) > 1 and len(lines[0].budgets) > 1 else []
+    return curves if len(curves) > 1 and len(curves[0].points) > 1 else []
+
+
+def _compute_point(variant: Variant, comparison: Comparison) -> ComputePoint | None:
+    # A model that took over another's weights would seem to have had them for nothing.
+    if variant.origin or variant.settings["start"] or any(run.stored.shared_steps for run in variant.runs):
+        return None
+    strict = comparison.final(
+        variant, kind=BOUND, text=comparison.text, is_whole=True, is_paper_protocol=False
+    )
+    if strict.empty or is_cut_off(perplexity(strict.value.max())):
+        return None
+    runs = {run.name: run for run in variant.runs}
+    seconds = [_steady_seconds(runs[name]) for name in strict.run]
+    return ComputePoint(variant, strict[["value"]].assign(seconds=seconds))
 
 
 def _label(variant: Variant, comparison: Comparison) -> str:
-    detail = detail_of(variant, comparison.undistilled, _BUDGET)
-    return variant.method.title + f" ({detail})" * bool(detail)
+    detail = detail_of(variant, comparison.undistilled, _BUDGET_KEYS)
+    return f"{variant.method.title} ({detail})" if detail else variant.method.title
 
 
 def _steady_seconds(run: ReportedRun) -> float:
+    """Returns a run's training time, with passing delays such as compiling smoothed away."""
     logged = pd.DataFrame(paces(run.stored), columns=["steps", "seconds"])
-    steady = logged.seconds.rolling(_SMOOTHED_STRETCHES, min_periods=1, center=True).median()
+    steady = logged.seconds.rolling(_MEDIAN_WINDOW, min_periods=1, center=True).median()
     return float((logged.steps * steady).sum())
 
 
-def compute_findings(lines: list[Line]) -> Iterator[Table]:
-    if not lines:
+def compute_tables(curves: list[ComputeCurve]) -> Iterator[Table]:
+    """Yields the table of bounds against training time, if there are any curves."""
+    if not curves:
         return
+    main = curves[0]
     rows = [
-        Row(
-            line.label,
-            f"{budget.variant.settings['train.steps']:,}",
-            number(budget.seconds),
-            number(budget.perplexity),
-            str(len(budget.seeds)),
-            "" if line is lines[0] else _share(lines[0], budget),
+        TableRow(
+            curve.label,
+            format_count(point.variant.settings["train.steps"]),
+            format_number(point.seconds),
+            format_number(point.perplexity),
+            str(len(point.seeds)),
+            "" if curve is main else _share_of_time(main, point),
         )
-        for line in lines
-        for budget in line.budgets
+        for curve in curves
+        for point in curve.points
     ]
     note = (
-        f"The last column is the share of that row's time in which {lines[0].label} reaches that row's "
-        f"bound, interpolated between its budgets for each seed. {TIME}"
+        f"The last column is the share of that row's time in which {main.label} reaches that row's "
+        f"bound, interpolated between its budgets for each seed. {TIME_NOTE}"
     )
     header = ["Recipe", "Steps", "Worker seconds", "Strict perplexity", "Seeds", "Reached in"]
     yield Table(header, rows, "How much time does a bound take?", note=note)
 
 
-def _share(line: Line, rival: Budget) -> str:
-    points, logs, limits = pd.concat(each.seeds for each in line.budgets), [], set()
-    for seed, (level, seconds) in rival.seeds.iterrows():
+def _share_of_time(curve: ComputeCurve, rival: ComputePoint) -> str:
+    """Writes the share of the rival's time in which the curve reaches the rival's bound."""
+    points = pd.concat(point.seeds for point in curve.points)
+    log_ratios = []
+    limits = set()
+    for seed, (bound, seconds) in rival.seeds.iterrows():
         own = points[points.index == seed].sort_values("seconds")
         if own.empty:
             continue
-        # Beyond its least or greatest budget the line gives only a limit.
-        limits |= {"under"} if level > own.value.iloc[0] else {"over"} if level < own.value.min() else set()
-        logs.append(float(np.interp(-level, -own.value.cummin(), np.log(own.seconds / seconds))))
-    if not logs or len(limits) > 1:
-        return "–"
-    mean = sum(logs) / len(logs)
-    if limits or len(logs) == 1:
-        return " ".join([*limits, f"{math.exp(mean):.1%}"])
-    margin = min(paired_margin(logs), 20)
-    return f"{math.exp(mean):.1%} ({math.exp(mean - margin):.1%} to {math.exp(mean + margin):.1%})"
+        # Beyond its least or greatest budget, the curve gives only a limit.
+        if bound > own.value.iloc[0]:
+            limits.add("under")
+        elif bound < own.value.min():
+            limits.add("over")
+        # The bounds are negated because np.interp needs them to rise.
+        log_ratios.append(float(np.interp(-bound, -own.value.cummin(), np.log(own.seconds / seconds))))
+    if not log_ratios or len(limits) > 1:
+        return MISSING
+    mean = sum(log_ratios) / len(log_ratios)
+    if limits:
+        return f"{limits.pop()} {format_share(mean)}"
+    return format_share(mean, paired_margin(log_ratios) if len(log_ratios) > 1 else None)

@@ -5,97 +5,117 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.comparisons import Comparison, Variant
+from duo_scale.report.formatting import change_span, difference_span, format_perplexity
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, select
-from duo_scale.report.stats import contrast
-from duo_scale.report.table import Row, Span, Table, as_change, as_difference, number
+from duo_scale.report.stats import Contrast, contrast
+from duo_scale.report.table import Span, Table, TableRow
 
-# Where the paper's gain is greatest.
+# The paper's gain is greatest at these numbers of steps.
 _FEW_STEPS = (8, 16)
-_MEASURES = "Gen. ppl", "Entropy"
+_MEASURES = ("Gen. ppl", "Entropy")
 
 
-class _Judged:
-    """One variant's samples as one judge saw them, by seed."""
+class _JudgedVariant:
+    """One variant's samples as one judge scored them, by seed."""
 
-    def __init__(self, comparison: Comparison, variant: Variant, judge: str) -> None:
-        self.variant, self.stage = variant, f"round {variant.round}" if variant.round else "undistilled"
-        self._draws = comparison.final(variant, "metric", "steps", kind=JUDGED, judge_sha256=judge)
-        # A row for each seed, and a column for each number of steps.
+    def __init__(self, comparison: Comparison, variant: Variant, judge_sha256: str) -> None:
+        self.variant = variant
+        self.stage = f"round {variant.round}" if variant.round else "undistilled"
+        self._draws = comparison.final(variant, "metric", "steps", kind=JUDGED, judge_sha256=judge_sha256)
+        # This has a row for each seed, and a column for each number of steps.
         self.losses = select(self._draws, metric=GENERATIVE_PERPLEXITY).pivot(columns="steps", values="value")
 
-    def against(self, other: "_Judged", steps: int) -> Iterator[Span]:
-        for metric, spell in ((GENERATIVE_PERPLEXITY, as_change), (ENTROPY, as_difference)):
-            ours, theirs = (select(each._draws, metric=metric, steps=steps) for each in (self, other))
-            yield spell(contrast(ours, theirs))
+    def against(self, other: "_JudgedVariant", steps: int) -> tuple[Span, Span]:
+        """Returns the change in generative perplexity and the difference in entropy, from `other` to this."""
+
+        def contrast_in(metric: str) -> Contrast | None:
+            ours = select(self._draws, metric=metric, steps=steps)
+            theirs = select(other._draws, metric=metric, steps=steps)
+            return contrast(ours, theirs)
+
+        return change_span(contrast_in(GENERATIVE_PERPLEXITY)), difference_span(contrast_in(ENTROPY))
 
 
-# An undistilled model, and then its rounds.
-_Chain = list[_Judged]
+# A chain is an undistilled model, and then its rounds.
+_Chain = list[_JudgedVariant]
 
 
 def distillation_findings(comparison: Comparison) -> list[Table]:
-    """Tests the claims with the judge that has seen the most rounds' samples."""
+    """Tests the claims with the judge that has scored the most samples of distilled models."""
     draws = select(comparison.results, kind=JUDGED, sampler="")
-    draws = draws[draws.variant.isin([each.key for each in comparison.variants if each.round])]
+    draws = draws[draws.variant.isin([variant.key for variant in comparison.variants if variant.round])]
     if draws.empty:
         return []
     sha256, judge = draws.value_counts(["judge_sha256", "judge"]).idxmax()
     chains = list(_chains(comparison, sha256))
-    return [*(_rounds(chain, judge) for chain in chains), _matching(chains), *_head_to_head(chains)]
+    rounds_tables = [_rounds_table(chain, judge) for chain in chains]
+    return [*rounds_tables, _matching_steps_table(chains), *_head_to_head_tables(chains)]
 
 
-def _chains(comparison: Comparison, judge: str) -> Iterator[_Chain]:
-    for teacher in comparison.undistilled:
-        students = [each for each in comparison.variants if each.round and each.runs[0].base in teacher.runs]
-        for _, rounds in itertools.groupby(students, lambda each: each.detail):
-            first, *rest = (_Judged(comparison, each, judge) for each in (teacher, *rounds))
-            if not first.losses.empty and (rest := [each for each in rest if not each.losses.empty]):
-                yield [first, *rest]
+def _chains(comparison: Comparison, judge_sha256: str) -> Iterator[_Chain]:
+    """Yields a chain for each way in which a model was distilled, without the rounds that were not judged."""
+    for variant in comparison.undistilled:
+        for _, rounds in itertools.groupby(comparison.students_of(variant), lambda student: student.detail):
+            teacher = _JudgedVariant(comparison, variant, judge_sha256)
+            students = [_JudgedVariant(comparison, student, judge_sha256) for student in rounds]
+            students = [student for student in students if not student.losses.empty]
+            if students and not teacher.losses.empty:
+                yield [teacher, *students]
 
 
-def _rounds(chain: _Chain, judge: str) -> Table:
+def _rounds_table(chain: _Chain, judge: str) -> Table:
     sampled = list(chain[-1].losses.columns)
     shown = [steps for steps in _FEW_STEPS if steps in sampled] or sampled[:2]
-    pairs = [*itertools.pairwise(chain), *[(chain[0], chain[-1])] * (len(chain) > 2)]
+    pairs = list(itertools.pairwise(chain))
+    if len(chain) > 2:
+        pairs.append((chain[0], chain[-1]))
     rows = []
     for earlier, later in pairs:
         changes = (change for steps in shown for change in later.against(earlier, steps))
-        rows.append(Row(later.stage, earlier.stage, *changes))
-    header = ["Model", "Against", *(f"{what}, {steps} steps" for steps in shown for what in _MEASURES)]
+        rows.append(TableRow(later.stage, earlier.stage, *changes))
+    header = ["Model", "Against", *(f"{measure}, {steps} steps" for steps in shown for measure in _MEASURES)]
     note = f"Judged by {judge}. Entropy is in nats; a gain that comes with less of it may be only repetition."
     return Table(header, rows, f"Does each round improve on the last? {chain[-1].variant.title}", note=note)
 
 
-def _matching(chains: list[_Chain]) -> Table:
+def _matching_steps_table(chains: list[_Chain]) -> Table:
     rows = []
     for first, *_, last in chains:
         teacher, student = first.losses.dropna().align(last.losses.dropna(), join="inner", axis="index")
-        if not teacher.empty:
-            means = teacher.mean()
-            best = f"{number(perplexity(means.min()))}, at {means.idxmin()} steps"
-            each_seed = "; ".join(_steps_to_match(teacher.loc[s], student.loc[s]) for s in teacher.index)
-            rows.append(Row(last.variant.label, best, _steps_to_match(means, student.mean()), each_seed))
+        if teacher.empty:
+            continue
+        means = teacher.mean()
+        best = f"{format_perplexity(means.min())}, at {means.idxmin()} steps"
+        by_seed = "; ".join(_steps_to_match(teacher.loc[seed], student.loc[seed]) for seed in teacher.index)
+        rows.append(TableRow(last.variant.label, best, _steps_to_match(means, student.mean()), by_seed))
     header = ["Model", "Best undistilled gen. ppl", "Steps", "Each seed"]
     title = "How many steps match the undistilled model at its best?"
     return Table(header, rows, title, note="The fewest of the step counts that were sampled.")
 
 
 def _steps_to_match(teacher: pd.Series, student: pd.Series) -> str:
+    """Writes the fewest steps at which the student's loss is as low as the teacher's lowest."""
     return str(min(student.index[student <= teacher.min()], default="none"))
 
 
-def _head_to_head(chains: list[_Chain]) -> Iterator[Table]:
+def _head_to_head_tables(chains: list[_Chain]) -> Iterator[Table]:
+    """Yields a table that sets the paper's two distilled methods against each other, if both were run."""
+    # Of a method's chains, the first one counts.
     by_kind = {chain[0].variant.kind: chain for chain in reversed(chains)}
-    ours, theirs = map(by_kind.get, PAPER.quality)
-    if ours and theirs:
-        shared = ours[-1].losses.columns.intersection(theirs[-1].losses.columns)
-        yield Table(
-            ["Steps", *(f"{what}, {when}" for when in ("undistilled", "last round") for what in _MEASURES)],
-            [Row(str(n), *ours[0].against(theirs[0], n), *ours[-1].against(theirs[-1], n)) for n in shared],
-            f"How does {ours[-1].variant.title} stand against {theirs[-1].variant.title}?",
-            note=f"Below 0, {ours[0].variant.method.title}'s is the lower. "
-            "In the paper its last round leads up to 32 steps, and no further.",
-        )
+    ours, theirs = (by_kind.get(kind) for kind in PAPER.quality)
+    if not ours or not theirs:
+        return
+    rows = [
+        TableRow(str(steps), *ours[0].against(theirs[0], steps), *ours[-1].against(theirs[-1], steps))
+        for steps in ours[-1].losses.columns.intersection(theirs[-1].losses.columns)
+    ]
+    columns = [f"{measure}, {stage}" for stage in ("undistilled", "last round") for measure in _MEASURES]
+    yield Table(
+        ["Steps", *columns],
+        rows,
+        f"How does {ours[-1].variant.title} stand against {theirs[-1].variant.title}?",
+        note=f"Below 0, {ours[0].variant.method.title}'s is the lower. "
+        "In the paper its last round leads up to 32 steps, and no further.",
+    )

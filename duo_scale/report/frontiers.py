@@ -9,152 +9,176 @@ import numpy as np
 import pandas as pd
 
 from duo_scale.config.recipe import FRONTIER_POINTS
-from duo_scale.config.source import portable
 from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.comparisons import Comparison
-from duo_scale.report.quality_tables import Curve
-from duo_scale.report.results import BOUND, ENTROPY, FRONTIER, GENERATIVE_PERPLEXITY, REAL_TEXT, SEEDS, select
-from duo_scale.report.stats import contrast, paired_margin
-from duo_scale.report.table import Cell, Row, Span, Table, as_change, number
+from duo_scale.report.formatting import change_span, format_fixed, format_interval, format_perplexity
+from duo_scale.report.quality_tables import QualityCurve
+from duo_scale.report.ranking import paired_margin
+from duo_scale.report.results import (
+    ENTROPY,
+    FRONTIER,
+    GENERATIVE_PERPLEXITY,
+    REAL_TEXT,
+    SEEDS,
+    select,
+    source_names,
+)
+from duo_scale.report.stats import contrast
+from duo_scale.report.table import Cell, Span, Table, TableRow
 
 _HELD_OUT = "held out"
+_TITLE = "Generative perplexity at the entropy of real text"
 
 
 @dataclass(eq=False)
-class Frontier:
-    """One variant, sampler and number of steps, over temperatures or over nuclei."""
+class FrontierCurve:
+    """What one variant, sampler and number of steps scored, over temperatures or over nuclei."""
 
-    curve: Curve
+    # This names the variant and how it was sampled, and has no points of its own.
+    curve: QualityCurve
     steps: int
+    # The setting that varies along the frontier: "temperature" or "top_p".
     varied: str
-    # A row for each seed and setting: `value` and `stderr` of the judge's loss, and those of `_entropy`.
+    # This has a row for each seed and setting. `value` and `stderr` are those of the judge's loss, and
+    # `value_entropy` and `stderr_entropy` those of the entropy.
     points: pd.DataFrame
 
     @property
     def label(self) -> str:
-        return self.curve.label + ", over nuclei" * (self.varied == "top_p")
+        return f"{self.curve.label}, over nuclei" if self.varied == "top_p" else self.curve.label
 
-    def at(self, entropy: float) -> pd.DataFrame:
-        """The judge's loss at this entropy, for each seed whose points lie on both sides of it."""
-        found = {}
+    def loss_at(self, entropy: float) -> pd.DataFrame:
+        """Interpolates the judge's loss at this entropy, for each seed with points on both sides of it."""
+        by_seed = {}
         for seeds, points in self.points.sort_values("value_entropy").groupby(SEEDS):
-            known, losses = points.value_entropy.to_numpy(), points.value.to_numpy()
-            if known[0] < entropy <= known[-1]:
-                above = int(np.searchsorted(known, entropy))
-                slope = (losses[above] - losses[above - 1]) / (known[above] - known[above - 1])
-                # As if neighbours erred together and the two measures apart, which both overstate it.
-                errors = (np.interp(entropy, known, points[each]) for each in ("stderr", "stderr_entropy"))
-                found[seeds] = (
-                    np.interp(entropy, known, losses),
-                    math.hypot(next(errors), slope * next(errors)),
-                )
-        return pd.DataFrame(found.values(), list(found), ["value", "stderr"])
+            entropies = points.value_entropy.to_numpy()
+            losses = points.value.to_numpy()
+            if not entropies[0] < entropy <= entropies[-1]:
+                continue
+            above = int(np.searchsorted(entropies, entropy))
+            slope = (losses[above] - losses[above - 1]) / (entropies[above] - entropies[above - 1])
+            # This takes neighbouring points to err together, and the loss and the entropy to err
+            # independently. Both overstate the error.
+            loss_error = np.interp(entropy, entropies, points.stderr)
+            entropy_error = np.interp(entropy, entropies, points.stderr_entropy)
+            stderr = math.hypot(loss_error, slope * entropy_error)
+            by_seed[seeds] = (np.interp(entropy, entropies, losses), stderr)
+        return pd.DataFrame(by_seed.values(), index=list(by_seed), columns=["value", "stderr"])
 
 
-class Frontiers(NamedTuple):
-    """Those of one judge, with a real text: its name and, where known, its entropy and the judge's loss."""
+class JudgedFrontiers(NamedTuple):
+    """The frontiers that one judge scored, with a real text to hold them against."""
 
     judge: str
-    lines: list[Frontier]
+    frontiers: list[FrontierCurve]
+    # The real text's name and, where they are known, its entropy and the judge's loss on it.
     text: str
     entropy: float | None
     loss: float | None
 
 
-def frontiers_of(comparison: Comparison) -> Iterator[Frontiers]:
+def frontiers_of(comparison: Comparison) -> Iterator[JudgedFrontiers]:
+    """Yields the comparison's frontiers once for each judge and each real text that it has scored."""
     draws = select(comparison.results, kind=FRONTIER)
     for (judge, sha256), judged in draws.groupby(["judge", "judge_sha256"]):
-        if not (lines := list(_lines(comparison, judged))):
+        frontiers = list(_frontier_curves(comparison, judged))
+        if not frontiers:
             continue
         texts = select(comparison.results, kind=REAL_TEXT, judge_sha256=sha256).drop_duplicates("text")
         for real in texts.record:
-            name = (
-                _HELD_OUT
-                if real.data.fingerprint == comparison.text
-                else ", ".join(map(portable, real.data.sources))
-            )
-            yield Frontiers(judge, lines, name, real.entropy, real.nll)
+            name = _HELD_OUT if real.data.fingerprint == comparison.text else source_names(real.data)
+            yield JudgedFrontiers(judge, frontiers, name, real.entropy, real.nll)
         if texts.empty:
-            bounds = select(comparison.results, kind=BOUND, text=comparison.text).record
-            yield Frontiers(judge, lines, _HELD_OUT, next((each.data_entropy for each in bounds), None), None)
+            yield JudgedFrontiers(judge, frontiers, _HELD_OUT, comparison.held_out_entropy, None)
 
 
-def _lines(comparison: Comparison, draws: pd.DataFrame) -> Iterator[Frontier]:
+def _frontier_curves(comparison: Comparison, draws: pd.DataFrame) -> Iterator[FrontierCurve]:
     keys = ["variant", "sampler", "steps", *SEEDS, "top_p", "temperature"]
-    losses, entropies = (
-        select(draws, metric=metric).drop_duplicates(keys).set_index(keys)[["value", "stderr", "step"]]
-        for metric in (GENERATIVE_PERPLEXITY, ENTROPY)
-    )
-    points = losses.join(entropies.add_suffix("_entropy")).reset_index()
+
+    def readings(metric: str) -> pd.DataFrame:
+        return select(draws, metric=metric).drop_duplicates(keys).set_index(keys)[["value", "stderr", "step"]]
+
+    points = readings(GENERATIVE_PERPLEXITY).join(readings(ENTROPY).add_suffix("_entropy")).reset_index()
     for variant in comparison.variants:
         own = select(points, variant=variant.key)
         own = own[own.step == own.step.max()]
-        # A grid of both is drawn along its temperatures, and along its nuclei only at 1.
-        is_grid = (
-            own.groupby(["sampler", "steps", "top_p"]).temperature.transform("nunique") >= FRONTIER_POINTS
-        )
-        over_nuclei = own[~is_grid | (own.temperature == 1)]
+        # A grid of both settings is drawn along its temperatures, and along its nuclei only at temperature 1.
+        temperatures = own.groupby(["sampler", "steps", "top_p"]).temperature.transform("nunique")
+        over_nuclei = own[(temperatures < FRONTIER_POINTS) | (own.temperature == 1)]
         for varied, held, among in (("temperature", "top_p", own), ("top_p", "temperature", over_nuclei)):
-            for (sampler, value, steps), line in among.groupby(["sampler", held, "steps"]):
-                # Seeds that lack some of the settings would bend the mean curve.
-                sizes = line.groupby(SEEDS).value.transform("size")
-                if len(line) and sizes.max() >= FRONTIER_POINTS:
-                    curve = Curve(variant, sampler, **{held: value})
-                    yield Frontier(curve, steps, varied, line[sizes == sizes.max()])
+            for (sampler, value, steps), group in among.groupby(["sampler", held, "steps"]):
+                sizes = group.groupby(SEEDS).value.transform("size")
+                if len(group) and sizes.max() >= FRONTIER_POINTS:
+                    curve = QualityCurve(variant, sampler, **{held: value})
+                    # Seeds that lack some of the settings would bend the mean curve.
+                    yield FrontierCurve(curve, steps, varied, group[sizes == sizes.max()])
 
 
-def frontier_table(found: Frontiers) -> Table:
-    title, rows = "Generative perplexity at the entropy of real text", []
-    if (entropy := found.entropy) is None:
-        return Table([], [], title, "No real text has been read yet: run `duo-scale judge` with --frontier.")
-    for line in sorted(found.lines, key=lambda each: each.steps):
-        seeds, base = line.at(entropy), _plain_form(line, found.lines)
-        change = as_change(contrast(seeds, base.at(entropy))) if base and not seeds.empty else ""
-        group = f"{line.steps} steps" if line.steps else "No steps"
-        rows.append(
-            Row(line.label, _cell(line, seeds, title, found.judge), str(len(seeds)), change, group=group)
-        )
-    scored = (
-        "" if found.loss is None else f", and a generative perplexity of {number(perplexity(found.loss))}"
-    )
+def frontier_table(judged: JudgedFrontiers) -> Table:
+    """Builds the table of each frontier's generative perplexity at the entropy of the real text."""
+    entropy = judged.entropy
+    if entropy is None:
+        return Table([], [], _TITLE, "No real text has been read yet: run `duo-scale judge` with --frontier.")
+    rows = []
+    for frontier in sorted(judged.frontiers, key=lambda frontier: frontier.steps):
+        losses = frontier.loss_at(entropy)
+        baseline = _baseline(frontier, judged.frontiers)
+        change: Span | str = ""
+        if baseline and not losses.empty:
+            change = change_span(contrast(losses, baseline.loss_at(entropy)))
+        cell = _perplexity_cell(frontier, losses, judged.judge)
+        group = f"{frontier.steps} steps" if frontier.steps else "No steps"
+        rows.append(TableRow(frontier.label, cell, str(len(losses)), change, group=group))
+    real_text = f"Real text ({judged.text}) has an entropy of {format_fixed(entropy)} nats"
+    if judged.loss is not None:
+        real_text += f", and a generative perplexity of {format_perplexity(judged.loss)}"
     return Table(
         ["Model", "Gen. ppl", "Seeds", "Against undistilled, with its own sampler"],
         rows,
-        title,
-        f"Judged by {found.judge}. Real text ({found.text}) has an entropy of {entropy:.3f} nats{scored}.",
-        "Interpolated between temperatures or nuclei, for each seed whose samples reach that entropy. "
+        _TITLE,
+        introduction=f"Judged by {judged.judge}. {real_text}.",
+        note="Interpolated between temperatures or nuclei, for each seed whose samples reach that entropy. "
         "Brackets hold a 95% interval: for the sampling error and, with several seeds, their spread.",
     )
 
 
-def _plain_form(line: Frontier, lines: list[Frontier]) -> Frontier | None:
-    def is_it(other: Frontier) -> bool:
-        is_base = line.curve.variant.runs[0].base in other.curve.variant.runs and not other.curve.sampler
-        return is_base and (other.steps, other.varied, other.curve.top_p) == (
-            line.steps,
-            line.varied,
-            line.curve.top_p,
-        )
+def _baseline(frontier: FrontierCurve, frontiers: list[FrontierCurve]) -> FrontierCurve | None:
+    """Finds the same frontier for the undistilled model with its own sampler, unless this is it."""
+    base = frontier.curve.variant.runs[0].base
+    for other in frontiers:
+        if (
+            other is not frontier
+            and base in other.curve.variant.runs
+            and not other.curve.sampler
+            and other.steps == frontier.steps
+            and other.varied == frontier.varied
+            and other.curve.top_p == frontier.curve.top_p
+        ):
+            return other
+    return None
 
-    return next((other for other in lines if other is not line and is_it(other)), None)
 
-
-def _cell(line: Frontier, seeds: pd.DataFrame, table: str, judge: str) -> Cell:
-    if seeds.empty:
-        entropies = line.points.value_entropy
-        return Cell([Span(f"not reached: entropy {entropies.min():.2f} to {entropies.max():.2f}", "absent")])
-    mean, variant = seeds.value.mean(), line.curve.variant
-    margin = math.hypot(1.96 * seeds.stderr.mean(), paired_margin(seeds.value) if len(seeds) > 1 else 0)
-    interval = f"({number(perplexity(mean - margin))} to {number(perplexity(mean + margin))})"
+def _perplexity_cell(frontier: FrontierCurve, losses: pd.DataFrame, judge: str) -> Cell:
+    if losses.empty:
+        lowest = format_fixed(frontier.points.value_entropy.min(), decimals=2)
+        highest = format_fixed(frontier.points.value_entropy.max(), decimals=2)
+        return Cell([Span(f"not reached: entropy {lowest} to {highest}", "absent")])
+    mean = losses.value.mean()
+    seed_margin = paired_margin(losses.value) if len(losses) > 1 else 0
+    margin = math.hypot(1.96 * losses.stderr.mean(), seed_margin)
+    details = [format_interval(mean, margin, format_perplexity)] if math.isfinite(margin) else []
     data = {
-        "table": table,
-        "model": line.label,
-        "method": variant.kind,
-        "round": variant.round,
+        "table": _TITLE,
+        "model": frontier.label,
+        "method": frontier.curve.variant.kind,
+        "round": frontier.curve.variant.round,
         "judge": judge,
+        "steps": frontier.steps or None,
+        "sampler": frontier.curve.sampler,
+        "metric": GENERATIVE_PERPLEXITY,
+        "ours": perplexity(mean),
+        "nats": mean,
+        "seeds": len(losses),
+        "status": "measured",
     }
-    data |= {"steps": line.steps or None, "sampler": line.curve.sampler, "metric": GENERATIVE_PERPLEXITY}
-    data |= {"ours": perplexity(mean), "nats": mean, "seeds": len(seeds), "status": "measured"}
-    return Cell(
-        [Span(number(perplexity(mean)), "strong", [interval] if math.isfinite(margin) else [])], data=data
-    )
+    return Cell([Span(format_perplexity(mean), "strong", details)], data=data)

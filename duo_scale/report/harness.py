@@ -1,26 +1,46 @@
 """The results of lm-eval's tasks. Unlike perplexities a token, they compare across tokenizers."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from duo_scale.registry.links import current_results
 from duo_scale.registry.records import HarnessResult
+from duo_scale.report.formatting import MISSING, format_count, measured_span
 from duo_scale.report.runs import ReportedRun
-from duo_scale.report.table import Cell, Row, Span, Table
+from duo_scale.report.table import Cell, Table, TableRow
 
 _TITLE = "lm-eval tasks"
 
 
-def _results_of(run: ReportedRun) -> list[HarnessResult]:
-    """Leaves out those of an earlier release that gave a model of pairs a space before each choice."""
-    results = current_results(run.stored, HarnessResult)
-    return [result for result in results if result.settings.form or not run.record.trained_on_pairs]
+class _TaskMetric(NamedTuple):
+    """One run's score on one metric of one task."""
+
+    run: ReportedRun
+    result: HarnessResult
+    metric: str
+    value: float | None
+    stderr: float | None
+
+
+def _task_metrics(runs: list[ReportedRun]) -> Iterator[_TaskMetric]:
+    for run in runs:
+        for result in current_results(run.stored, HarnessResult):
+            # A result that records no form put a space before each choice, which a model of pairs never saw.
+            if run.record.trained_on_pairs and not result.settings.form:
+                continue
+            for metric, (value, stderr) in result.metrics.items():
+                yield _TaskMetric(run, result, metric, value, stderr)
 
 
 def harness_results(runs: list[ReportedRun]) -> list[dict[str, Any]]:
-    """As lines of the table of results."""
+    """Returns the scores as lines of the CSV of results."""
     return [
-        {"run": run.name, "step": result.step, "seed": run.seeds[0], "kind": "lm-eval", "text": result.task}
-        | {
+        {
+            "run": run.name,
+            "step": result.step,
+            "seed": run.seeds[0],
+            "kind": "lm-eval",
+            "text": result.task,
             "metric": metric,
             "value": value,
             "stderr": stderr,
@@ -28,37 +48,67 @@ def harness_results(runs: list[ReportedRun]) -> list[dict[str, Any]]:
             "rows": result.documents,
             "prompts_cut": result.prompts_cut,
         }
-        for run in runs
-        for result in _results_of(run)
-        for metric, (value, stderr) in result.metrics.items()
+        for run, result, metric, value, stderr in _task_metrics(runs)
     ]
 
 
 def harness_tables(runs: list[ReportedRun]) -> list[Table]:
-    found = [
-        (result, metric, run) for run in runs for result in _results_of(run) for metric in result.metrics
-    ]
-    rows = [_row(*each) for each in sorted(found, key=lambda each: (each[0].task, each[1], each[2].name))]
+    """Returns the table of the scores, grouped by task, or no table if there are none."""
+    scores = sorted(_task_metrics(runs), key=lambda score: (score.result.task, score.metric, score.run.name))
+    if not scores:
+        return []
     note = (
         "± is lm-eval's standard error over documents. A diffusion model's log-likelihood is an estimate of "
         "a lower bound, so its perplexities are upper bounds, and it ranks choices by their bounds."
     )
     header = ["Metric", "Model", "Value", "Documents", "Shots", "Likelihood"]
-    return [Table(header, rows, _TITLE, note=note)] if rows else []
+    return [Table(header, [_row(score) for score in scores], _TITLE, note=note)]
 
 
-def _row(result: HarnessResult, metric: str, run: ReportedRun) -> Row:
-    (value, stderr), settings, ref = result.metrics[metric], result.settings, f"{run.name}@{result.step}"
-    data = {"table": _TITLE, "model": ref, "method": run.kind, "round": run.round, "column": result.task}
-    data |= {"metric": metric, "ours": value, "stderr": stderr, "runs": ref, "precision": result.precision}
-    figure = Span("–" if value is None else f"{value:.4g}", "strong", [f"± {stderr:.2g}"] if stderr else [])
-    how = "exact" if run.method.is_causal else f"a bound: {settings.draws} draws, {settings.steps} steps"
-    how += f", seed {settings.seed}" * bool(settings.seed) + f", {result.precision}"
-    documents = f"{'the first ' * bool(settings.limit)}{result.documents:,}" if result.documents else "–"
-    if result.prompts_cut:
-        documents += f" (prompts that lost their start: {result.prompts_cut:,})"
-    if settings.form:
-        how += ", asked as pairs" if settings.form == "pair" else ", asked as text"
-    return Row(
-        metric, ref, Cell([figure], data=data), documents, str(result.shots or 0), how, group=result.task
+def _row(score: _TaskMetric) -> TableRow:
+    run, result, metric, value, stderr = score
+    ref = f"{run.name}@{result.step}"
+    data = {
+        "table": _TITLE,
+        "model": ref,
+        "method": run.kind,
+        "round": run.round,
+        "column": result.task,
+        "metric": metric,
+        "ours": value,
+        "stderr": stderr,
+        "runs": ref,
+        "precision": result.precision,
+    }
+    return TableRow(
+        metric,
+        ref,
+        Cell([measured_span(value, stderr or None, is_any_size=True)], data=data),
+        _describe_documents(result),
+        str(result.shots or 0),
+        _describe_likelihood(result, run),
+        group=result.task,
     )
+
+
+def _describe_documents(result: HarnessResult) -> str:
+    if not result.documents:
+        text = MISSING
+    elif result.settings.limit:
+        text = f"the first {format_count(result.documents)}"
+    else:
+        text = format_count(result.documents)
+    if result.prompts_cut:
+        text += f" (prompts that lost their start: {format_count(result.prompts_cut)})"
+    return text
+
+
+def _describe_likelihood(result: HarnessResult, run: ReportedRun) -> str:
+    settings = result.settings
+    parts = ["exact" if run.method.is_causal else f"a bound: {settings.draws} draws, {settings.steps} steps"]
+    if settings.seed:
+        parts.append(f"seed {settings.seed}")
+    parts.append(str(result.precision))
+    if settings.form:
+        parts.append("asked as pairs" if settings.form == "pair" else "asked as text")
+    return ", ".join(parts)

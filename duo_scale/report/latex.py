@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pylatexenc.latexencode import unicode_to_latex
 
 from duo_scale.report.sections import Report
-from duo_scale.report.table import Cell, Table
+from duo_scale.report.table import Cell, Span, Table
 
 TITLE = "% duo-scale report. A table needs the packages booktabs, graphicx, amssymb and fontenc with T1."
 _PREAMBLE = r"""\documentclass{article}
@@ -16,7 +16,7 @@ _PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
 \usepackage{amssymb,booktabs,graphicx}
 \begin{document}"""
-# Latin and Greek letters and common signs. pylatexenc spells many others with commands of rarer packages.
+# These are Latin and Greek letters and common signs. For many others, pylatexenc needs rarer packages.
 _TYPESETTABLE = re.compile("[ -ňŊ-žα-ωΓΔΘΛΞΠΣΦΨΩ–—‘’“”†‡•…‰€←→∞≈≠≤≥‖′∈√∝]")
 
 
@@ -26,14 +26,14 @@ def write_latex(report: Report) -> str:
 
 
 def _escape(text: str) -> str:
-    """In braces, as a row that began with [ or * would be read as an option of the line break before it."""
-    line = "".join(map(_character, unicodedata.normalize("NFC", text).replace("−", "–")))
+    line = "".join(map(_escape_character, unicodedata.normalize("NFC", text).replace("−", "–")))
+    # Without braces, a row that began with [ or * would be read as an option of the line break before it.
     return f"{{{line}}}" if line.startswith(("[", "*")) else line
 
 
 @functools.cache
-def _character(character: str) -> str:
-    """A character that pdflatex has no font for is written as its code point."""
+def _escape_character(character: str) -> str:
+    """Returns a character as LaTeX, or its code point if pdflatex has no font for it."""
     if not character.isprintable():
         return " "
     if character == "|":
@@ -44,31 +44,41 @@ def _character(character: str) -> str:
     return unicode_to_latex(character, unknown_char_policy=lambda _: code_point, unknown_char_warning=False)
 
 
+def _caption(about: str, table: Table) -> str:
+    title = f"{about}: {table.title}" if about else table.title
+    if not title.endswith("?"):
+        title += "."
+    caveats = [f"Not comparable with the paper: {caveat}." for caveat in table.caveat_texts]
+    return " ".join([title, table.introduction, table.note, *caveats])
+
+
 def _table(about: str, table: Table) -> Iterator[str]:
-    width, group = len(table.header), ""
-    caveats = [f"Not comparable with the paper: {' — '.join(filter(None, each))}." for each in table.caveats]
-    title = (f"{about}: " if about else "") + table.title + "." * (not table.title.endswith("?"))
+    """Yields the lines of a table. It is shrunk to the width of the page if it is wider."""
+    width = len(table.header)
     yield r"\begin{table}[htp]\centering\footnotesize"
-    yield rf"\caption[]{{{_escape(' '.join([title, table.introduction, table.note, *caveats]))}}}"
+    yield rf"\caption[]{{{_escape(_caption(about, table))}}}"
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     yield rf"\begin{{tabular}}{{{'l' * width}}}"
     yield rf"\toprule {' & '.join(map(_escape, table.header))} \\ \midrule"
+    group = ""
     for row in table.rows:
         if row.group != group:
-            yield rf"\multicolumn{{{width}}}{{l}}{{\emph{{{_escape(group := row.group)}}}}} \\"
+            group = row.group
+            yield rf"\multicolumn{{{width}}}{{l}}{{\emph{{{_escape(group)}}}}} \\"
         yield rf"{' & '.join(map(_cell, row.cells))} \\"
     yield r"\bottomrule\end{tabular}}\end{table}"
 
 
 def _cell(cell: Cell) -> str:
-    texts = []
-    for span in cell.spans if cell.height else ():
-        form = (
-            r"\textbf{%s}"
-            if span.style == "strong"
-            else r"\emph{(%s)}"
-            if span.style.startswith("tag")
-            else "%s"
-        )
-        texts += [form % _escape(span.text), *map(_escape, span.details)]
-    return rf"\multicolumn{{{cell.width}}}{{l}}{{{' '.join(texts)}}}" if cell.width > 1 else " ".join(texts)
+    is_covered = cell.height == 0
+    text = "" if is_covered else " ".join(map(_span, cell.spans))
+    return rf"\multicolumn{{{cell.width}}}{{l}}{{{text}}}" if cell.width > 1 else text
+
+
+def _span(span: Span) -> str:
+    text = _escape(span.text)
+    if span.style == "strong":
+        text = rf"\textbf{{{text}}}"
+    elif span.style.startswith("tag"):
+        text = rf"\emph{{({text})}}"
+    return " ".join([text, *map(_escape, span.details)])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from duo_scale.markdown import escape, grid
 from duo_scale.report.run_tables import run_list
-from duo_scale.report.sections import INTERVALS, Report
+from duo_scale.report.sections import INTERVALS_NOTE, Report, Section
 from duo_scale.report.table import Cell, Table
 
 TITLE = "# duo-scale report"
@@ -13,38 +13,49 @@ TITLE = "# duo-scale report"
 def write_markdown(report: Report) -> str:
     blocks = [TITLE, "The figures and the samples are in the HTML page."]
     blocks += [f"**Warning:** {escape(warning)}." for warning in report.warnings]
-    first = [report.summary, *(sweep.table for sweep in report.sweeps), *report.harness]
-    blocks += _tables([table for table in first if table.rows], "##")
-    for section in (each for each in report.sections if each.tables):
-        comparison = section.comparison
-        blocks += [
-            f"## {'Comparison: ' * (not section.is_lone)}{escape(comparison.name)}",
-            escape(comparison.description),
-        ]
-        blocks += [section.legend, *_tables([*section.costs, *section.tables])]
-        if section.findings:
-            blocks += ["### The paper's claims", INTERVALS, *_tables(section.findings, "####")]
+    blocks += _tables([table for table in report.opening_tables if table.rows], "##")
+    for section in report.sections:
+        if section.tables:
+            blocks += _section(section)
     if report.runs:
         blocks += _tables([run_list(report.runs)], "##")
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def _tables(tables: list[Table], level: str = "###") -> Iterator[str]:
+def _section(section: Section) -> Iterator[str]:
+    name = escape(section.comparison.name)
+    yield f"## {name}" if section.is_lone else f"## Comparison: {name}"
+    yield escape(section.comparison.description)
+    yield section.legend
+    yield from _tables([*section.costs, *section.tables], "###")
+    if section.findings:
+        yield "### The paper's claims"
+        yield INTERVALS_NOTE
+        yield from _tables(section.findings, "####")
+
+
+def _tables(tables: list[Table], level: str) -> Iterator[str]:
+    """Yields each table's blocks, under a heading of this level. Some may be empty."""
     for table in tables:
-        yield from (f"{level} {escape(table.title)}", escape(table.introduction))
+        yield f"{level} {escape(table.title)}"
+        yield escape(table.introduction)
         if table.caveats:
             yield "**Not comparable with the paper:**"
-            yield "\n".join("- " + escape(" — ".join(filter(None, caveat))) for caveat in table.caveats)
-        lines, group = [], ""
+            yield "\n".join(f"- {escape(caveat)}" for caveat in table.caveat_texts)
+        lines = []
+        group = ""
         for row in table.rows:
             if row.group != group:
-                lines.append([f"*{escape(group := row.group)}*"])
+                group = row.group
+                lines.append([f"*{escape(group)}*"])
             lines.append([_cell(cell) for cell in row.cells])
-        yield from (grid([*map(escape, table.header)], lines), escape(table.note))
+        yield grid([escape(heading) for heading in table.header], lines)
+        yield escape(table.note)
 
 
 def _cell(cell: Cell) -> str:
-    texts, tags = [], ""
+    texts = []
+    tags = ""
     for span in cell.spans:
         text = f"**{escape(span.text)}**" if span.style == "strong" else escape(span.text)
         if span.style.startswith("tag"):

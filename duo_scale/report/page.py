@@ -11,10 +11,14 @@ from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store
 from duo_scale.version import code_version
 
-PAGE, MARKDOWN, CSV = "report.html", "report.md", "report.csv"
+PAGE = "report.html"
+MARKDOWN = "report.md"
+CSV = "report.csv"
 _PAGE_TITLE = b"<title>duo-scale report</title>"
-# For each file beside the page: how its name ends, and how it begins.
-_BESIDE = {
+# The page's stamp lies within this many of its first bytes.
+_STAMP_WITHIN = 400
+# For each file beside the page, this gives the end of its name and the beginning of its content.
+_OTHER_FILES = {
     "markdown": (".md", "# duo-scale report"),
     "csv": (".csv", "comparison,table,model"),
     "latex": (".tex", "% duo-scale report"),
@@ -25,8 +29,9 @@ _BESIDE = {
 
 
 def files_of(page: str) -> dict[str, str]:
+    """Returns the name of each of a report's files by its kind, given the name of the page."""
     stem = page.rpartition(".")[0] or page
-    return {"report": page} | {key: stem + ending for key, (ending, _) in _BESIDE.items()}
+    return {"report": page} | {key: stem + ending for key, (ending, _) in _OTHER_FILES.items()}
 
 
 def require_free(folder: Store, page: str) -> None:
@@ -37,17 +42,19 @@ def require_free(folder: Store, page: str) -> None:
     has_report = folder.exists(page) or folder.exists(names["markdown"])
 
     def is_own(key: str, start: bytes) -> bool:
-        _, beginning = _BESIDE[key]
+        _, beginning = _OTHER_FILES[key]
         return start.startswith(beginning.encode()) and (has_report or key != "curves")
 
-    for key in _BESIDE:
+    for key in _OTHER_FILES:
         require_replaceable(folder, names[key], "a report", functools.partial(is_own, key))
 
 
 def write_report(
     registry: Registry, patterns: Sequence[str] = (), folder: Store | None = None, page: str = PAGE
 ) -> str:
-    """Returns the page's URL. A report that is up to date is left alone."""
+    """Writes the report's files and returns the page's URL. A report that is up to date is left alone."""
+    folder = folder or registry.root
+    names = files_of(page)
     with collector_paused():
         # These load pandas and scipy, which other commands should not wait for.
         from duo_scale.report import spreadsheet
@@ -55,7 +62,7 @@ def write_report(
         from duo_scale.report.markdown import write_markdown
         from duo_scale.report.sections import Report
 
-        folder, report, names = folder or registry.root, Report(registry, patterns), files_of(page)
+        report = Report(registry, patterns)
         if not report.runs and not report.sweeps:
             raise UserError(f"there are no runs in {registry.root.url} to report on; check --root")
         files = {
@@ -66,9 +73,11 @@ def write_report(
             "trials": spreadsheet.write_trials(report),
         }
         stamp = digest([files, [(run.record.created, run.updated) for run in report.runs], code_version()])
-        if all(map(folder.exists, names.values())) and stamp.encode() in folder.read(page, (0, 400)):
+        is_complete = all(map(folder.exists, names.values()))
+        if is_complete and stamp.encode() in folder.read(page, (0, _STAMP_WITHIN)):
             return folder.url_of(page)
         curves = spreadsheet.write_curves(report)
+        # This loads matplotlib, which a report that is up to date does not need.
         from duo_scale.report.html import write_html
 
     # Nothing is written until all of it is made. The page holds the stamp, so it is written last.

@@ -5,23 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from duo_scale.report.comparability import general_cautions
+from duo_scale.report.comparability import general_warnings
+from duo_scale.report.formatting import MISSING, MISSING_SPAN, format_number, measured_span, tag_span
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, PERPLEXITY
 from duo_scale.report.stats import Estimate
-from duo_scale.report.table import Cell, Row, Span, Table, number
+from duo_scale.report.table import Cell, Span, Table, TableRow
 
 _MOST_PLACES_NAMED = 10
 _SHORT_NAMES = {GENERATIVE_PERPLEXITY: "gen. ppl"}
-_IN_NATS = PERPLEXITY, GENERATIVE_PERPLEXITY, ENTROPY
+_IN_NATS = (PERPLEXITY, GENERATIVE_PERPLEXITY, ENTROPY)
 
 
 @dataclass(frozen=True, eq=False)
-class Line:
-    """One model's figures for one metric, by the heading of their column."""
+class MetricRow:
+    """One model's figures for one metric, ours and the paper's, by the heading of their column."""
 
     group: str
     label: str
-    # One column stands for all, if they do not apply to this model.
+    # If the table's columns do not apply to this model, it has one of its own that covers them all.
     columns: Sequence[str]
     ours: Mapping[str, Estimate] = field(default_factory=dict)
     published: Mapping[str, float | None] = field(default_factory=dict)
@@ -29,170 +30,252 @@ class Line:
     kind: str = ""
     round: int = 0
     sampler: str = ""
-    # "quoted", "imported" or "outside model", if it was not trained here.
+    # This is "quoted", "imported" or "outside model" if the model was not trained here.
     origin: str = ""
     # The paper's footnotes on its figures.
     marks: Mapping[str, str] = field(default_factory=dict)
-    # Why the published figure measures something else.
+    # Why the published figure measures something else, if it does.
     unlike: str = ""
 
     def status(self, *columns: str) -> str:
+        """Says whether our figures in these columns exist, and whether they compare with the paper's."""
         measured = [column for column in columns if column in self.ours]
         if not measured:
             return "quoted" if self.origin == "quoted" else "not run"
-        if any(apart := [self.ours[column].reasons for column in measured]):
-            return "not comparable" if all(apart) else "partly not comparable"
-        return "comparable" if any(map(self.published.get, measured)) else "measured"
+        reasons = [self.ours[column].reasons for column in measured]
+        if all(reasons):
+            return "not comparable"
+        if any(reasons):
+            return "partly not comparable"
+        return "comparable" if any(self.published.get(column) for column in measured) else "measured"
 
     def gap(self, column: str) -> float | None:
-        ours, published = self.ours.get(column), self.published.get(column)
-        return ours.value - published if ours and published and not self.unlike else None
+        """Returns our figure minus the paper's, if both exist and measure the same thing."""
+        ours = self.ours.get(column)
+        published = self.published.get(column)
+        if ours and published and not self.unlike:
+            return ours.value - published
+        return None
 
 
 def paper_table(
-    number: int | None, title: str, columns: Sequence[str], lines: list[Line], judge: str = "", **text: str
+    number: int | None,
+    title: str,
+    columns: Sequence[str],
+    rows: list[MetricRow],
+    judge: str = "",
+    introduction: str = "",
+    note: str = "",
 ) -> Table:
     """Stacks ours, the paper's and the gap in each cell or, with one figure a model, sets them in columns."""
-    has_metrics = any(line.metric != PERPLEXITY for line in lines)
+    has_metrics = _has_metric_column(rows)
     is_single = number is not None and len(columns) == 1 and not has_metrics
-    rows = []
-    # A model's metrics follow each other under one label.
-    for _, group in itertools.groupby(lines, lambda each: (each.kind, each.label) if has_metrics else each):
-        own = list(group)
-        label = _label(max(own, key=lambda each: len(each.ours)), is_single)
-        for line in own:
-            cells = [_cell(line, each, columns, table=number or title, judge=judge) for each in line.columns]
+    csv_fields = {"table": number or title, "judge": judge}
+    table_rows = []
+    for model_rows in _by_model(rows, has_metrics):
+        label = _label_with_status(max(model_rows, key=lambda row: len(row.ours)), is_single)
+        for row in model_rows:
+            cells = [_stacked_cell(row, column, columns, csv_fields) for column in row.columns]
             if is_single:
-                ours, *others = (spell(line, columns[0]) for spell in (_ours, _published, _gap))
-                cells = [cells[0]._replace(spans=[ours]), *(Cell([each]) for each in others)]
-            if has_metrics:
-                cells.insert(0, Cell([Span(_SHORT_NAMES.get(line.metric, line.metric), "metric")]))
-            first = Cell(label, "model", height=len(own) if line is own[0] else 0)
-            rows.append(Row(first, *cells, group=line.group, style="" if line is own[-1] else "continued"))
-    header = ["Model", *[""] * has_metrics, *(["Ours", "Paper", "Gap"] if is_single else columns)]
-    heading, style = f"Table {number}. {title}" if number else title, "single" if is_single else "stacked"
-    return Table(header, rows, heading, caveats=list(_caveats(lines)), style=style, number=number, **text)
+                cells = [
+                    cells[0]._replace(spans=[_our_span(row, columns[0])]),
+                    Cell([_published_span(row, columns[0])]),
+                    Cell([_gap_span(row, columns[0])]),
+                ]
+            table_rows.append(_table_row(row, model_rows, label, cells, has_metrics, row.group))
+    return Table(
+        _header(["Ours", "Paper", "Gap"] if is_single else columns, has_metrics),
+        table_rows,
+        f"Table {number}. {title}" if number else title,
+        introduction,
+        note,
+        caveats=list(_caveats(rows)),
+        style="single" if is_single else "stacked",
+        number=number,
+    )
 
 
 def own_table(
-    number: int | None, title: str, columns: Sequence[str], lines: list[Line], judge: str = "", **text: Any
+    number: int | None,
+    title: str,
+    columns: Sequence[str],
+    rows: list[MetricRow],
+    judge: str = "",
+    introduction: str = "",
 ) -> Table:
-    """Only what was measured, for an experiment that the paper's figures say nothing about."""
-    lines, rows = [line for line in lines if line.ours], []
-    has_metrics = any(line.metric != PERPLEXITY for line in lines)
-    shown = [each for each in columns if any(each in line.ours for line in lines)] or list(
-        lines[0].ours if lines else ()
-    )
-    for _, group in itertools.groupby(lines, lambda each: (each.kind, each.label) if has_metrics else each):
-        own = list(group)
-        for line in own:
-            label = [Span(line.label), *([_tag(line.origin)] if line.origin == "outside model" else [])]
-            cells = [Cell(label, "model", height=len(own) if line is own[0] else 0)]
-            cells += [Cell([Span(_SHORT_NAMES.get(line.metric, line.metric), "metric")])] * has_metrics
-            for column in (own_columns := shown if line.columns == columns else line.columns):
-                ours = line.ours.get(column)
-                spans = (
-                    [_ours(line, column), *map(_tag, general_cautions(ours.reasons))]
-                    if ours
-                    else [Span("–", "absent")]
-                )
-                spans += [Span(column, "absent")] * (column not in shown)
-                data = {"table": number or title, "judge": judge, **_csv_line(line, column)} if ours else None
-                cells.append(
-                    Cell(
-                        spans, "", ", ".join(ours.runs if ours else []), len(shown) // len(own_columns), data
-                    )
-                )
-            rows.append(Row(*cells, style="" if line is own[-1] else "continued"))
-    return Table(["Model", *[""] * has_metrics, *shown], rows, title, style="stacked", **text)
+    """Lays out only what was measured, for an experiment that the paper's figures say nothing about."""
+    rows = [row for row in rows if row.ours]
+    has_metrics = _has_metric_column(rows)
+    shown = [column for column in columns if any(column in row.ours for row in rows)]
+    if rows and not shown:
+        shown = list(rows[0].ours)
+    csv_fields = {"table": number or title, "judge": judge}
+    table_rows = []
+    for model_rows in _by_model(rows, has_metrics):
+        for row in model_rows:
+            label = [Span(row.label)]
+            if row.origin == "outside model":
+                label.append(tag_span(row.origin))
+            own_columns = shown if row.columns == columns else row.columns
+            width = len(shown) // len(own_columns)
+            cells = [_own_cell(row, column, shown, width, csv_fields) for column in own_columns]
+            table_rows.append(_table_row(row, model_rows, label, cells, has_metrics))
+    return Table(_header(shown, has_metrics), table_rows, title, introduction, style="stacked")
 
 
-def _tag(text: str) -> Span:
-    return Span(text, f"tag {text.replace(' ', '-')}")
+def _has_metric_column(rows: list[MetricRow]) -> bool:
+    return any(row.metric != PERPLEXITY for row in rows)
 
 
-def _label(line: Line, is_single: bool) -> list[Span]:
-    tags = dict.fromkeys([line.origin, line.status(*line.columns)])
+def _by_model(rows: list[MetricRow], has_metrics: bool) -> list[list[MetricRow]]:
+    """Groups the rows of each model, whose metrics follow each other under one label."""
+    if not has_metrics:
+        return [[row] for row in rows]
+    return [list(group) for _, group in itertools.groupby(rows, lambda row: (row.kind, row.label))]
+
+
+def _header(columns: Sequence[str], has_metrics: bool) -> list[str]:
+    return ["Model", "", *columns] if has_metrics else ["Model", *columns]
+
+
+def _table_row(
+    row: MetricRow,
+    model_rows: list[MetricRow],
+    label: list[Span],
+    cells: list[Cell],
+    has_metrics: bool,
+    group: str = "",
+) -> TableRow:
+    """Puts the model's label, which covers all its rows, and the metric's name before the figures."""
+    leading = [Cell(label, "model", height=len(model_rows) if row is model_rows[0] else 0)]
+    if has_metrics:
+        leading.append(Cell([Span(_SHORT_NAMES.get(row.metric, row.metric), "metric")]))
+    return TableRow(*leading, *cells, group=group, style="" if row is model_rows[-1] else "continued")
+
+
+def _label_with_status(row: MetricRow, is_single: bool) -> list[Span]:
     # The label says "imported" already, and a lone cell says "not run".
-    hidden = "", "measured", "imported", "not run" if is_single else ""
-    return [Span(line.label), *(_tag(tag) for tag in tags if tag not in hidden)]
+    hidden = {"", "measured", "imported"}
+    if is_single:
+        hidden.add("not run")
+    tags = dict.fromkeys([row.origin, row.status(*row.columns)])
+    return [Span(row.label), *(tag_span(tag) for tag in tags if tag not in hidden)]
 
 
-def _ours(line: Line, column: str) -> Span:
-    if (ours := line.ours.get(column)) is None:
-        return Span("–" if line.origin == "quoted" else "not run", "absent")
-    value, stderr = number(ours.value), number(ours.stderr or 0, ours.value)
-    if line.metric not in _IN_NATS:
-        # A user's metric may be of any size.
-        value, stderr = f"{ours.value:.4g}", f"{ours.stderr or 0:.2g}"
-    details = [] if ours.stderr is None else [f"± {stderr}"]
-    details += [f"({ours.precision})"] if ours.precision else []
-    details += [f"({len(ours.runs)} seeds)"] if len(ours.runs) > 1 else []
-    return Span(value, "strong", details)
+def _our_span(row: MetricRow, column: str) -> Span:
+    ours = row.ours.get(column)
+    if ours is None:
+        return MISSING_SPAN if row.origin == "quoted" else Span("not run", "absent")
+    notes = [ours.precision]
+    if len(ours.runs) > 1:
+        notes.append(f"{len(ours.runs)} seeds")
+    return measured_span(ours.value, ours.stderr, notes, is_any_size=row.metric not in _IN_NATS)
 
 
-def _published(line: Line, column: str, prefix: str = "") -> Span:
-    value = line.published.get(column)
-    # Two of the quoted figures have one decimal, and must not gain another.
-    digits = "g" if line.unlike else ".2f"
-    return Span(f"{prefix}{value:{digits}}{''.join(line.marks)}" if value else "–", "paper")
+def _published_span(row: MetricRow, column: str, prefix: str = "") -> Span:
+    value = row.published.get(column)
+    if not value:
+        return Span(MISSING, "paper")
+    # The digits are the paper's. Two of the quoted figures have one decimal, and must not gain another.
+    digits = "g" if row.unlike else ".2f"
+    return Span(f"{prefix}{value:{digits}}{''.join(row.marks)}", "paper")
 
 
-def _gap(line: Line, column: str, prefix: str = "") -> Span:
-    gap = line.gap(column)
-    return Span("–" if gap is None else prefix + number(gap, line.ours[column].value, "+"), "gap")
+def _gap_span(row: MetricRow, column: str, prefix: str = "") -> Span:
+    gap = row.gap(column)
+    if gap is None:
+        return Span(MISSING, "gap")
+    return Span(prefix + format_number(gap, like=row.ours[column].value, sign="+"), "gap")
 
 
-def _cell(line: Line, column: str, columns: Sequence[str], **shared: Any) -> Cell:
-    ours, is_apart = line.ours.get(column), line.status(column) == "not comparable"
-    spans = [_ours(line, column)] if line.ours else []
+def _stacked_cell(row: MetricRow, column: str, columns: Sequence[str], csv_fields: dict[str, Any]) -> Cell:
+    """Makes a cell with our figure, the paper's and the gap, as far as they exist."""
+    ours = row.ours.get(column)
+    is_incomparable = row.status(column) == "not comparable"
+    spans = [_our_span(row, column)] if row.ours else []
     if column not in columns:
         spans.append(Span(column, "absent"))
-    if line.published.get(column):
-        spans += [_published(line, column, "paper "), *([_gap(line, column, "gap ")] if ours else [])]
-    if is_apart and line.status(*line.columns) != "not comparable":
-        spans.append(_tag("not comparable"))
-    style, tooltip = "apart" if is_apart else "", ", ".join(ours.runs if ours else [])
-    width = len(columns) // len(line.columns)
-    return Cell(spans or [Span("–", "absent")], style, tooltip, width, shared | _csv_line(line, column))
+    if row.published.get(column):
+        spans.append(_published_span(row, column, "paper "))
+        if ours:
+            spans.append(_gap_span(row, column, "gap "))
+    # If it holds for the whole row, the label has the tag.
+    if is_incomparable and row.status(*row.columns) != "not comparable":
+        spans.append(tag_span("not comparable"))
+    return Cell(
+        spans or [MISSING_SPAN],
+        style="apart" if is_incomparable else "",
+        tooltip=", ".join(ours.runs) if ours else "",
+        width=len(columns) // len(row.columns),
+        data=csv_fields | _csv_line(row, column),
+    )
 
 
-def _csv_line(line: Line, column: str) -> dict[str, Any]:
-    published, steps = line.published.get(column), column.removesuffix(" steps")
+def _own_cell(
+    row: MetricRow, column: str, columns: Sequence[str], width: int, csv_fields: dict[str, Any]
+) -> Cell:
+    """Makes a cell with our figure alone."""
+    own_heading = [] if column in columns else [Span(column, "absent")]
+    ours = row.ours.get(column)
+    if ours is None:
+        return Cell([MISSING_SPAN, *own_heading], width=width)
+    spans = [_our_span(row, column), *map(tag_span, general_warnings(ours.reasons)), *own_heading]
+    return Cell(spans, tooltip=", ".join(ours.runs), width=width, data=csv_fields | _csv_line(row, column))
+
+
+def _csv_line(row: MetricRow, column: str) -> dict[str, Any]:
+    published = row.published.get(column)
+    steps = column.removesuffix(" steps")
     data = {
-        "model": line.label,
-        "method": line.kind,
-        "round": line.round,
-        "origin": line.origin,
+        "model": row.label,
+        "method": row.kind,
+        "round": row.round,
+        "origin": row.origin,
         "column": column,
-        "steps": steps if line.metric != PERPLEXITY and steps.isdecimal() else None,
-        "metric": line.metric,
-        "sampler": line.sampler,
+        "steps": steps if row.metric != PERPLEXITY and steps.isdecimal() else None,
+        "metric": row.metric,
+        "sampler": row.sampler,
         "published": published,
-        "gap": line.gap(column),
-        "status": line.status(column),
-        "published_note": "; ".join(line.marks.values()) if published else "",
+        "gap": row.gap(column),
+        "status": row.status(column),
+        "published_note": "; ".join(row.marks.values()) if published else "",
     }
-    if ours := line.ours.get(column):
-        data |= {"ours": ours.value, "stderr": ours.stderr, "seeds": len(ours.runs)}
-        data |= {"reasons": "; ".join(ours.reasons), "runs": " ".join(ours.runs), "precision": ours.precision}
-        if line.metric in _IN_NATS:
+    if ours := row.ours.get(column):
+        data |= {
+            "ours": ours.value,
+            "stderr": ours.stderr,
+            "seeds": len(ours.runs),
+            "reasons": "; ".join(ours.reasons),
+            "runs": " ".join(ours.runs),
+            "precision": ours.precision,
+        }
+        if row.metric in _IN_NATS:
             data |= {"nats": ours.mean, "nats_stderr": ours.mean_stderr}
     return data
 
 
-def _caveats(lines: list[Line]) -> Iterator[tuple[str, str]]:
+def _caveats(rows: list[MetricRow]) -> Iterator[tuple[str, str]]:
     """Pairs each reason with the shortest list of models, rows, columns or cells that it holds for."""
     cells = []
-    for line in lines:
-        model = line.label.partition(", round ")[0]
-        for column, ours in line.ours.items():
-            # Ways to name the cell, from the widest to the narrowest.
-            cells.append((("", model, line.label, column, f"{line.label}: {column}"), ours.reasons))
+    for row in rows:
+        model = row.label.partition(", round ")[0]
+        for column, ours in row.ours.items():
+            # These all name the cell, from the widest to the narrowest. "" names the whole table.
+            names = ["", model, row.label, column, f"{row.label}: {column}"]
+            cells.append((names, ours.reasons))
     for reason in dict.fromkeys(reason for _, reasons in cells for reason in reasons):
-        hit = [names for names, reasons in cells if reason in reasons]
-        spared = [names for names, reasons in cells if reason not in reasons]
-        level = next((n for n in range(4) if not {each[n] for each in hit} & {each[n] for each in spared}), 4)
-        places = list(dict.fromkeys(each[level] for each in hit))
-        more = len(places) - _MOST_PLACES_NAMED
-        yield reason, "; ".join(places[:_MOST_PLACES_NAMED] + [f"{more} more"] * (more > 0))
+        affected = [names for names, reasons in cells if reason in reasons]
+        unaffected = [names for names, reasons in cells if reason not in reasons]
+        places = _widest_names(affected, unaffected)
+        if len(places) > _MOST_PLACES_NAMED:
+            places[_MOST_PLACES_NAMED:] = [f"{len(places) - _MOST_PLACES_NAMED} more"]
+        yield reason, "; ".join(places)
+
+
+def _widest_names(affected: list[list[str]], unaffected: list[list[str]]) -> list[str]:
+    """Returns the widest names of the affected cells that name no other cell, or else the narrowest."""
+    for level in range(len(affected[0])):
+        widest = list(dict.fromkeys(names[level] for names in affected))
+        if not any(names[level] in widest for names in unaffected):
+            break
+    return widest

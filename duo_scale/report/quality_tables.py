@@ -7,45 +7,48 @@ import pandas as pd
 
 from duo_scale.report.comparability import is_papers_judge
 from duo_scale.report.comparisons import Comparison, Variant
-from duo_scale.report.paper_table import Line, own_table, paper_table
+from duo_scale.report.paper_table import MetricRow, own_table, paper_table
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, SAMPLE_METRIC, SAMPLES, select
-from duo_scale.report.stats import Estimate, pool
+from duo_scale.report.stats import Estimate, average_seeds
 from duo_scale.report.table import Table
 
 
 @dataclass(eq=False)
-class Curve:
+class QualityCurve:
     """What was measured on one variant's samples, drawn in one way."""
 
     variant: Variant
     sampler: str = ""
     top_p: float = 1
     temperature: float = 1
-    # By metric and then by steps, which are 0 for an autoregressive model.
+    # The estimates by metric, and then by steps, which are 0 for an autoregressive model.
     points: dict[str, dict[int, Estimate]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
-        sampler = f", sampler {self.sampler}" if self.sampler else ""
-        nucleus = f", top-p {self.top_p:g}" * (self.top_p < 1)
-        return (
-            self.variant.label
-            + sampler
-            + nucleus
-            + f", temperature {self.temperature:g}" * (self.temperature != 1)
-        )
+        parts = [self.variant.label]
+        if self.sampler:
+            parts.append(f"sampler {self.sampler}")
+        if self.top_p < 1:
+            parts.append(f"top-p {self.top_p:g}")
+        if self.temperature != 1:
+            parts.append(f"temperature {self.temperature:g}")
+        return ", ".join(parts)
 
 
-def judged_curves(comparison: Comparison) -> dict[str, list[Curve]]:
+def judged_curves(comparison: Comparison) -> dict[str, list[QualityCurve]]:
     """Returns the curves by judge, the paper's first. If nothing was judged, entropy goes under ""."""
     judged = select(comparison.results, kind=JUDGED)
     judges = dict(zip(judged.judge_sha256, judged.judge, strict=True))
     uses = Counter(judges.values())
-    draws = {
-        name if uses[name] == 1 else f"{name} ({sha256[:8]})": select(judged, judge_sha256=sha256)
-        for sha256, name in judges.items()
-    } or {"": select(comparison.results, kind=SAMPLES)}
+    draws = {}
+    for sha256, name in judges.items():
+        # One name may have stood for several judges.
+        unique_name = name if uses[name] == 1 else f"{name} ({sha256[:8]})"
+        draws[unique_name] = select(judged, judge_sha256=sha256)
+    if not draws:
+        draws[""] = select(comparison.results, kind=SAMPLES)
     curves = {}
     for name in sorted(draws, key=lambda name: (not is_papers_judge(name), name)):
         reasons = [comparison.comparability.reasons(row) for row in draws[name].itertuples()]
@@ -53,74 +56,87 @@ def judged_curves(comparison: Comparison) -> dict[str, list[Curve]]:
     return curves
 
 
-def metric_curves(comparison: Comparison) -> list[Curve]:
+def metric_curves(comparison: Comparison) -> list[QualityCurve]:
+    """Returns the curves of the metrics other than generative perplexity and entropy."""
     # The paper has none of these metrics, so there is nothing for them to be comparable with.
     return _curves(comparison, select(comparison.results, kind=SAMPLE_METRIC).assign(reasons=""))
 
 
-def _curves(comparison: Comparison, draws: pd.DataFrame) -> list[Curve]:
-    variants, curves = {variant.key: variant for variant in comparison.variants}, dict[tuple, Curve]()
-    estimates = pool(draws, ["variant", "sampler", "top_p", "temperature", "metric", "steps"])
-    for (variant, *manner, metric, steps), estimate in estimates.items():
-        curve = curves.setdefault((variant, *manner), Curve(variants[variant], *manner))
+def _curves(comparison: Comparison, draws: pd.DataFrame) -> list[QualityCurve]:
+    variants = {variant.key: variant for variant in comparison.variants}
+    curves: dict[tuple, QualityCurve] = {}
+    estimates = average_seeds(draws, ["variant", "sampler", "top_p", "temperature", "metric", "steps"])
+    for (key, *sampling, metric, steps), estimate in estimates.items():
+        curve = curves.setdefault((key, *sampling), QualityCurve(variants[key], *sampling))
         curve.points.setdefault(metric, {})[int(steps)] = estimate
-    return sorted(curves.values(), key=lambda each: (comparison.variants.index(each.variant), -each.top_p))
+    return sorted(curves.values(), key=lambda curve: (comparison.variants.index(curve.variant), -curve.top_p))
 
 
 def quality_table(
-    curves: list[Curve], judge: str = "", is_printed: bool = True, is_papers_task: bool = True
+    curves: list[QualityCurve], judge: str = "", is_printed: bool = True, is_papers_task: bool = True
 ) -> Table:
     """Builds Table 4, with a row for each of the paper's models unless it has no figures for this text."""
     printed = PAPER.quality if is_printed else {}
     measured = {(curve.variant.kind, curve.variant.round) for curve in curves if not curve.sampler}
-    not_run = [
-        Curve(Variant(kind, PAPER.methods[kind], number))
-        for kind, rounds in printed.items()
-        for number in range(len(rounds))
-        if (kind, number) not in measured
-    ]
-    columns, lines = _columns(curves, PAPER.steps if is_printed else []), []
-    for curve in sorted([*curves, *not_run], key=_order):
+    not_run = []
+    for kind, rounds in printed.items():
+        for number in range(len(rounds)):
+            if (kind, number) not in measured:
+                not_run.append(QualityCurve(Variant(kind, PAPER.methods[kind], number)))
+    columns = _columns(curves, PAPER.steps if is_printed else [])
+    rows = []
+    for curve in sorted([*curves, *not_run], key=_sort_key):
         rounds = [] if curve.sampler else printed.get(curve.variant.kind, [])
         published = rounds[curve.variant.round] if curve.variant.round < len(rounds) else {}
         for metric in (GENERATIVE_PERPLEXITY, ENTROPY):
-            lines.append(_line(curve, metric, columns, published.get(metric, [])))
-    introduction = "No judge has scored these samples, so only their entropy is known." if curves else ""
+            rows.append(_metric_row(curve, metric, columns, published.get(metric, [])))
+    introduction = ""
     if judge:
         introduction = f"Judged by {judge}. Entropy is in nats; repetitive text lowers both."
-        introduction += " This judge is a run in the root, and favours its own samples." * ("@" in judge)
+        if "@" in judge:
+            introduction += " This judge is a run in the root, and favours its own samples."
+    elif curves:
+        introduction = "No judge has scored these samples, so only their entropy is known."
     title = "Generative perplexity and entropy"
     lay_out = paper_table if is_papers_task else own_table
-    return lay_out(4 if is_printed else None, title, columns, lines, judge, introduction=introduction)
+    return lay_out(4 if is_printed else None, title, columns, rows, judge, introduction)
 
 
-def metric_table(curves: list[Curve]) -> Table:
+def metric_table(curves: list[QualityCurve]) -> Table:
+    """Builds the table of the other metrics of samples."""
     columns = _columns(curves, [])
-    lines = [
-        _line(each, metric, columns, []) for each in sorted(curves, key=_order) for metric in each.points
+    rows = [
+        _metric_row(curve, metric, columns, [])
+        for curve in sorted(curves, key=_sort_key)
+        for metric in curve.points
     ]
-    return own_table(None, "Sample metrics", columns, lines)
+    return own_table(None, "Sample metrics", columns, rows)
 
 
 def _heading(steps: int) -> str:
     return f"{steps} steps" if steps else "no steps"
 
 
-def _columns(curves: list[Curve], printed: list[int]) -> list[str]:
-    sampled = {steps for curve in curves for points in curve.points.values() for steps in points if steps}
-    return [_heading(steps) for steps in sorted({*sampled, *printed}) or [0]]
+def _columns(curves: list[QualityCurve], printed: list[int]) -> list[str]:
+    """Returns a heading for each number of steps that was sampled, or that the paper prints."""
+    all_steps = set(printed)
+    for curve in curves:
+        for points in curve.points.values():
+            all_steps.update(steps for steps in points if steps)
+    return [_heading(steps) for steps in sorted(all_steps) or [0]]
 
 
-def _line(curve: Curve, metric: str, columns: list[str], values: list[float]) -> Line:
-    variant, method = curve.variant, curve.variant.method
+def _metric_row(curve: QualityCurve, metric: str, columns: list[str], published: list[float]) -> MetricRow:
+    variant = curve.variant
+    method = variant.method
     is_printed = variant.kind in PAPER.quality
-    return Line(
+    return MetricRow(
         group=f"{method.title} and {str(method.distiller).upper()}" if is_printed else "Other methods",
         label=curve.label,
         metric=metric,
         columns=[_heading(0)] if method.process == "autoregressive" else columns,
         ours={_heading(steps): estimate for steps, estimate in curve.points.get(metric, {}).items()},
-        published=dict(zip(map(_heading, PAPER.steps), values, strict=False)),
+        published=dict(zip(map(_heading, PAPER.steps), published, strict=False)),
         kind=variant.kind,
         round=variant.round,
         sampler=curve.sampler,
@@ -128,7 +144,8 @@ def _line(curve: Curve, metric: str, columns: list[str], values: list[float]) ->
     )
 
 
-def _order(curve: Curve) -> tuple:
+def _sort_key(curve: QualityCurve) -> tuple:
+    """Sorts the methods of Table 4 first, and a method's rounds after its undistilled models."""
     variant = curve.variant
     group = [*PAPER.quality, variant.kind].index(variant.kind)
     return (

@@ -1,17 +1,25 @@
-"""A sweep's settings in order of their bound or another score, and how far that order can be trusted."""
+"""Ranks a sweep's settings by their bound or another score, and says how far that order can be trusted.
+
+These are the statistics alone: nothing here depends on the report's tables or its page.
+"""
 
 import math
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from duo_scale.config.sweep import Rank
 from duo_scale.config.trial import Label, Trial, describe, rungs_of
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.run import VALIDATION_METRIC
+from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.sweeps import SweepFolder, worker_hours
 from duo_scale.tasks.standings import has_diverged, standings
 
+# The upper end of a two-sided 95% interval.
+UPPER_QUANTILE = 0.975
+# A setting takes the first of these states that any of its trials is in.
 _STATES = ("diverged", "finished", "not scored", "stopped early", "failed", "unfinished", "not run")
 _BY_BOUND = Rank(by="bound")
 _WHY_UNSCORED = {
@@ -22,14 +30,17 @@ _WHY_UNSCORED = {
 
 @dataclass(frozen=True)
 class TrialResult:
+    """How one seed of one setting has fared."""
+
     run: str
     seed: int
     # One of _STATES.
     state: str
-    # The last validation.
+    # The step and the bound of the last validation.
     step: int | None
     nll: float | None
     worker_hours: float
+    # Why the trial failed, if it did.
     message: str
     # What the sweep ranks by.
     score: float | None
@@ -37,20 +48,29 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class Place:
+    """One setting's entry in a ranking, which sums up its trials."""
+
     setting: str
     labels: dict[str, Label]
     state: str
     step: int | None
-    # Means over `seeds`, which holds each one's score. The standard error is the score's.
+    # `nll` and `score` are means over `seeds`. The standard error is that of the score.
     nll: float | None
     stderr: float | None
+    # The score of each seed.
     seeds: dict[int, float]
     trials: list[TrialResult]
     score: float | None = None
 
+    @property
+    def is_finished(self) -> bool:
+        return self.state == "finished"
+
 
 @dataclass(frozen=True)
 class Ranking:
+    """A sweep's settings, the best first. The fields are the keys of `duo-scale sweep --json`."""
+
     sweep: str
     places: list[Place]
     winner: str | None
@@ -61,118 +81,171 @@ class Ranking:
 
 
 def rank(folder: SweepFolder, registry: Registry) -> Ranking:
-    record, everyone, scores = folder.record(), folder.trials(), standings(folder, registry)
-    rungs, by_setting = record.rungs or rungs_of(record.sweep, record.trials), dict[str, list[Trial]]()
-    for trial in everyone:
-        by_setting.setdefault(trial.setting, []).append(trial)
-    places, by = [], record.sweep.ranking
-    for setting, trials in by_setting.items():
-        is_cut = folder.cut_at(setting, rungs) is not None
-        results = [_result(trial, is_cut, scores, folder, registry) for trial in trials]
-        # A bound can be read at any step, so it also orders those that have not finished.
-        places.append(
-            place(
-                trials[0], [replace(each, score=each.nll) for each in results] if by == _BY_BOUND else results
-            )
-        )
-    runs = (registry.find(trial.run) for trial in everyone)
-    held_out = {data.fingerprint for run in runs if run and (data := run.record.validation_data)}
-    return order(folder.name, places, len(held_out) < 2, by)
+    """Reads a sweep's trials from the root, and ranks its settings."""
+    record = folder.record()
+    trials = folder.trials()
+    scores = standings(folder, registry)
+    rungs = record.rungs or rungs_of(record.sweep, record.trials)
+    by = record.sweep.ranking
+
+    trials_by_setting: dict[str, list[Trial]] = {}
+    for trial in trials:
+        trials_by_setting.setdefault(trial.setting, []).append(trial)
+    places = []
+    for setting, own_trials in trials_by_setting.items():
+        is_stopped = folder.cut_at(setting, rungs) is not None
+        results = [_trial_result(trial, is_stopped, scores, folder, registry) for trial in own_trials]
+        if by == _BY_BOUND:
+            # A bound can be read at any step, so it also orders the trials that have not finished.
+            results = [replace(result, score=result.nll) for result in results]
+        places.append(place(own_trials[0], results))
+    return order(folder.name, places, _share_held_out_rows(trials, registry), by)
 
 
-def _result(
-    trial: Trial, is_cut: bool, scores: dict[str, float | None], folder: SweepFolder, registry: Registry
+def _share_held_out_rows(trials: list[Trial], registry: Registry) -> bool:
+    fingerprints = set()
+    for trial in trials:
+        run = registry.find(trial.run)
+        if run and run.record.validation_data:
+            fingerprints.add(run.record.validation_data.fingerprint)
+    return len(fingerprints) <= 1
+
+
+def _trial_result(
+    trial: Trial, is_stopped: bool, scores: dict[str, float | None], folder: SweepFolder, registry: Registry
 ) -> TrialResult:
-    runs = list(filter(None, map(registry.find, trial.runs)))
-    run = runs[-1] if runs else None
+    # A trial that distils has a run for each round.
+    runs = [run for run in map(registry.find, trial.runs) if run]
     score = scores.get(trial.run)
-    failure = None if trial.run in scores else folder.failure(trial.run)
+    message = ""
     if trial.run in scores:
         state = "not scored" if score is None else "finished"
-    elif is_cut:
-        state = "stopped early" if run else "not run"
-    elif failure:
+    elif is_stopped:
+        state = "stopped early" if runs else "not run"
+    elif failure := folder.failure(trial.run):
         state = "diverged" if has_diverged(trial, folder, registry) else "failed"
+        message = failure.message
     else:
-        state = "unfinished" if run else "not run"
-    last = next((row for row in reversed(run.history if run else []) if VALIDATION_METRIC in row), None)
-    step, nll = (int(last["step"]), last[VALIDATION_METRIC]) if last else (None, None)
-    message = failure.message if failure and not is_cut else ""
-    return TrialResult(
-        trial.run, trial.recipe.seed, state, step, nll, sum(map(worker_hours, runs)), message, score
-    )
+        state = "unfinished" if runs else "not run"
+    step, nll = _last_validation(runs[-1]) if runs else (None, None)
+    hours = sum(map(worker_hours, runs))
+    return TrialResult(trial.run, trial.recipe.seed, state, step, nll, hours, message, score)
+
+
+def _last_validation(run: Run) -> tuple[int | None, float | None]:
+    """Returns the step and the bound of a run's last validation."""
+    for row in reversed(run.history):
+        if VALIDATION_METRIC in row:
+            return int(row["step"]), row[VALIDATION_METRIC]
+    return None, None
 
 
 def place(trial: Trial, results: list[TrialResult]) -> Place:
-    """A diverged seed counts against a setting, whose other seeds would flatter it. A lost node does not."""
-    states = {result.state for result in results}
-    state = next(each for each in _STATES if each in states)
+    """Sums up the trials of one setting.
+
+    A diverged seed counts against the setting, whose other seeds would flatter it. A lost node does not.
+    """
+    state = min((result.state for result in results), key=_STATES.index)
     step = max((result.step for result in results if result.step), default=None)
-    seeds = {each.seed: each.score for each in results if each.score is not None and each.step == step}
-    return _on_seeds(Place(trial.setting, trial.labels, state, step, None, None, seeds, results), seeds)
+    scores = {
+        result.seed: result.score for result in results if result.score is not None and result.step == step
+    }
+    return _averaged(Place(trial.setting, trial.labels, state, step, None, None, scores, results), scores)
 
 
-def _on_seeds(place: Place, wanted: Collection[int]) -> Place:
-    seeds = {seed: score for seed, score in place.seeds.items() if seed in wanted}
-    bounds = [each.nll for each in place.trials if each.seed in seeds and each.nll is not None]
-    score, nll = (statistics.fmean(values) if values else None for values in (list(seeds.values()), bounds))
-    stderr = statistics.stdev(seeds.values()) / math.sqrt(len(seeds)) if len(seeds) > 1 else None
-    return replace(place, nll=nll, stderr=stderr, seeds=seeds, score=score)
+def _averaged(place: Place, seeds: Collection[int]) -> Place:
+    """Returns the place with its means and its standard error taken over these seeds only."""
+    scores = {seed: score for seed, score in place.seeds.items() if seed in seeds}
+    bounds = [trial.nll for trial in place.trials if trial.seed in scores and trial.nll is not None]
+    return replace(
+        place,
+        seeds=scores,
+        score=statistics.fmean(scores.values()) if scores else None,
+        stderr=statistics.stdev(scores.values()) / math.sqrt(len(scores)) if len(scores) > 1 else None,
+        nll=statistics.fmean(bounds) if bounds else None,
+    )
 
 
-def gaps_between(first: Place, second: Place) -> list[float]:
-    """Seed by seed, as a seed gives every setting the same first weights, batches and noise."""
+def paired_margin(gaps: Sequence[float]) -> float:
+    """Returns half the width of Student's 95% interval for the mean of two or more differences."""
+    # Commands that only start a sweep should not wait for scipy to load.
+    from scipy import special
+
+    critical = special.stdtrit(len(gaps) - 1, UPPER_QUANTILE)
+    return float(critical * np.std(gaps, ddof=1) / math.sqrt(len(gaps)))
+
+
+def _gaps_between(first: Place, second: Place) -> list[float]:
+    """Subtracts scores seed by seed, as a seed gives every setting the same weights, batches and noise."""
     return [second.seeds[seed] - score for seed, score in first.seeds.items() if seed in second.seeds]
 
 
 def is_clearly_better(first: Place, second: Place, sign: int = 1) -> bool:
-    """Runs a paired t-test."""
-    # Commands that only start a sweep need neither scipy nor pandas.
-    from duo_scale.report.stats import paired_margin
-
-    gaps = gaps_between(first, second)
+    """Runs a paired t-test at 5%. The sign is 1 if a lower score is better, and -1 if a higher one is."""
+    gaps = _gaps_between(first, second)
     return len(gaps) > 1 and sign * statistics.fmean(gaps) > paired_margin(gaps)
 
 
+def typical_margin(ranking: Ranking) -> float | None:
+    """Returns the median of the least gaps to the winner that the seeds could show, or None with one seed."""
+    winner, *others = (place for place in ranking.places if place.is_finished)
+    all_gaps = [_gaps_between(winner, other) for other in others]
+    margins = [paired_margin(gaps) for gaps in all_gaps if len(gaps) > 1]
+    return float(np.median(margins)) if margins else None
+
+
 def order(sweep: str, places: list[Place], is_comparable: bool = True, by: Rank = _BY_BOUND) -> Ranking:
-    def key(each: Place) -> tuple[bool, bool, int, float]:
-        progress = 0 if each.state == "finished" else each.step or 0
-        return each.state != "finished", each.state == "diverged", -progress, by.sign * (each.score or 0)
+    """Sorts the finished settings by their score, then the rest by their progress, and the diverged last."""
+
+    def sort_key(place: Place) -> tuple[bool, bool, int, float]:
+        progress = 0 if place.is_finished else (place.step or 0)
+        return not place.is_finished, place.state == "diverged", -progress, by.sign * (place.score or 0)
 
     if not is_comparable:
         verdict = (
             "The settings were scored on different tokens, so they are not ranked and there is no winner."
         )
         return Ranking(sweep, places, None, [], verdict, by.title)
-    # Some seeds are harder than others, so means compare only over the same ones.
-    seeds = [set(each.seeds) for each in places if each.state == "finished"]
-    if shared := set.intersection(*seeds) if seeds else set():
-        places = [_on_seeds(each, shared) if each.state == "finished" else each for each in places]
-    places = sorted(places, key=key)
-    finished = [each for each in places if each.state == "finished"]
+    places = sorted(_on_shared_seeds(places), key=sort_key)
+    finished = [place for place in places if place.is_finished]
     if not finished:
-        verdict = "No setting has finished, so there is no winner."
-        return Ranking(sweep, places, None, [], verdict + _unscored(places, by), by.title)
-    leader, *others = finished
-    tied = [each for each in others if not is_clearly_better(leader, each, by.sign)]
-    name = f"({describe(leader.labels)})"
-    best = f"The {by.best} {by.title} is that of {name}"
+        verdict = "No setting has finished, so there is no winner." + _unscored_note(places, by)
+        return Ranking(sweep, places, None, [], verdict, by.title)
+    winner, *others = finished
+    tied = [other for other in others if not is_clearly_better(winner, other, by.sign)]
+    verdict = _verdict(places, tied, by) + _unscored_note(places, by) + _unfinished_note(places)
+    return Ranking(sweep, places, winner.setting, [place.setting for place in tied], verdict, by.title)
+
+
+def _on_shared_seeds(places: list[Place]) -> list[Place]:
+    """Averages the finished settings over the seeds that they all have, as some seeds are harder."""
+    seeds = [set(place.seeds) for place in places if place.is_finished]
+    shared = set.intersection(*seeds) if seeds else set()
+    if not shared:
+        return places
+    return [_averaged(place, shared) if place.is_finished else place for place in places]
+
+
+def _verdict(places: list[Place], tied: list[Place], by: Rank) -> str:
+    winner, *others = (place for place in places if place.is_finished)
+    name = f"({describe(winner.labels)})"
     if not others:
-        verdict = f"Only {name} has finished."
-    elif len(leader.seeds) < 2:
-        verdict = f"{best}, but one seed cannot tell the leaders apart."
-    elif tied:
-        numbers = ", ".join(str(places.index(each) + 1) for each in tied)
-        where = f"place{'s' * (len(tied) > 1)} {numbers}"
-        verdict = f"{best}, but the seeds cannot tell it apart from {where}."
-    else:
-        verdict = f"{best}, clearly so against each other finished setting."
-    verdict += _unscored(places, by)
-    if waiting := sum(each.state in ("failed", "unfinished", "not run") for each in places):
-        verdict += f" {waiting} of the {len(places)} settings did not finish."
-    return Ranking(sweep, places, leader.setting, [each.setting for each in tied], verdict, by.title)
+        return f"Only {name} has finished."
+    best = f"The {by.best} {by.title} is that of {name}"
+    if len(winner.seeds) < 2:
+        return f"{best}, but one seed cannot tell the leaders apart."
+    if not tied:
+        return f"{best}, clearly so against each other finished setting."
+    noun = "places" if len(tied) > 1 else "place"
+    numbers = ", ".join(str(places.index(place) + 1) for place in tied)
+    return f"{best}, but the seeds cannot tell it apart from {noun} {numbers}."
 
 
-def _unscored(places: list[Place], by: Rank) -> str:
-    count = sum(each.state == "not scored" for each in places)
-    return f" {count} could not be scored{_WHY_UNSCORED.get(by.by, '')}." * bool(count)
+def _unscored_note(places: list[Place], by: Rank) -> str:
+    unscored = [place for place in places if place.state == "not scored"]
+    return f" {len(unscored)} could not be scored{_WHY_UNSCORED.get(by.by, '')}." if unscored else ""
+
+
+def _unfinished_note(places: list[Place]) -> str:
+    unfinished = [place for place in places if place.state in ("failed", "unfinished", "not run")]
+    return f" {len(unfinished)} of the {len(places)} settings did not finish." if unfinished else ""

@@ -14,6 +14,7 @@ from duo_scale.registry.links import current_results, judge_name
 from duo_scale.registry.records import (
     HELD_OUT,
     BoundResult,
+    DataPin,
     HfResult,
     MetricResult,
     QualityResult,
@@ -22,13 +23,25 @@ from duo_scale.registry.records import (
     SampleResult,
 )
 from duo_scale.report.runs import ReportedRun
-from duo_scale.report.settings import spell_choice
+from duo_scale.report.settings import format_choice
 
-# The kinds of row. Judged samples have two each: the judge's loss, and their entropy.
-BOUND, HF_BOUND, SAMPLES, JUDGED, SAMPLE_METRIC = "bound", "hf bound", "samples", "judged", "sample metric"
+# The kinds of row.
+BOUND = "bound"
+HF_BOUND = "hf bound"
+SAMPLES = "samples"
+SAMPLE_METRIC = "sample metric"
+REAL_TEXT = "real text"
+# Judged samples have two rows each: one for the judge's loss, and one for their entropy.
+JUDGED = "judged"
 # So have the points of a frontier, which are judged samples at any temperature and nucleus.
-FRONTIER, REAL_TEXT = "frontier", "real text"
-PERPLEXITY, GENERATIVE_PERPLEXITY, ENTROPY = "perplexity", "generative perplexity", "entropy"
+FRONTIER = "frontier"
+
+# The built-in metrics.
+PERPLEXITY = "perplexity"
+GENERATIVE_PERPLEXITY = "generative perplexity"
+ENTROPY = "entropy"
+
+# The columns with the seed of a model's training, and that of its distillation.
 SEEDS = ["seed", "round_seed"]
 _SAMPLES_SHOWN = 3
 
@@ -38,7 +51,7 @@ class Measurement(NamedTuple):
 
     kind: str
     metric: str
-    # For a perplexity, its logarithm.
+    # For a perplexity, this is its logarithm.
     value: float
     stderr: float | None
     # The stored result, for details that nothing selects on.
@@ -53,11 +66,12 @@ class Measurement(NamedTuple):
     # Whether it was measured at the end of a finished run.
     is_final: bool = False
     precision: str = ""
-    # The precision of most results with this tokenization, and this one's own where they are not all alike.
+    # The precision of most results with this tokenization.
     main_precision: str = ""
+    # This result's own precision, where those results are not all alike.
     precision_note: str = ""
     is_main_precision: bool = True
-    # Bounds: the text's fingerprint, and how it was scored.
+    # These describe a bound: the fingerprint of its text, and how that was scored.
     text: str = ""
     # HELD_OUT if the run was validated on that text, or else its sources.
     text_name: str = ""
@@ -67,7 +81,7 @@ class Measurement(NamedTuple):
     is_whole: bool = False
     is_paper_protocol: bool = False
     draws: int = 0
-    # Samples. An autoregressive model has no steps, and a method's own sampler no name.
+    # These describe samples. An autoregressive model has no steps, and a method's own sampler no name.
     samples: int = 0
     steps: int = 0
     top_p: float = 1.0
@@ -84,25 +98,37 @@ def select(results: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
     return results
 
 
+def source_names(data: DataPin) -> str:
+    """Lists the sources of a text as the report shows them."""
+    return ", ".join(map(portable, data.sources))
+
+
 def read_results(registry: Registry, runs: list[ReportedRun]) -> pd.DataFrame:
     """Returns the table with the most thorough rows first: the latest checkpoint's, then the fullest."""
-    rows = [row for run in runs for row in (*_bounds(run, registry), *_draws(run, registry), *_real(run))]
-    # A file's name need not be UTF-8, and pandas' strings must be.
-    lines = [
-        [each.encode(errors="replace").decode() if isinstance(each, str) else each for each in row]
-        for row in (*rows, *_hf_bounds(registry))
-    ]
+    rows: list[Measurement] = []
+    for run in runs:
+        rows += _bounds(run, registry)
+        rows += _sample_rows(run, registry)
+        rows += _sample_metrics(run)
+        rows += _real_text_rows(run)
+    rows += _hf_bounds(registry)
+    lines = [[_as_utf8(value) for value in row] for row in rows]
     results = pd.DataFrame(lines, columns=Measurement._fields, dtype=object)
     numbers = {name: kind for name, kind in Measurement.__annotations__.items() if kind in (int, float, bool)}
-    # Seeds may pass 64 bits.
+    # A seed may not fit in 64 bits.
     results = results.astype({**numbers, "stderr": float, **dict.fromkeys(SEEDS, object)})
     results = _mark_precisions(results).assign(has_precision=results.precision != "")
     order = ["step", "rows", "is_paper_protocol", "samples", "is_main_precision", "has_precision", "draws"]
     return results.sort_values(order, ascending=False)
 
 
-def shown(results: pd.DataFrame) -> pd.DataFrame:
-    # A curve of samples has points from one checkpoint only, and one draw at each.
+def _as_utf8(value: Any) -> Any:
+    # A file's name need not be UTF-8, and pandas' strings must be.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
+def shown_results(results: pd.DataFrame) -> pd.DataFrame:
+    """Returns the rows for the tables: a curve of samples keeps one checkpoint, and one draw a point."""
     curve = ["run", "kind", "metric", "sampler", "judge_sha256"]
     is_latest = results.step == results.groupby(curve).step.transform("max")
     is_first = ~results.duplicated([*curve, "steps", "top_p", "temperature"])
@@ -110,11 +136,12 @@ def shown(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def _mark_precisions(results: pd.DataFrame) -> pd.DataFrame:
+    """Fills in the main precision of each tokenization, and which rows differ from it."""
     is_known = results.precision != ""
-    counted = results[
-        is_known & (results.kind != FRONTIER) & ((results.kind != JUDGED) | (results.metric != ENTROPY))
-    ]
-    commonest = {name: each.mode()[0] for name, each in counted.groupby("tokenization").precision}
+    # A judged draw has several rows, and is counted by only one of them.
+    is_repeat = (results.kind == FRONTIER) | ((results.kind == JUDGED) & (results.metric == ENTROPY))
+    counted = results[is_known & ~is_repeat]
+    commonest = {name: precisions.mode()[0] for name, precisions in counted.groupby("tokenization").precision}
     main = results.tokenization.map(commonest)
     # Real text was read by the judge alone.
     of_models = results.precision.where(results.kind != REAL_TEXT)
@@ -127,12 +154,14 @@ def _mark_precisions(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def _run_columns(run: ReportedRun, result: Result) -> dict[str, Any]:
+    seed, round_seed = run.seeds
     return {
         "run": run.name,
         "ref": f"{run.name}@{result.step}",
         "variant": run.variant,
         "tokenization": run.tokenization,
-        **dict(zip(SEEDS, run.seeds, strict=True)),
+        "seed": seed,
+        "round_seed": round_seed,
         "step": result.step,
         "is_final": run.state == "finished" and result.step == run.step,
         "precision": result.precision or "",
@@ -140,13 +169,19 @@ def _run_columns(run: ReportedRun, result: Result) -> dict[str, Any]:
 
 
 def _bound(kind: str, result: BoundResult | HfResult, **columns: Any) -> Measurement:
-    data, scoring = result.data, result.settings
+    data = result.data
+    scoring = result.settings
     rows = min(data.rows, scoring.rows or data.rows)
     # A mixture's sources may each have more rows than its pin says.
     is_whole = scoring.rows is None if data.ref.mixture else rows == data.rows
-    columns |= {"text": data.fingerprint, "rows": rows, "is_whole": is_whole}
-    columns["examples_left_out"] = data.examples_left_out
-    columns |= {"is_paper_protocol": scoring.protocol == "paper", "draws": scoring.draws}
+    columns |= {
+        "text": data.fingerprint,
+        "rows": rows,
+        "is_whole": is_whole,
+        "examples_left_out": data.examples_left_out,
+        "is_paper_protocol": scoring.protocol == "paper",
+        "draws": scoring.draws,
+    }
     return Measurement(kind, PERPLEXITY, result.nll, result.stderr, result, **columns)
 
 
@@ -154,7 +189,7 @@ def _bounds(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
     for result in bounds_of(run.stored, registry.root):
         own = run.record.validation_data
         is_held_out = result.data.fingerprint == own.fingerprint if own else result.label == HELD_OUT
-        name = HELD_OUT if is_held_out else ", ".join(map(portable, result.data.sources))
+        name = HELD_OUT if is_held_out else source_names(result.data)
         yield _bound(BOUND, result, text_name=name, label=result.label or "", **_run_columns(run, result))
 
 
@@ -163,12 +198,12 @@ def _hf_bounds(registry: Registry) -> Iterator[Measurement]:
         for result in model.results(HfResult):
             if result.data.ref.mixture and not result.weighs_sources:
                 continue
-            name, files = model.record.name, model.record.files_sha256
-            yield _bound(HF_BOUND, result, run=name, ref=name, variant=f"{name}@{files}")
+            name = model.record.name
+            yield _bound(HF_BOUND, result, run=name, ref=name, variant=f"{name}@{model.record.files_sha256}")
 
 
 def _draw_columns(run: ReportedRun, result: SampleResult | MetricResult) -> dict[str, Any] | None:
-    """Returns None for samples that were conditioned or had a greedy tail, which the report leaves out."""
+    """Describes how samples were drawn, or returns None if they were conditioned or had a greedy tail."""
     sampling = result.settings
     if not sampling.is_unconditioned or sampling.greedy_tail:
         return None
@@ -177,12 +212,14 @@ def _draw_columns(run: ReportedRun, result: SampleResult | MetricResult) -> dict
         "steps": 0 if run.method.is_causal else sampling.steps,
         "top_p": sampling.top_p,
         "temperature": sampling.temperature,
-        "sampler": spell_choice(sampling.sampler) if sampling.sampler else "",
+        "sampler": format_choice(sampling.sampler) if sampling.sampler else "",
     }
 
 
-def _draws(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
-    def key(result: SampleResult | QualityResult) -> tuple[int, str | None, str]:
+def _sample_rows(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
+    """Yields the rows of a run's samples: their entropy, and what each judge made of them."""
+
+    def draw_key(result: SampleResult | QualityResult) -> tuple[int, str | None, str]:
         return result.step, result.precision, result.settings.model_dump_json()
 
     def is_plain(row: Measurement) -> bool:
@@ -193,33 +230,55 @@ def _draws(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
     for drawn in current_results(run.stored, SampleResult):
         if columns := _draw_columns(run, drawn):
             row = Measurement(SAMPLES, ENTROPY, drawn.entropy, drawn.entropy_stderr, None, **columns)
-            brief = drawn.model_copy(update={"texts": drawn.texts[:_SAMPLES_SHOWN], "tokens": []})
-            entropies[key(drawn)] = row._replace(record=brief) if is_plain(row) else row
+            if is_plain(row):
+                # Only the few texts that the page shows stay in memory.
+                excerpt = drawn.model_copy(update={"texts": drawn.texts[:_SAMPLES_SHOWN], "tokens": []})
+                row = row._replace(record=excerpt)
+            entropies[draw_key(drawn)] = row
     yield from (row for row in entropies.values() if row.step == run.step and is_plain(row))
+
     for quality in current_results(run.stored, QualityResult):
-        if entropy := entropies.get(key(quality)):
-            judge, sha256 = judge_name(registry, quality), quality.judge_sha256
-            for kind in [*[JUDGED] * is_plain(entropy), FRONTIER]:
-                row = entropy._replace(kind=kind, record=quality, judge=judge, judge_sha256=sha256)
-                yield row
-                yield row._replace(metric=GENERATIVE_PERPLEXITY, value=quality.nll, stderr=quality.stderr)
+        entropy = entropies.get(draw_key(quality))
+        if entropy is None:
+            continue
+        judge = judge_name(registry, quality)
+        kinds = [JUDGED, FRONTIER] if is_plain(entropy) else [FRONTIER]
+        for kind in kinds:
+            row = entropy._replace(kind=kind, record=quality, judge=judge, judge_sha256=quality.judge_sha256)
+            yield row
+            yield row._replace(metric=GENERATIVE_PERPLEXITY, value=quality.nll, stderr=quality.stderr)
+
+
+def _sample_metrics(run: ReportedRun) -> Iterator[Measurement]:
     for result in current_results(run.stored, MetricResult):
         columns = _draw_columns(run, result)
         if columns and is_meaningful(result.metric, result.settings.rows, result.data):
-            metric = spell_choice(result.metric)
-            if result.judge and result.data:
-                own = run.record.validation_data
-                is_own = own and own.fingerprint == result.data.fingerprint
-                text = "" if is_own else f", against {', '.join(map(portable, result.data.sources))}"
-                # One name may have stood for several judges, whose figures must not be pooled.
-                weights = f", weights {result.judge_sha256[:8]}" if result.judge_sha256 else ""
-                metric += f" (by {portable(result.judge)}{weights}{text})"
+            metric = _metric_name(run, result)
             yield Measurement(SAMPLE_METRIC, metric, result.value, result.stderr, result, **columns)
 
 
-def _real(run: ReportedRun) -> Iterator[Measurement]:
-    for each in current_results(run.stored, RealTextResult):
-        columns = _run_columns(run, each)
-        columns |= {"samples": each.count, "text": each.data.fingerprint}
-        columns |= {"judge": each.judge, "judge_sha256": each.judge_sha256}
-        yield Measurement(REAL_TEXT, GENERATIVE_PERPLEXITY, each.nll, each.stderr, each, **columns)
+def _metric_name(run: ReportedRun, result: MetricResult) -> str:
+    """Names a metric, with its judge if it has one, and its real text if that is not the run's own."""
+    name = format_choice(result.metric)
+    if not result.judge or not result.data:
+        return name
+    details = [f"by {portable(result.judge)}"]
+    if result.judge_sha256:
+        # One name may have stood for several judges, whose figures must not be averaged together.
+        details.append(f"weights {result.judge_sha256[:8]}")
+    held_out = run.record.validation_data
+    if not held_out or held_out.fingerprint != result.data.fingerprint:
+        details.append(f"against {source_names(result.data)}")
+    return f"{name} ({', '.join(details)})"
+
+
+def _real_text_rows(run: ReportedRun) -> Iterator[Measurement]:
+    for result in current_results(run.stored, RealTextResult):
+        columns = _run_columns(run, result)
+        columns |= {
+            "samples": result.count,
+            "text": result.data.fingerprint,
+            "judge": result.judge,
+            "judge_sha256": result.judge_sha256,
+        }
+        yield Measurement(REAL_TEXT, GENERATIVE_PERPLEXITY, result.nll, result.stderr, result, **columns)

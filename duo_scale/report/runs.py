@@ -23,6 +23,7 @@ def history_of(run: Run) -> pd.DataFrame:
 
 
 def mean_history(histories: list[pd.DataFrame]) -> pd.DataFrame:
+    """Averages the histories of several seeds, step by step."""
     return pd.concat(histories).groupby("step").mean()
 
 
@@ -30,22 +31,31 @@ class ReportedRun:
     """A run, with what the report reads from it more than once."""
 
     def __init__(self, run: Run, base: "ReportedRun | None", parents: dict[str, Run]) -> None:
-        self.stored, self.name, self.record, self.recipe = run, run.name, run.record, run.record.recipe
-        self.kind, self.method = self.recipe.objective.kind, run.record.method
+        self.stored = run
+        self.name = run.name
+        self.record = run.record
+        self.recipe = run.record.recipe
+        self.kind = self.recipe.objective.kind
+        self.method = run.record.method
         self.round = run.record.round or 0
         # The model that this round descends from. A model is its own base, as is a round that lost its own.
         self.base: ReportedRun = base or self
         # A base lists itself and then its rounds.
         self.family = [self]
         summary = summarize_run(run)
-        self.step, self.state, self.updated = summary["step"], summary["state"], summary["updated"]
-        self.validation_nll, self.warnings = summary["validation_nll"], summary["warnings"]
-        self.history, self.has_checkpoint = history_of(run), bool(summary["checkpoints"])
-        self.finished, self.launches = run.finished, run.launches
+        self.step = summary["step"]
+        self.state = summary["state"]
+        self.updated = summary["updated"]
+        self.validation_nll = summary["validation_nll"]
+        self.warnings = summary["warnings"]
+        self.has_checkpoint = bool(summary["checkpoints"])
+        self.history = history_of(run)
+        self.finished = run.finished
+        self.launches = run.launches
         self.settings = training_settings(self.base.stored, parents) | distillation_settings(run, parents)
         # Runs that differ only in their seeds are one variant.
         self.variant = digest([self.settings, self.round])
-        self.seeds = self.base.recipe.seed, self.recipe.seed
+        self.seeds = (self.base.recipe.seed, self.recipe.seed)
         # Perplexities compare only with one tokenizer and one length of row.
         self.tokenization = f"{run.record.tokenizer.fingerprint} {self.recipe.data.length}"
 
@@ -56,35 +66,37 @@ class ReportedRun:
 
     @property
     def plugins(self) -> list[str]:
-        """Names each part that a plug-in supplied, such as `model conv from idea.py@0123456789ab`."""
+        """Names each part that came from a plug-in, such as `model conv from idea.py@0123456789ab`."""
         parts: dict[str, Choice] = {"objective": self.recipe.objective, "model": self.recipe.model}
-        if stage := self.recipe.distill if self.round else self.recipe.train:
+        stage = self.recipe.distill if self.round else self.recipe.train
+        if stage:
             parts |= {"optimizer": stage.optimizer, "schedule": stage.schedule}
-        return [f"{part} {c.kind} from {shortened(c.plugin)}" for part, c in parts.items() if c.plugin]
+        return [
+            f"{part} {choice.kind} from {shortened(choice.plugin)}"
+            for part, choice in parts.items()
+            if choice.plugin
+        ]
 
 
 def read_models(registry: Registry, stored: list[Run], chosen: set[str] | None) -> list[ReportedRun]:
     """Returns the base of each family, newest first. A round that is `chosen` brings its whole family."""
     runs = {run.name: run for run in stored}
     parents, broken = _parents(registry, runs)
-    rounds: dict[str, list[Run]] = {}
-    for run in sorted(runs.values(), key=lambda run: (run.name.rpartition("-")[0], run.record.round or 0)):
-        base = run
-        while base.record.round and base.name in parents:
-            base = parents[base.name]
-        rounds.setdefault(base.name, []).extend([] if base is run else [run])
+    rounds = _rounds_by_base(stored, parents)
     trials = {trial.run for folder in SweepFolder.all(registry.root) for trial in folder.trials()}
+
+    def is_shown(name: str) -> bool:
+        if chosen is not None:
+            return name in chosen or any(run.name in chosen for run in rounds[name])
+        if name not in trials or rounds[name]:
+            return True
+        # A trial is shown only with its sweep, until it is distilled or has a result.
+        return any(runs[name].result_keys(kind) for kind in RESULT_KINDS)
+
+    # Runs that were created at the same time stay in the order of their names.
+    newest_first = sorted(sorted(rounds), key=lambda name: runs[name].record.created, reverse=True)
     models = []
-    for name in sorted(sorted(rounds), key=lambda name: runs[name].record.created, reverse=True):
-        # A trial is shown with its sweep, until something more is done with it.
-        if (
-            chosen is None
-            and name in trials
-            and not (rounds[name] or any(map(runs[name].result_keys, RESULT_KINDS)))
-        ):
-            continue
-        if chosen is not None and chosen.isdisjoint([name, *(run.name for run in rounds[name])]):
-            continue
+    for name in filter(is_shown, newest_first):
         model = ReportedRun(runs[name], None, parents)
         model.family += [ReportedRun(run, model, parents) for run in rounds[name]]
         if name in broken:
@@ -93,9 +105,23 @@ def read_models(registry: Registry, stored: list[Run], chosen: set[str] | None) 
     return models
 
 
+def _rounds_by_base(runs: list[Run], parents: dict[str, Run]) -> dict[str, list[Run]]:
+    """Maps the name of each base to the rounds that descend from it, each distillation's in order."""
+    rounds: dict[str, list[Run]] = {}
+    for run in sorted(runs, key=lambda run: (run.name.rpartition("-")[0], run.record.round or 0)):
+        base = run
+        while base.record.round and base.name in parents:
+            base = parents[base.name]
+        descendants = rounds.setdefault(base.name, [])
+        if run is not base:
+            descendants.append(run)
+    return rounds
+
+
 def _parents(registry: Registry, runs: dict[str, Run]) -> tuple[dict[str, Run], dict[str, str]]:
     """Returns, by the child's name, each parent that is intact, and a warning for each that is not."""
-    parents, broken = {}, {}
+    parents = {}
+    broken = {}
     for name, run in runs.items():
         try:
             if parent := parent_of(registry, run):

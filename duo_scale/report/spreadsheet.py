@@ -11,33 +11,23 @@ from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.results import FRONTIER, GENERATIVE_PERPLEXITY, JUDGED, PERPLEXITY
 from duo_scale.report.sections import Report
 
-FIELDS = (
-    *("comparison", "table", "model", "method", "round", "origin", "column", "steps", "metric", "judge"),
-    *("ours", "stderr", "nats", "nats_stderr", "seeds", "published", "gap"),
-    *("status", "reasons", "published_note", "runs", "precision", "sampler"),
-)
-_RESULTS = (
-    *("run", "step", "seed", "kind", "metric", "value", "stderr", "nats", "nats_stderr", "precision"),
-    *(
-        "text",
-        "label",
-        "protocol",
-        "rows",
-        "draws",
-        "sampler",
-        "steps",
-        "temperature",
-        "top_p",
-        "samples",
-        "judge",
-    ),
-    *("examples_left_out", "prompts_cut"),
-)
+_CELL_COLUMNS = (
+    "comparison", "table", "model", "method", "round", "origin", "column", "steps", "metric", "judge",
+    "ours", "stderr", "nats", "nats_stderr", "seeds", "published", "gap",
+    "status", "reasons", "published_note", "runs", "precision", "sampler",
+)  # fmt: skip
+_RESULT_COLUMNS = (
+    "run", "step", "seed", "kind", "metric", "value", "stderr", "nats", "nats_stderr", "precision",
+    "text", "label", "protocol", "rows", "draws",
+    "sampler", "steps", "temperature", "top_p", "samples", "judge",
+    "examples_left_out", "prompts_cut",
+)  # fmt: skip
 
 
 def write_csv(report: Report) -> str:
+    """Returns a CSV with a line for each cell of the report's tables that has data."""
     content = io.StringIO()
-    writer = csv.DictWriter(content, FIELDS)
+    writer = csv.DictWriter(content, _CELL_COLUMNS)
     writer.writeheader()
     for name, table in report.tables():
         for data in (cell.data for row in table.rows for cell in row.cells if cell.data):
@@ -46,50 +36,53 @@ def write_csv(report: Report) -> str:
 
 
 def write_results(report: Report) -> str:
-    # Every judged draw is also a point of a frontier.
+    """Returns a CSV with a line for each measured number, whether or not a table shows it."""
+    # Every judged draw is also a point of a frontier, so those points alone list each draw once.
     results = report.every_result[report.every_result.kind != JUDGED].replace({"kind": {FRONTIER: JUDGED}})
     is_logarithm = results.metric.isin([PERPLEXITY, GENERATIVE_PERPLEXITY])
-    nats, is_bound = results.value.where(is_logarithm), results.rows > 0
+    is_bound = results.rows > 0
+    nats = results.value.where(is_logarithm)
+    perplexities = nats.map(perplexity, na_action="ignore")
     results = results.assign(
-        value=nats.map(perplexity, na_action="ignore").fillna(results.value),
-        stderr=results.stderr * nats.map(perplexity, na_action="ignore").fillna(1),
+        value=perplexities.fillna(results.value),
+        stderr=results.stderr * perplexities.fillna(1),
         nats=nats,
         nats_stderr=results.stderr.where(is_logarithm),
         text=results.text_name,
         protocol=results.is_paper_protocol.map({True: "paper", False: "strict"}).where(is_bound),
-        **{
-            name: results[name].astype(object).where(is_bound)
-            for name in ("rows", "draws", "examples_left_out")
-        },
-        **{
-            name: results[name].astype(object).where(~is_bound)
-            for name in ("samples", "steps", "top_p", "temperature")
-        },
     )
-    tasks = pd.DataFrame(report.harness_results)
-    return _as_csv(
-        pd.concat([results, tasks]).reindex(columns=_RESULTS).sort_values(["run", "kind"], kind="stable")
-    )
+    # A column is blank where it does not apply. As objects, its whole numbers do not become floats.
+    for column in ("rows", "draws", "examples_left_out"):
+        results[column] = results[column].astype(object).where(is_bound)
+    for column in ("samples", "steps", "top_p", "temperature"):
+        results[column] = results[column].astype(object).where(~is_bound)
+    results = pd.concat([results, pd.DataFrame(report.harness_results)])
+    return _as_csv(results.reindex(columns=_RESULT_COLUMNS).sort_values(["run", "kind"], kind="stable"))
 
 
 def write_trials(report: Report) -> str:
-    lines = [
-        {"sweep": sweep.name, "setting": place.setting, **vars(trial), "ranked_by": sweep.ranking.ranked_by}
-        | {f"setting.{key}": label for key, label in place.labels.items()}
-        for sweep in report.sweeps
-        for place in sweep.ranking.places
-        for trial in place.trials
-    ]
-    return _as_csv(
-        pd.DataFrame(lines or None, columns=None if lines else ["sweep", "setting", "run"], dtype=object)
-    )
+    """Returns a CSV with a line for each trial of each sweep."""
+    lines = []
+    for sweep in report.sweeps:
+        for place in sweep.ranking.places:
+            setting = {"sweep": sweep.name, "setting": place.setting}
+            labels = {f"setting.{key}": label for key, label in place.labels.items()}
+            for trial in place.trials:
+                lines.append({**setting, **vars(trial), "ranked_by": sweep.ranking.ranked_by, **labels})
+    if not lines:
+        return _as_csv(pd.DataFrame(columns=["sweep", "setting", "run"], dtype=object))
+    return _as_csv(pd.DataFrame(lines, dtype=object))
 
 
 def write_curves(report: Report) -> bytes:
-    histories = {name: each for sweep in report.sweeps for name, each in sweep.logged.items()}
+    """Returns a CSV with a line for each logged step of each run and trial."""
+    histories: dict[str, pd.DataFrame] = {}
+    for sweep in report.sweeps:
+        histories |= sweep.history_by_run
     histories |= {run.name: run.history for run in report.runs}
-    logged = (name for each in histories.values() for name in each.columns[each.notna().any()])
-    columns, content = ["run", "step", *dict.fromkeys(logged)], io.BytesIO()
+    metrics = (name for history in histories.values() for name in history.columns[history.notna().any()])
+    columns = ["run", "step", *dict.fromkeys(metrics)]
+    content = io.BytesIO()
     content.write(_as_csv(pd.DataFrame(columns=columns)).encode(errors="replace"))
     for name, history in histories.items():
         curve = history.reset_index().astype({"step": int}).assign(run=name).reindex(columns=columns)

@@ -4,15 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 from scipy import special
 
 from duo_scale.evaluation.bound import is_cut_off, perplexity
+from duo_scale.report.ranking import UPPER_QUANTILE, paired_margin
 from duo_scale.report.results import GENERATIVE_PERPLEXITY, PERPLEXITY, SEEDS
-
-# The upper end of a two-sided 95% interval.
-_QUANTILE = 0.975
 
 
 class Estimate(NamedTuple):
@@ -23,6 +20,7 @@ class Estimate(NamedTuple):
     # What was averaged: for a perplexity, its logarithm.
     mean: float | None = None
     mean_stderr: float | None = None
+    # The checkpoints that were averaged, each as RUN@STEP.
     runs: Sequence[str] = ()
     # Why it is not comparable with the paper's.
     reasons: Sequence[str] = ()
@@ -30,17 +28,20 @@ class Estimate(NamedTuple):
 
 
 class Contrast(NamedTuple):
+    """The difference between two models' results, with its 95% interval."""
+
     gap: float
-    # Half the width of the interval.
+    # Half the width of the interval, if there is one.
     margin: float | None
     seeds: int
 
     @property
     def is_clear(self) -> bool:
+        """Tells whether the interval leaves out 0."""
         return self.margin is not None and abs(self.gap) > self.margin
 
 
-def pool(results: pd.DataFrame, by: list[str]) -> dict[tuple, Estimate]:
+def average_seeds(results: pd.DataFrame, by: list[str]) -> dict[tuple, Estimate]:
     """Averages each group over its seeds, leaving out those that were trained or scored less than others."""
     for column in ("step", "rows", "is_paper_protocol", "is_main_precision"):
         results = results[results[column] == results.groupby(by)[column].transform("max")]
@@ -49,34 +50,41 @@ def pool(results: pd.DataFrame, by: list[str]) -> dict[tuple, Estimate]:
 
 
 def _estimate(seeds: pd.DataFrame) -> Estimate:
-    mean, stderr = float(seeds.value.mean(skipna=False)), _pooled_stderr(seeds)
-    is_logarithm = seeds.metric.iloc[0] in (PERPLEXITY, GENERATIVE_PERPLEXITY)
-    value, slope = (perplexity(mean), perplexity(mean)) if is_logarithm else (mean, 1)
-    reasons = list(dict.fromkeys(reason for each in seeds.reasons for reason in each))
+    mean = float(seeds.value.mean(skipna=False))
+    mean_stderr = _pooled_stderr(seeds)
+    value = mean
+    stderr = mean_stderr
+    if seeds.metric.iloc[0] in (PERPLEXITY, GENERATIVE_PERPLEXITY):
+        value = perplexity(mean)
+        # This is the delta method: the slope of exp is its value.
+        stderr = mean_stderr * value if mean_stderr else mean_stderr
+    if is_cut_off(value):
+        stderr = None
+    reasons = list(dict.fromkeys(reason for reasons in seeds.reasons for reason in reasons))
     precision = ", or ".join(sorted(set(seeds.precision_note)))
-    error = None if is_cut_off(value) else stderr and stderr * slope
-    return Estimate(value, error, mean, stderr, list(seeds.ref), reasons, precision)
+    return Estimate(value, stderr, mean, mean_stderr, list(seeds.ref), reasons, precision)
 
 
 def _pooled_stderr(seeds: pd.DataFrame) -> float | None:
+    """Returns the standard error of the mean, from the seeds' spread and the error of their scoring."""
     if len(seeds) == 1:
-        return None if math.isnan(stderr := float(seeds.stderr.iloc[0])) else stderr
+        stderr = float(seeds.stderr.iloc[0])
+        return None if math.isnan(stderr) else stderr
     # Every seed is scored with the same noise, so that error neither averages out nor shows in the spread.
     return math.hypot(seeds.value.sem(), seeds.stderr.sum() / len(seeds))
 
 
-def paired_margin(gaps: Sequence[float]) -> float:
-    """Returns half the width of Student's interval for the mean of two or more differences."""
-    return float(special.stdtrit(len(gaps) - 1, _QUANTILE) * np.std(gaps, ddof=1) / math.sqrt(len(gaps)))
-
-
 def contrast(first: pd.DataFrame, second: pd.DataFrame) -> Contrast | None:
-    """Takes `second` from `first`. Each has a value and its stderr, and is indexed by seed."""
+    """Subtracts `second` from `first`. Each has the columns `value` and `stderr`, and is indexed by seed."""
     if first.empty or second.empty:
         return None
     gaps = (first.value - second.value).dropna()
     if len(gaps) > 1:
         return Contrast(gaps.mean(), paired_margin(gaps), len(gaps))
-    ours, theirs = _pooled_stderr(first), _pooled_stderr(second)
-    margin = special.ndtri(_QUANTILE) * math.hypot(ours, theirs) if ours and theirs else None
+    # With fewer than two seeds in common nothing can be paired, so the two errors are taken as independent.
+    first_stderr = _pooled_stderr(first)
+    second_stderr = _pooled_stderr(second)
+    margin = None
+    if first_stderr and second_stderr:
+        margin = special.ndtri(UPPER_QUANTILE) * math.hypot(first_stderr, second_stderr)
     return Contrast(first.value.mean() - second.value.mean(), margin, 1)

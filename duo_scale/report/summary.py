@@ -1,73 +1,112 @@
 """What the report opens with: each model's headline figures, and a few samples."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.comparisons import Comparison, Variant
-from duo_scale.report.results import BOUND, ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, Measurement, select
-from duo_scale.report.run_tables import ModelResults, manner
-from duo_scale.report.stats import pool
-from duo_scale.report.table import Row, Span, Table, number
+from duo_scale.report.formatting import (
+    MISSING,
+    format_fixed,
+    format_number,
+    format_perplexity,
+    format_progress,
+    measured_span,
+)
+from duo_scale.report.results import BOUND, ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, select
+from duo_scale.report.run_tables import ModelResults, sampling_label
+from duo_scale.report.runs import ReportedRun
+from duo_scale.report.stats import average_seeds
+from duo_scale.report.table import Span, Table, TableRow
 
+_HEADER = ["Runs", "Perplexity", "Unigram", "Model", "Steps", "Gen. ppl of samples", "After distillation"]
 _NOTE = (
     "Lower is better. Perplexity is on held-out text, and an upper bound for diffusion; it compares only "
     "under one heading. Samples are judged at the fewest steps drawn, with their entropy in brackets."
 )
 
 
+class SampleTexts(NamedTuple):
+    """The samples that stand under the summary."""
+
+    caption: str
+    texts: list[str]
+
+
 def summary_table(comparisons: list[Comparison]) -> Table:
-    header = ["Runs", "Perplexity", "Unigram", "Model", "Steps", "Gen. ppl of samples", "After distillation"]
-    lines = [
-        (each, list(_cells(variant, each)))
-        for each in comparisons
-        for variant in sorted(each.undistilled, key=lambda variant: each.main not in variant.runs)
+    """Builds a table with a row for each undistilled variant. Columns that are empty are left out."""
+    contents = [
+        (comparison.description, _cells(variant, comparison))
+        for comparison in comparisons
+        for variant in comparison.undistilled_main_first
     ]
-    kept = [column for column in range(len(header)) if any(cells[column] for _, cells in lines)]
-    rows = [Row(*(cells[column] or "–" for column in kept), group=each.description) for each, cells in lines]
-    return Table([header[column] for column in kept], rows, "Summary", note=_NOTE, style="summary")
+    kept = [column for column in range(len(_HEADER)) if any(cells[column] for _, cells in contents)]
+    rows = [
+        TableRow(*(cells[column] or MISSING for column in kept), group=group) for group, cells in contents
+    ]
+    return Table([_HEADER[column] for column in kept], rows, "Summary", note=_NOTE, style="summary")
 
 
-def _cells(variant: Variant, comparison: Comparison) -> Iterator[Span | str]:
-    run, others = max(variant.runs, key=lambda each: each.step), len(variant.runs) - 1
-    yield Span(run.name + f" and {others} more" * bool(others), link=f"#run-{run.base.name}")
+def _cells(variant: Variant, comparison: Comparison) -> list[Span | str]:
+    """Returns a cell for each column of the header, with "" where there is nothing to show."""
+    run = max(variant.runs, key=lambda run: run.step)
+    others = len(variant.runs) - 1
+    names = f"{run.name} and {others} more" if others else run.name
+    if run.record.imported:
+        steps = "imported"
+    else:
+        steps = format_progress(run.step, run.record.last_step, run.state == "finished")
+    return [
+        Span(names, link=f"#run-{run.base.name}"),
+        *_perplexities(variant, run, comparison),
+        variant.label,
+        steps,
+        _sample_quality(variant, comparison),
+        _quality_after_distillation(variant, comparison),
+    ]
+
+
+def _perplexities(variant: Variant, run: ReportedRun, comparison: Comparison) -> tuple[Span | str, str]:
+    """Returns the variant's perplexity and the unigram model's. The run's validation may stand in."""
     bounds = select(comparison.results, kind=BOUND, variant=variant.key, text=comparison.text)
-    for estimate in pool(bounds.assign(reasons=""), ["variant"]).values():
-        details = [] if estimate.stderr is None else [f"± {number(estimate.stderr, estimate.value)}"]
-        details += [f"({estimate.precision})"] * bool(estimate.precision)
-        yield Span(number(estimate.value), "strong", details)
-        unigram = bounds.record.iloc[0].unigram_nll
-        yield number(perplexity(unigram)) if unigram else ""
     if bounds.empty:
-        yield f"{number(perplexity(run.validation_nll))} in validation" if run.validation_nll else ""
-        yield ""
-    yield variant.label
-    total = "" if run.state == "finished" else f" of {run.record.last_step:,}"
-    yield "imported" if run.record.imported else f"{run.step:,}{total}"
-    yield _judged(variant, comparison)
-    students = [each for each in comparison.variants if each.round and each.runs[0].base in variant.runs]
-    # Several ways of distilling have no one figure.
-    is_one_chain = len({each.detail for each in students}) == 1
-    yield _judged(max(students, key=lambda each: each.round), comparison) if is_one_chain else ""
+        validation = f"{format_perplexity(run.validation_nll)} in validation" if run.validation_nll else ""
+        return validation, ""
+    (estimate,) = average_seeds(bounds.assign(reasons=""), ["variant"]).values()
+    unigram_nll = bounds.record.iloc[0].unigram_nll
+    unigram = format_perplexity(unigram_nll) if unigram_nll else ""
+    return measured_span(estimate.value, estimate.stderr, [estimate.precision]), unigram
 
 
-def _judged(variant: Variant, comparison: Comparison) -> str:
+def _sample_quality(variant: Variant, comparison: Comparison) -> str:
+    """Writes the generative perplexity and the entropy of the variant's samples, at the fewest steps."""
     draws = select(comparison.results, kind=JUDGED, sampler="", top_p=1)
-    # One judge for the whole table.
-    draws = select(draws, variant=variant.key, judge_sha256=next(iter(draws.judge_sha256.mode()), None))
+    # The whole table has one judge: the one that has scored the most.
+    judge = next(iter(draws.judge_sha256.mode()), None)
+    draws = select(draws, variant=variant.key, judge_sha256=judge)
     if draws.empty:
         return ""
-    found = pool(select(draws, steps=(steps := draws.steps.min())).assign(reasons=""), ["metric"])
-    figures = f"{number(found[GENERATIVE_PERPLEXITY,].value)} ({found[ENTROPY,].value:.2f})"
-    return f"{figures} at {steps} steps" if steps else figures
+    steps = draws.steps.min()
+    estimates = average_seeds(select(draws, steps=steps).assign(reasons=""), ["metric"])
+    by_metric = {metric: estimate.value for (metric,), estimate in estimates.items()}
+    entropy = format_fixed(by_metric[ENTROPY], decimals=2)
+    text = f"{format_number(by_metric[GENERATIVE_PERPLEXITY])} ({entropy})"
+    return f"{text} at {steps} steps" if steps else text
 
 
-def sample_texts(comparisons: list[Comparison], models: list[ModelResults]) -> tuple[str, list[str]] | None:
-    """The first samples of the first main model that has any, at its most steps, with their caption."""
-    by_model = {each.model: each for each in models}
-    for model in (each for comparison in comparisons for each in (comparison.main, *comparison.models)):
-        draws: list[Measurement] = by_model[model].samples.get((model, ""), [])
-        if draws:
-            return f"The first samples of {model.name} ({manner(draws[-1])}), not chosen.", draws[
-                -1
-            ].record.texts
+def _quality_after_distillation(teacher: Variant, comparison: Comparison) -> str:
+    students = comparison.students_of(teacher)
+    # Several ways of distilling have no one figure.
+    if len({student.detail for student in students}) != 1:
+        return ""
+    return _sample_quality(max(students, key=lambda student: student.round), comparison)
+
+
+def sample_texts(comparisons: list[Comparison], models: list[ModelResults]) -> SampleTexts | None:
+    """Returns the first samples, at the most steps, of the first model that has any. Main models lead."""
+    by_model = {results.model: results for results in models}
+    for comparison in comparisons:
+        for model in (comparison.main, *comparison.models):
+            if draws := by_model[model].samples.get((model, "")):
+                draw = draws[-1]
+                caption = f"The first samples of {model.name} ({sampling_label(draw)}), not chosen."
+                return SampleTexts(caption, draw.record.texts)
     return None

@@ -37,9 +37,15 @@ class Root:
         return TokenizerInfo(name=name, size=50258, bos=0, eos=0, mask=1, fingerprint=digest(name), file=BLOB)
 
     def pin(self, recipe, label, documents=None):
-        """Of the recipe's "train" or "held-out" rows, or of one of its zero-shot sets."""
-        data, zero_shot = recipe.data, recipe.evaluate.zero_shot
-        sources = zero_shot.get(label) or (label == r.HELD_OUT and data.validation) or data.train
+        """Pins the recipe's "train" or "held-out" rows, or one of its zero-shot sets."""
+        data = recipe.data
+        zero_shot = recipe.evaluate.zero_shot
+        if label in zero_shot:
+            sources = zero_shot[label]
+        elif label == r.HELD_OUT and data.validation:
+            sources = data.validation
+        else:
+            sources = data.train
         documents = documents or sources[0].limit or sources[0].expected_records or 100_000
         urls = [source.url for source in sources]
         key = digest([urls, label, documents, data.tokenizer, data.length])
@@ -170,7 +176,7 @@ class Root:
         return Report(self.registry)
 
     def cells(self, **wanted):
-        """The CSV's lines that have these values. Nothing is drawn."""
+        """Returns the CSV's lines that have these values. Nothing is drawn."""
         lines = csv.DictReader(io.StringIO(write_csv(self.report())))
         return [line for line in lines if all(line[key] == str(value) for key, value in wanted.items())]
 
@@ -180,7 +186,7 @@ class Root:
 
 
 def words_in(source):
-    """Of the figures in a page or an image's source."""
+    """Returns the texts in the figures of a page, or in an image's source."""
     figures = map(base64.b64decode, re.findall(r"svg\+xml;base64,([\w+/=]+)", source))
     texts = (text for figure in figures for text in ElementTree.fromstring(figure).iterfind(".//{*}text"))
     return {"".join(text.itertext()).strip() for text in texts}

@@ -5,7 +5,7 @@ import matplotlib
 from duo_scale.report import sections
 from duo_scale.report.drawing import COLOURS, STYLE
 from duo_scale.report.page import write_report
-from duo_scale.report.run_figures import training_figure_of_each
+from duo_scale.report.run_figures import training_figures_by_model
 from duo_scale.report.sections import Report
 from duo_scale.report.training_figures import training_figures
 from tests.report.roots import words_in
@@ -49,8 +49,8 @@ def test_a_models_curves_are_the_same_whatever_was_drawn_on_the_axes_before(root
     root.train("unvalidated", "owt", history=[{"step": 1e6, "loss": 2.0}])
     models = root.report().own_results
     with matplotlib.rc_context(STYLE):
-        alone = [figure for each in models for figure in training_figure_of_each([each])]
-        assert list(training_figure_of_each(models * 2)) == alone * 2
+        alone = [figure for each in models for figure in training_figures_by_model([each])]
+        assert list(training_figures_by_model(models * 2)) == alone * 2
     assert len({figure[0].source for figure in alone}) == 4
 
 

@@ -4,9 +4,10 @@ import statistics
 import pandas as pd
 import pytest
 
+from duo_scale.report.formatting import change_span, difference_span
 from duo_scale.report.markdown import write_markdown
 from duo_scale.report.stats import Contrast, contrast
-from duo_scale.report.table import Span, as_change, as_difference
+from duo_scale.report.table import Span
 
 SHORT = "train.steps=400"
 CURRICULUM = "objective.curriculum.steps=200"
@@ -39,8 +40,8 @@ def test_one_seed_falls_back_on_the_scoring_error_or_has_no_interval():
 
 def test_an_interval_that_just_leaves_out_zero_keeps_its_sign():
     found = Contrast(-0.004, 0.0039, 3)
-    assert as_difference(found) == Span("−0.004 (−0.008 to −0.000)", "strong")
-    assert as_change(found) == Span("−0.4% (−0.8 to −0.0)", "strong")
+    assert difference_span(found) == Span("−0.004 (−0.008 to −0.000)", "strong")
+    assert change_span(found) == Span("−0.4% (−0.8 to −0.0)", "strong")
 
 
 def test_the_order_of_the_bounds_has_each_verdict_and_leaves_out_unequal_runs(root):
@@ -48,7 +49,8 @@ def test_the_order_of_the_bounds_has_each_verdict_and_leaves_out_unequal_runs(ro
     scores["owt-sedd-uniform"] = (22, 22.8, 24.1)
     for recipe, values in scores.items():
         for seed, ppl in enumerate(values):
-            root.score(root.train(recipe + f"-s{seed}" * bool(seed), recipe, f"seed={seed}"), ppl)
+            name = f"{recipe}-s{seed}" if seed else recipe
+            root.score(root.train(name, recipe, f"seed={seed}"), ppl)
     root.score(root.train("owt-judge", "owt-ar", "train.steps=2000000"), 10)
     root.score(root.train("owt-ar", "owt-ar", until=10), 500)
     root.score(root.registry.get("owt"), 99, rows=10)
@@ -74,7 +76,8 @@ def test_the_curriculum_is_measured_during_its_steps_and_against_each_half(root)
         ]
 
     for seed in range(2):
-        own, name = [SHORT, f"seed={seed}"], f"-s{seed}" * seed
+        own = [SHORT, f"seed={seed}"]
+        name = f"-s{seed}" if seed else ""
         root.train(f"owt{name}", "owt", *own, CURRICULUM, history=history(1, (5, 4, 3.5, 2.5 + seed)))
         hard = [*own, CURRICULUM, "objective.curriculum.tau=0"]
         root.train(f"owt-window{name}", "owt", *hard, history=history(2, (5, 4, 3.5, 3.5)))

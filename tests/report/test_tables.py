@@ -5,8 +5,8 @@ import pytest
 
 from duo_scale.recipes.load import load_recipe
 from duo_scale.recipes.scale import scaling
+from duo_scale.report.formatting import format_number
 from duo_scale.report.published import PAPER
-from duo_scale.report.table import number
 
 PPL = "generative perplexity"
 
@@ -187,9 +187,8 @@ def test_only_the_papers_distillation_is_comparable(root):
 
 
 def test_numbers_keep_a_sensible_precision():
-    assert [number(each) for each in (25.204, 830.82, 1514.2, 3e9)] == ["25.20", "830.8", "1514", "3.00e+09"]
-    assert (
-        number(0.003, 5.2) == "0.003"
-        and number(-0.001, 5.2, "+") == "+0.00"
-        and number(-2, 5, "+") == "−2.00"
-    )
+    values = (25.204, 830.82, 1514.2, 3e9)
+    assert [format_number(value) for value in values] == ["25.20", "830.8", "1514", "3.00e+09"]
+    assert format_number(0.003, like=5.2) == "0.003"
+    assert format_number(-0.001, like=5.2, sign="+") == "+0.00"
+    assert format_number(-2, like=5, sign="+") == "−2.00"
