@@ -16,6 +16,7 @@ from duo_scale.methods.base import Batch, Bound, Method
 from duo_scale.methods.distiller import Distiller
 from duo_scale.methods.mdlm import MaskedDiffusion
 from duo_scale.methods.udlm import UniformDiffusion
+from duo_scale.models.context import NetworkContext
 from duo_scale.models.dit import DiTShape, Transformer
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import KVCache, TimeEmbedding, TokenEmbedding
@@ -43,6 +44,7 @@ __all__ = [
     "Method",
     "Metric",
     "Network",
+    "NetworkContext",
     "Noise",
     "Optimization",
     "Optimizer",

@@ -47,7 +47,8 @@ def discrete_level(mu: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
     no table.
     """
     points, weights = _maximum_density(vocabulary, mu.device)
-    alphas, slopes = [], []
+    alphas = []
+    slopes = []
     for levels in mu.double().flatten().split(_LEVELS_AT_ONCE):
         margin = points - levels[:, None]
         # erfc keeps its relative accuracy in the far tail, where α is close to 1.
@@ -63,5 +64,8 @@ def gamma_for(alpha: float, vocabulary: int) -> float:
     while high - low > 1e-13:
         middle = (low + high) / 2
         level, _ = discrete_level(signal(torch.tensor(middle, dtype=torch.float64)), vocabulary)
-        low, high = (middle, high) if level > alpha else (low, middle)
+        if level > alpha:
+            low = middle
+        else:
+            high = middle
     return (low + high) / 2

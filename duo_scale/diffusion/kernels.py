@@ -11,7 +11,7 @@ import triton.language as tl
 
 @triton.jit
 def _load(row: tl.tensor, ids: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Masking by K itself would split the load into single numbers, so the padding is read and dropped."""
+    """Loads logits, with −inf as padding. Masking by K itself would split the load into single numbers."""
     return tl.where(ids < K, tl.load(row + ids, ids < WIDTH).to(tl.float32), -float("inf"))
 
 
@@ -19,8 +19,9 @@ def _load(row: tl.tensor, ids: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr) 
 def _normaliser(
     row: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit, and the sum of exp(logit − largest)."""
-    top, total = tl.full((), -float("inf"), tl.float32), tl.full((), 0, tl.float32)
+    """Returns the largest logit, and the sum of exp(logit − largest)."""
+    top = tl.full((), -float("inf"), tl.float32)
+    total = tl.full((), 0, tl.float32)
     for start in range(0, WIDTH, BLOCK):
         logits = _load(row, start + tl.arange(0, BLOCK), K, WIDTH)
         higher = tl.maximum(top, tl.max(logits))
@@ -31,7 +32,7 @@ def _normaliser(
 
 @triton.jit
 def _log1p(values: tl.tensor) -> tl.tensor:
-    """Triton's language has none. The second term puts back what adding 1 has rounded away."""
+    """Returns log(1 + x), which Triton lacks. The second term puts back what adding 1 has rounded away."""
     shifted = 1 + values
     return tl.log(shifted) + (values - (shifted - 1)) / shifted
 
@@ -47,8 +48,11 @@ def cross_entropy(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Computes `categorical.cross_entropy`, whose gradient is p less onehot(x)."""
     token = tl.program_id(0).to(tl.int64)
-    row, x, scale = logits + token * WIDTH, tl.load(clean + token), tl.load(scales + token).to(tl.float64)
+    row = logits + token * WIDTH
+    x = tl.load(clean + token)
+    scale = tl.load(scales + token).to(tl.float64)
     own = tl.load(row + x).to(tl.float32)
     top, total = _normaliser(row, K, WIDTH, BLOCK)
     tl.store(losses + token, scale * (top - own + tl.log(total)))
@@ -72,22 +76,34 @@ def nelbo(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Eq. 5 as in `uniform.nelbo`. With q_j = c·p_j/(1 + c·p_j), ∂l_j/∂logit_k is q_j·(δ_jk − p_k)."""
+    """Computes `uniform.nelbo`. With q_j = c·p_j/(1 + c·p_j), ∂l_j/∂logit_k is q_j·(δ_jk − p_k)."""
     token = tl.program_id(0).to(tl.int64)
-    row, x, z = logits + token * WIDTH, tl.load(clean + token), tl.load(noisy + token)
-    logit_x, logit_z = tl.load(row + x).to(tl.float64), tl.load(row + z).to(tl.float64)
+    row = logits + token * WIDTH
+    x = tl.load(clean + token)
+    z = tl.load(noisy + token)
+    logit_x = tl.load(row + x).to(tl.float64)
+    logit_z = tl.load(row + z).to(tl.float64)
     alpha = tl.load(alphas + token).to(tl.float64)
-    c, scale = K * alpha / (1 - alpha), tl.load(slopes + token) / (K * alpha)
+    c = K * alpha / (1 - alpha)
+    scale = tl.load(slopes + token) / (K * alpha)
     top, total = _normaliser(row, K, WIDTH, BLOCK)
-    c_narrow, lifts, shares = c.to(tl.float32), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    c_narrow = c.to(tl.float32)
+    lifts = tl.zeros((BLOCK,), tl.float32)
+    shares = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         odds = tl.exp(_load(row, start + tl.arange(0, BLOCK), K, WIDTH) - top) * (c_narrow / total)
         lifts += _log1p(odds)
         shares += odds / (1 + odds)
 
-    odds_x, odds_z = c * tl.exp(logit_x - top) / total, c * tl.exp(logit_z - top) / total
-    l_x, l_z, q_x, q_z = _log1p(odds_x), _log1p(odds_z), odds_x / (1 + odds_x), odds_z / (1 + odds_z)
-    rest, peak, rate = tl.sum(lifts).to(tl.float64) - K * l_z, _log1p(c), K / (1 - alpha)
+    odds_x = c * tl.exp(logit_x - top) / total
+    odds_z = c * tl.exp(logit_z - top) / total
+    l_x = _log1p(odds_x)
+    l_z = _log1p(odds_z)
+    q_x = odds_x / (1 + odds_x)
+    q_z = odds_z / (1 + odds_z)
+    rest = tl.sum(lifts).to(tl.float64) - K * l_z
+    peak = _log1p(c)
+    rate = K / (1 - alpha)
     kept = rate * (1 / (1 + c) - 1 / (1 + odds_z)) + (rest + (K - 1) * peak) / (1 + c)
     moved = rate * q_z + rest + c * (l_x - l_z) - (1 + c) * peak
     tl.store(losses + token, scale * tl.where(x == z, kept, moved))
@@ -118,15 +134,23 @@ def posterior_cross_entropy(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The posterior is p_j·(1 + c·[j = z])/(1 + c·p_z), and the gradient is that less onehot(x)."""
+    """Computes `uniform.posterior_cross_entropy`.
+
+    The posterior is p_j·(1 + c·[j = z])/(1 + c·p_z), and the gradient is that less onehot(x).
+    """
     token = tl.program_id(0).to(tl.int64)
-    row, x, z = logits + token * WIDTH, tl.load(clean + token), tl.load(noisy + token)
-    logit_x, logit_z = tl.load(row + x).to(tl.float64), tl.load(row + z).to(tl.float64)
+    row = logits + token * WIDTH
+    x = tl.load(clean + token)
+    z = tl.load(noisy + token)
+    logit_x = tl.load(row + x).to(tl.float64)
+    logit_z = tl.load(row + z).to(tl.float64)
     alpha = tl.load(alphas + token).to(tl.float64)
-    c, scale = K * alpha / (1 - alpha), 1 / tl.maximum(1 - alpha, 0.1)
+    c = K * alpha / (1 - alpha)
+    scale = 1 / tl.maximum(1 - alpha, 0.1)
     top, total = _normaliser(row, K, WIDTH, BLOCK)
-    odds_z, surprise = c * tl.exp(logit_z - top) / total, top - logit_x + tl.log(total.to(tl.float64))
-    tl.store(losses + token, scale * (surprise + _log1p(odds_z) - tl.where(x == z, _log1p(c), 0)))
+    odds_z = c * tl.exp(logit_z - top) / total
+    nll = top - logit_x + tl.log(total.to(tl.float64))
+    tl.store(losses + token, scale * (nll + _log1p(odds_z) - tl.where(x == z, _log1p(c), 0)))
 
     factor = scale * tl.load(weights + token)
     by_p = (factor / (1 + odds_z)).to(tl.float32)
@@ -150,23 +174,27 @@ def divergence(
     BLOCK: tl.constexpr,
     STUDENT_FIRST: tl.constexpr,
 ) -> None:
-    """KL(student ‖ teacher), or the other way round."""
+    """Computes KL(student ‖ teacher), or the other way round."""
     token = tl.program_id(0).to(tl.int64)
-    row, other, scale = student + token * WIDTH, teacher + token * WIDTH, tl.load(scales + token)
+    row = student + token * WIDTH
+    other = teacher + token * WIDTH
+    scale = tl.load(scales + token)
     first, second = (row, other) if STUDENT_FIRST else (other, row)
     top, total = _normaliser(first, K, WIDTH, BLOCK)
     second_top, second_total = _normaliser(second, K, WIDTH, BLOCK)
     gaps = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        ours, theirs = _load(first, ids, K, WIDTH) - top, _load(second, ids, K, WIDTH) - second_top
+        ours = _load(first, ids, K, WIDTH) - top
+        theirs = _load(second, ids, K, WIDTH) - second_top
         gaps += tl.where(ids < K, tl.exp(ours) * (ours - theirs), 0)
     mean_gap = tl.sum(gaps) / total
     tl.store(losses + token, scale * (mean_gap + tl.log(second_total.to(tl.float64) / total)))
     factor = (scale * tl.load(weights + token)).to(tl.float32)
     for start in range(0, WIDTH, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        ours, theirs = _load(first, ids, K, WIDTH) - top, _load(second, ids, K, WIDTH) - second_top
+        ours = _load(first, ids, K, WIDTH) - top
+        theirs = _load(second, ids, K, WIDTH) - second_top
         if STUDENT_FIRST:
             gradient = tl.where(ids < K, tl.exp(ours) / total * (ours - theirs - mean_gap), 0)
         else:

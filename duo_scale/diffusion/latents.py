@@ -22,8 +22,8 @@ def draw_top_k(clean: Tensor, vocabulary: int, count: int, noise: Noise) -> tupl
     """Draws the ids and ε of the `count` largest coordinates other than x. Both are [rows, length, count]."""
     shape = clean.shape[1], count
     remaining = vocabulary - 1 - torch.arange(count, device=clean.device)
+    # These are descending uniform order statistics, taken through the upper tail to keep their precision.
     # The labels seed the noise, so stored runs depend on their spelling.
-    # Descending uniform order statistics, taken through the upper tail, where the digits are.
     log_uniform = (noise.uniform("rival values", *shape).log() / remaining).cumsum(-1)
     values = -torch.special.ndtri(-torch.expm1(log_uniform))
     # Each draw is a position among the ids still free; stepping over the earlier ones makes it an id.
@@ -48,6 +48,7 @@ class Trajectory:
         return cls(clean, ids[..., 0], values[..., 0] - noise.normal("own", clean.shape[1]))
 
     def at(self, mu: Tensor) -> Tensor:
+        """Returns the noisy tokens at each row's μ."""
         return torch.where(mu[:, None] > self.jump, self.clean, self.other)
 
 
@@ -90,6 +91,7 @@ class DenseLatents:
         self.tokens = torch.cat([values.argmax(-1) for _, values in self._chunks()]).view(clean.shape)
 
     def _chunks(self) -> Iterator[tuple[int, Tensor]]:
+        """Yields a row's number and w/σ for a few of its tokens, in order."""
         device = self._clean.device
         for row, seed in enumerate(self._seeds):
             generator = torch.Generator(device).manual_seed(seed)
@@ -107,14 +109,18 @@ class DenseLatents:
 
 
 class _DenseEmbedding(torch.autograd.Function):
+    """Multiplies the softmax by the table, and draws the softmax again for the backward pass."""
+
     @staticmethod
     def forward(context: Any, table: Tensor, latents: DenseLatents) -> Tensor:
-        context.latents, context.table_shape = latents, table.shape
+        context.latents = latents
+        context.table_shape = table.shape
         return torch.cat([weights.to(table.dtype) @ table for weights in latents.weights()])
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total, start = gradient.new_zeros(context.table_shape), 0
+        total = gradient.new_zeros(context.table_shape)
+        start = 0
         for weights in context.latents.weights():
             total.addmm_(weights.T.to(total.dtype), gradient[start : start + len(weights)])
             start += len(weights)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 
 def _signed(value: int) -> int:
+    """Returns the int64 that has the same bits as an unsigned 64-bit `value`."""
     return (value + 2**63) % 2**64 - 2**63
 
 
@@ -22,6 +23,7 @@ _MULTIPLIERS = _signed(0xBF58476D1CE4E5B9), _signed(0x94D049BB133111EB)
 
 
 def _shift_right(bits: Tensor, by: int) -> Tensor:
+    """Shifts zeros in, where `>>` on a signed integer would repeat the sign."""
     return (bits >> by) & ((1 << (64 - by)) - 1)
 
 
@@ -46,9 +48,11 @@ class Noise:
 
     @classmethod
     def for_rows(cls, rows: Tensor, *context: int | str) -> "Noise":
+        """Returns the noise of these row numbers, under a `context` such as a seed, purpose and step."""
         return cls(splitmix(derive_seed(*context), rows))
 
     def seeds(self, label: str) -> Tensor:
+        """Returns each row's seed for the stream called `label`."""
         return self.keys ^ derive_seed(label)
 
     def branch(self, label: str) -> "Noise":

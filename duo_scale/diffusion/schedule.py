@@ -28,6 +28,7 @@ _ALPHA_MARGIN = 1e-12
 
 
 def linear_alpha(t: Tensor) -> Tensor:
+    """Returns α at time t under the authors' linear schedule."""
     return 1 + LINEAR_SLOPE * t
 
 
@@ -37,9 +38,19 @@ def linear_levels(steps: int) -> list[float]:
     return [*linear_alpha(times).tolist(), 1.0]
 
 
+def _cosine(t: Tensor) -> Tensor:
+    return torch.sin((1 - t) / (1 + _COSINE_OFFSET) * math.pi / 2)
+
+
+def even_levels(steps: int, levels: int) -> list[float]:
+    """Returns evenly spaced multiples of 1/`levels` from 0 to 1, for at most `levels` steps."""
+    steps = min(steps, levels)
+    return [round(step * levels / steps) / levels for step in range(steps + 1)]
+
+
 @dataclass(frozen=True)
 class Ladder:
-    """D3PM's discrete time: α falls from 1 at rung 0 to 0 at the top, linearly or along a cosine."""
+    """D3PM's schedule in discrete time: α falls from 1 to 0 in `rungs` steps, linearly or on a cosine."""
 
     rungs: int
     cosine: bool
@@ -48,8 +59,7 @@ class Ladder:
         t = rung.double() / self.rungs
         if not self.cosine:
             return 1 - t
-        now, first = (torch.sin((1 - each) / (1 + _COSINE_OFFSET) * math.pi / 2) for each in (t, 0 * t))
-        return now / first
+        return _cosine(t) / _cosine(0 * t)
 
     def step_at(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """Returns α_t and α_s of the step that u falls in."""
@@ -57,7 +67,7 @@ class Ladder:
         return self.alpha(lower + 1), self.alpha(lower)
 
     def levels(self, steps: int) -> list[float]:
-        """Returns a sampler's α, at evenly spaced rungs and at most all of them."""
+        """Returns a sampler's α, at evenly spaced steps of the schedule and at most all of them."""
         rungs = torch.linspace(self.rungs, 0, min(steps, self.rungs) + 1, dtype=torch.float64)
         return self.alpha(rungs.round()).tolist()
 
@@ -94,6 +104,7 @@ class GaussianWindow:
             )
 
     def at(self, u: Tensor) -> Level:
+        """Returns the noise level that each u in [0, 1] stands for."""
         width = self._ends[1] - self._ends[0]
         gamma, gamma_slope = self._gamma(self._ends[0] + width * u)
         mu = signal(gamma)
@@ -114,7 +125,9 @@ def temperature(curriculum: Curriculum, step: int) -> float:
     """Returns τ for the update that follows `step` finished ones."""
     if step >= curriculum.steps:
         return 0.0
-    first, last, done = curriculum.tau, curriculum.final_tau, step / curriculum.steps
+    first = curriculum.tau
+    last = curriculum.final_tau
+    done = step / curriculum.steps
     match curriculum.schedule:
         case "constant":
             return first

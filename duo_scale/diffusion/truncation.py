@@ -18,7 +18,8 @@ _BINS_PER_OCTAVE = 4
 def top_k_needed(tau: float, sigma: float, vocabulary: int) -> int | None:
     """Returns the least k that loses at most NEGLECTED_MASS, or None if only the dense softmax does."""
     # Rounding σ/τ down errs on the safe side, and lets an annealed τ reuse the answer.
-    return _top_k_in_bin(math.floor(math.log2(min(sigma / tau, 2.0**24)) * _BINS_PER_OCTAVE), vocabulary)
+    sharpness = min(sigma / tau, 2.0**24)
+    return _top_k_in_bin(math.floor(math.log2(sharpness) * _BINS_PER_OCTAVE), vocabulary)
 
 
 @functools.cache
@@ -38,12 +39,15 @@ def neglected_mass_bound(count: int, sharpness: float, vocabulary: int) -> float
     It is E[Σ_{i>k} exp(s·(ε₍ᵢ₎ − ε₍₁₎))], by quadrature: rare near-ties carry this mean, and simulation
     misses them. Given the first neglected value y, the values above and below it are independent.
     """
-    others, step = vocabulary - 1, 0.02
+    others = vocabulary - 1
+    step = 0.02
     below = others - count - 1
     y = torch.arange(-7, 8, step, dtype=torch.float64)
     log_ways = math.lgamma(others + 1) - math.lgamma(count + 1) - math.lgamma(below + 1)
     density = (log_ways + log_normal_density(y) + count * log_ndtr(-y) + below * log_ndtr(y)).exp()
-    y, density = y[density > 1e-30], density[density > 1e-30]
+    matters = density > 1e-30
+    y = y[matters]
+    density = density[matters]
 
     # The neglected mass relative to y's own: 1 + below · E[exp(s·(ε − y)) | ε < y].
     erfcx = torch.special.erfcx

@@ -30,7 +30,9 @@ def nelbo(logits: Tensor, clean: Tensor, noisy: Tensor, alpha: Tensor, slope: Te
     K = logits.shape[-1]
     c = K * alpha / (1 - alpha)
     lifts = torch.log1p(c.to(logits.dtype)[:, None] * logits.softmax(-1))
-    l_x, l_z, peak = pick(lifts, clean).double(), pick(lifts, noisy).double(), torch.log1p(c)
+    l_x = pick(lifts, clean).double()
+    l_z = pick(lifts, noisy).double()
+    peak = torch.log1p(c)
     rest = lifts.sum(-1).double() - K * l_z
     kept = K / (1 - alpha) * (1 / (1 + c) - torch.exp(-l_z)) + (rest + (K - 1) * peak) / (1 + c)
     moved = K / (1 - alpha) * -torch.expm1(-l_z) + rest + c * (l_x - l_z) - (1 + c) * peak
@@ -60,11 +62,12 @@ def score_entropy(scores: Tensor, clean: Tensor, noisy: Tensor, alpha: Tensor, s
 
     It is −α′/(Kα)·Σ_{j≠z} r_j·h(log s_j − log r_j), with h(d) = e^d − 1 − d. All r_j but r_x are equal.
     """
-    K, kept = scores.shape[-1], noisy == clean
+    K = scores.shape[-1]
+    kept = noisy == clean
     peak = torch.log1p(K * alpha / (1 - alpha))
     log_ratio = -peak * kept
-    apart = is_at(scores, noisy) | is_at(scores, clean)
-    gaps = torch.where(apart, 0, scores - log_ratio.to(scores.dtype)[:, None])
+    is_z_or_x = is_at(scores, noisy) | is_at(scores, clean)
+    gaps = torch.where(is_z_or_x, 0, scores - log_ratio.to(scores.dtype)[:, None])
     own_gap = torch.where(kept, 0, pick(scores, clean) - peak)
     others = log_ratio.exp() * (gaps.expm1() - gaps).sum(-1)
     return -slope / (K * alpha) * (others + peak.exp() * (own_gap.expm1() - own_gap))
@@ -83,17 +86,22 @@ def step_divergence(
     Both are Eq. 3: w_j·(α_s·v_j + g)/(α_t·v_z + (1 − α_t)/K), for v = onehot(x) and v = p, where
     g = (1 − α_s)/K and w_j = q(z | z_s = j) = f + ρ·[j = z], with ρ = α_t/α_s and f = (1 − ρ)/K.
     """
-    K, kept, rho = logits.shape[-1], (noisy == clean).double(), alpha_t / alpha_s
+    K = logits.shape[-1]
+    kept = (noisy == clean).double()
+    rho = alpha_t / alpha_s
     # At α_s = 1 the logarithms of g are multiplied by g, and must only be finite.
-    f, g = (1 - rho) / K, ((1 - alpha_s) / K).clamp(min=1e-30)
+    f = (1 - rho) / K
+    g = ((1 - alpha_s) / K).clamp(min=1e-30)
     log_p = logits - logits.logsumexp(-1, keepdim=True)
-    log_p_x, p_z = pick(log_p, clean).double(), pick(log_p, noisy).double().exp()
+    log_p_x = pick(log_p, clean).double()
+    p_z = pick(log_p, noisy).double().exp()
     # Each is log of the model's α_s·v_j + g over the data's; the first is summed over all j.
     odds = (alpha_s / g).to(logits.dtype)[:, None]
     at_all = torch.log1p(odds * log_p.exp()).sum(-1).double() - torch.log1p(alpha_s / g)
     at_x = torch.logaddexp(alpha_s.log() + log_p_x, g.log()) - torch.log(alpha_s + g)
     at_z = torch.where(noisy == clean, at_x, torch.log1p(alpha_s * p_z / g))
-    evidence, guessed = (alpha_t * v + (1 - alpha_t) / K for v in (kept, p_z))
+    evidence = alpha_t * kept + (1 - alpha_t) / K
+    guessed = alpha_t * p_z + (1 - alpha_t) / K
     expected = (f * g * at_all + f * alpha_s * at_x + rho * (alpha_s * kept + g) * at_z) / evidence
     return torch.log(guessed / evidence) - expected - auxiliary * log_p_x
 

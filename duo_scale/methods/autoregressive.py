@@ -18,11 +18,16 @@ if TYPE_CHECKING:
 
 
 def predicted_tokens(length: int, protocol: Protocol) -> int:
-    """A row's first token is given. `strict` counts it all the same, as the bounds of diffusion do."""
-    return length - (protocol == "paper")
+    """Returns how many tokens a row's loss is divided by.
+
+    A row's first token is given. `strict` counts it all the same, as the bounds of diffusion do.
+    """
+    return length - 1 if protocol == "paper" else length
 
 
 class NextToken(Bound):
+    """The cross-entropy of each token given those before it."""
+
     def __init__(self, protocol: Protocol = "paper") -> None:
         self._protocol = protocol
 
@@ -39,7 +44,11 @@ class NextToken(Bound):
 
 @register("ar")
 class Autoregressive(Method):
-    title, process, sampler = "Transformer", "autoregressive", LeftToRight
+    """A left-to-right language model. Override `network` to bring another kind."""
+
+    title = "Transformer"
+    process = "autoregressive"
+    sampler = LeftToRight
 
     def bound(self, protocol: Protocol) -> Bound:
         return NextToken(protocol)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import typing
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,6 +15,7 @@ from duo_scale.config.components import NOT_A_SETTING, Component
 from duo_scale.diffusion.noise import Noise
 from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.errors import UserError
+from duo_scale.models.context import require_context
 from duo_scale.models.dit import DiTShape
 from duo_scale.models.network import Architecture, Cost, Network
 from duo_scale.sampling.base import Output, Process, Sampler, Vocabulary
@@ -41,24 +43,41 @@ class Objective(typing.Protocol):
     """A loss to train on. Each takes the kind of network that its method has."""
 
     def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The weighted sum to differentiate, and each row's mean loss a token."""
+        """Returns the weighted sum to differentiate, and each row's mean loss a token."""
         ...
 
     def describe(self, step: int) -> dict[str, float]:
-        """The objective's own settings at a step, for the logs."""
+        """Returns the objective's own settings at a step, for the logs."""
         return {}
 
 
 class Bound(Objective):
     """An objective that a network is scored on."""
 
-    # Discrete diffusion: near t = 0 a token is corrupted with chance t, and then weighs about 1/t.
+    # True of discrete diffusion, where near t = 0 a token is corrupted with chance t and then weighs 1/t.
     has_rare_losses = False
 
     @property
     def unscored(self) -> int | None:
         """The token that adds nothing to the loss where the text itself holds it."""
         return None
+
+
+def _checked(build: Callable[[Method], Network]) -> Callable[[Method], Network]:
+    """Wraps a method's `network`, so that it refuses a network which lacks what the method needs."""
+
+    @functools.wraps(build)
+    def build_and_check(method: Method) -> Network:
+        network: Any = build(method)
+        kind = method.architecture.kind
+        require_context(network, kind, method.needs_context, f"the method {method.kind}")
+        sampler = method.own_sampler()
+        require_context(network, kind, sampler.needs_context, f"the sampler {sampler.kind}")
+        # A wrapper that has only the network, such as that of prompts, must know what its logits predict.
+        network.is_causal = method.is_causal
+        return network
+
+    return build_and_check
 
 
 class Method(Component):
@@ -77,19 +96,32 @@ class Method(Component):
     vocabulary: Vocabulary = field(default=Vocabulary(0), metadata=NOT_A_SETTING)
     architecture: Architecture = field(default=DiTShape(), metadata=NOT_A_SETTING)
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A method that brings a network of its own need not call super() to have it checked.
+        if "network" in vars(cls):
+            cls.network = _checked(cls.network)  # type: ignore[method-assign]
+
+    @property
+    def needs_context(self) -> Collection[str]:
+        """The fields of a NetworkContext that the losses give the network. A subclass may assign a tuple."""
+        return ()
+
     @abstractmethod
     def bound(self, protocol: Protocol) -> Bound:
-        """What validation and `evaluate` score: the negative log-likelihood, or an upper bound on it."""
+        """Returns what validation and `evaluate` score: the negative log-likelihood, or a bound on it."""
 
     def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The weighted sum to differentiate, and each row's mean loss a token. By default it is the bound."""
+        """Returns the weighted sum to differentiate, and each row's mean loss. By default it is the bound."""
         return self.bound("paper").loss(model, batch)
 
     def describe(self, step: int) -> dict[str, float]:
-        """Figures to log beside the loss, such as a schedule's value at this step."""
+        """Returns figures to log beside the loss, such as a schedule's value at this step."""
         return {}
 
+    @_checked
     def network(self) -> Network:
+        """Builds a new network. It may be called on the meta device."""
         if self.is_causal and not self.architecture.can_be_causal:
             raise UserError(
                 f"the network {self.architecture.kind} has no causal form, which {self.title} needs, as a "
@@ -105,18 +137,20 @@ class Method(Component):
         return self.architecture
 
     def own_sampler(self) -> Sampler:
-        """Override this to give the sampler some of the method's settings."""
+        """Returns the default sampler. Override this to give it some of the method's settings."""
         return self.sampler()
 
     def sampling_levels(self, steps: int) -> list[float]:
-        """The values of α that a sampler passes through."""
+        """Returns the values of α that a sampler passes through."""
         return linear_levels(steps)
 
     def training_cost(self, distilling: bool) -> Cost:
-        """A backward pass costs two forward ones, and a teacher one more."""
-        return Cost(3 + distilling, 3 + distilling)
+        """Returns one row's work in training. A backward pass costs two forward ones, and a teacher one."""
+        passes = 4 if distilling else 3
+        return Cost(passes, passes)
 
     def scoring_cost(self, protocol: Protocol) -> Cost:
+        """Returns the work of scoring one row once."""
         return Cost(1, 1)
 
     @property

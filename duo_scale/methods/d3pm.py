@@ -1,7 +1,7 @@
 """D3PM's bounds: the sum of each step's KL, estimated from one step a row.
 
-The ladder spans α = 1 to 0, so no end is left out and both protocols agree. Training adds `auxiliary` times
-the cross-entropy.
+The steps span α = 1 to 0, so no end is left out and both protocols agree. Training adds `auxiliary` times the
+cross-entropy.
 """
 
 from dataclasses import dataclass
@@ -22,9 +22,11 @@ from duo_scale.sampling.uniform import UniformSampler
 
 @dataclass(frozen=True)
 class AbsorbingSteps(Bound):
+    """The bound of absorbing diffusion in discrete time."""
+
     has_rare_losses = True
 
-    ladder: Ladder
+    schedule: Ladder
     mask: int
     auxiliary: float = 0
 
@@ -33,22 +35,25 @@ class AbsorbingSteps(Bound):
         return self.mask
 
     def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
-        alpha_t, alpha_s = self.ladder.step_at(batch.time)
-        scale = self.ladder.rungs * absorbing.unmasking(alpha_t, alpha_s) + self.auxiliary
+        alpha_t, alpha_s = self.schedule.step_at(batch.time)
+        scale = self.schedule.rungs * absorbing.unmasking(alpha_t, alpha_s) + self.auxiliary
         return masked_loss(model, batch, self.mask, cross_entropy, alpha_t, scale, batch.noise)
 
 
 @dataclass(frozen=True)
 class UniformSteps(Bound):
+    """The bound of uniform diffusion in discrete time."""
+
     has_rare_losses = True
 
-    ladder: Ladder
+    schedule: Ladder
     auxiliary: float = 0
 
     def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
-        rungs, (alpha_t, alpha_s) = self.ladder.rungs, self.ladder.step_at(batch.time)
+        steps = self.schedule.rungs
+        alpha_t, alpha_s = self.schedule.step_at(batch.time)
         noisy = uniform.corrupt(batch.tokens, alpha_t, model.vocabulary, batch.noise)
-        auxiliary = torch.full_like(alpha_t, self.auxiliary / rungs)
+        auxiliary = torch.full_like(alpha_t, self.auxiliary / steps)
         total, rows = model(noisy, alpha_t.clamp(min=LEAST_ALPHA)).row_losses(
             uniform.step_divergence,
             batch.tokens,
@@ -58,47 +63,55 @@ class UniformSteps(Bound):
             auxiliary,
             row_weights=batch.weights,
         )
-        return rungs * total, rungs * rows
+        return steps * total, steps * rows
 
 
 @register("d3pm-absorb")
 class D3pmAbsorb(Method):
-    title, process, sampler = "D3PM Absorb", "absorbing", MaskedSampler
+    """D3PM with a mask token and a linear schedule."""
+
+    title = "D3PM Absorb"
+    process = "absorbing"
+    sampler = MaskedSampler
 
     levels: int = setting(1000, gt=0)
     # λ, the weight of the cross-entropy that training adds to the bound.
     auxiliary: float = setting(0.01, ge=0)
 
     @property
-    def _ladder(self) -> Ladder:
+    def _schedule(self) -> Ladder:
         return Ladder(self.levels, cosine=False)
 
     def bound(self, protocol: str) -> Bound:
-        return AbsorbingSteps(self._ladder, self.vocabulary.mask)
+        return AbsorbingSteps(self._schedule, self.vocabulary.mask)
 
     def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
-        return AbsorbingSteps(self._ladder, self.vocabulary.mask, self.auxiliary).loss(model, batch)
+        return AbsorbingSteps(self._schedule, self.vocabulary.mask, self.auxiliary).loss(model, batch)
 
     def sampling_levels(self, steps: int) -> list[float]:
-        return self._ladder.levels(steps)
+        return self._schedule.levels(steps)
 
 
 @register("d3pm-uniform")
 class D3pmUniform(Method):
-    title, process, sampler = "D3PM Uniform", "uniform", UniformSampler
+    """D3PM with uniform noise and a cosine schedule."""
+
+    title = "D3PM Uniform"
+    process = "uniform"
+    sampler = UniformSampler
 
     levels: int = setting(1000, gt=0)
     auxiliary: float = setting(0.0, ge=0)
 
     @property
-    def _ladder(self) -> Ladder:
+    def _schedule(self) -> Ladder:
         return Ladder(self.levels, cosine=True)
 
     def bound(self, protocol: str) -> Bound:
-        return UniformSteps(self._ladder)
+        return UniformSteps(self._schedule)
 
     def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
-        return UniformSteps(self._ladder, self.auxiliary).loss(model, batch)
+        return UniformSteps(self._schedule, self.auxiliary).loss(model, batch)
 
     def sampling_levels(self, steps: int) -> list[float]:
-        return self._ladder.levels(steps)
+        return self._schedule.levels(steps)

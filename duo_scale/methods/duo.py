@@ -45,10 +45,10 @@ class Duo(Udlm):
         return {"tau": tau, "alpha_low": low, "alpha_high": high}
 
     def _tau(self, step: int) -> float | None:
-        """None once the curriculum is over."""
-        return (
-            temperature(self.curriculum, step) if self.curriculum and step < self.curriculum.steps else None
-        )
+        """Returns the curriculum's τ at this step, or None once the curriculum is over."""
+        if self.curriculum is None or step >= self.curriculum.steps:
+            return None
+        return temperature(self.curriculum, step)
 
     @functools.cached_property
     def _window(self) -> GaussianWindow:
@@ -56,7 +56,7 @@ class Duo(Udlm):
         return GaussianWindow(self.curriculum.window, self.vocabulary.size)
 
     def _latents(self, batch: Batch, level: Level, tau: float) -> tuple[Tensor | SoftTokens, Tensor]:
-        """What the network sees, and z = arg max w."""
+        """Returns the network's input, and z = arg max w."""
         size = self.vocabulary.size
         if tau == 0:
             noisy = Trajectory.draw(batch.tokens, size, batch.noise).at(level.mu)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,15 +25,16 @@ if TYPE_CHECKING:
 def masked_loss(
     model: Denoiser, batch: Batch, mask: int, loss: TokenLoss, alpha: Tensor, scale: Tensor, noise: Noise
 ) -> tuple[Tensor, Tensor]:
-    """`loss` times each row's `scale`, on the tokens that level `alpha` hides."""
+    """Masks the batch at level `alpha`, and scores the masked tokens by `loss` times each row's `scale`."""
     noisy, hidden = absorbing.corrupt(batch.tokens, alpha, mask, noise)
     logits = model(noisy, alpha.clamp(min=LEAST_ALPHA)).without(mask)
     return logits.row_losses(loss, batch.tokens, hidden * scale[:, None], row_weights=batch.weights)
 
 
 class MaskedBound(Bound):
-    """`paper` is the mean over t ∈ [0.001, 1], which leaves out both ends.
+    """The negative ELBO of masked diffusion.
 
+    `paper` is the mean over t ∈ [0.001, 1], which leaves out both ends.
     `strict` goes on to where every token is masked, and adds the reconstruction term: a true bound.
     """
 
@@ -41,7 +42,8 @@ class MaskedBound(Bound):
     _loss: TokenLoss = staticmethod(cross_entropy)
 
     def __init__(self, mask: int, protocol: Protocol = "paper") -> None:
-        self._mask, self._strict = mask, protocol == "strict"
+        self._mask = mask
+        self._strict = protocol == "strict"
 
     @property
     def unscored(self) -> int:
@@ -52,22 +54,31 @@ class MaskedBound(Bound):
             alpha = linear_alpha(FIRST_TIME + (1 - FIRST_TIME) * batch.time)
             scale = -LINEAR_SLOPE / (1 - alpha)
             return masked_loss(model, batch, self._mask, self._loss, alpha, scale, batch.noise)
-        first = linear_alpha(torch.full_like(batch.time, FIRST_TIME))
-        alpha, ones, other = (
-            first * (1 - batch.time),
-            torch.ones_like(first),
-            batch.noise.branch("reconstruction"),
+        first_alpha = linear_alpha(torch.full_like(batch.time, FIRST_TIME))
+        alpha = first_alpha * (1 - batch.time)
+        scale = first_alpha / (1 - alpha)
+        total, rows = masked_loss(model, batch, self._mask, self._loss, alpha, scale, batch.noise)
+        end_noise = batch.noise.branch("reconstruction")
+        end_total, end_rows = masked_loss(
+            model, batch, self._mask, cross_entropy, first_alpha, torch.ones_like(first_alpha), end_noise
         )
-        inner = masked_loss(model, batch, self._mask, self._loss, alpha, first / (1 - alpha), batch.noise)
-        end = masked_loss(model, batch, self._mask, cross_entropy, first, ones, other)
-        return inner[0] + end[0], inner[1] + end[1]
+        return total + end_total, rows + end_rows
+
+
+def _hide_time(network: Network, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A forward pre-hook that sets each row's α to 1. All other arguments pass untouched."""
+    tokens, alpha, *others = inputs
+    return tokens, torch.ones_like(alpha), *others
 
 
 @register("mdlm")
 class MaskedDiffusion(Method):
     """Absorbing noise, with its bound, ancestral sampler and SDTT. Override `loss` to train it otherwise."""
 
-    title, process, sampler, distiller = "MDLM", "absorbing", MaskedSampler, "sdtt"
+    title = "MDLM"
+    process = "absorbing"
+    sampler = MaskedSampler
+    distiller = "sdtt"
 
     time_conditioning: bool = False
 
@@ -77,7 +88,7 @@ class MaskedDiffusion(Method):
     def network(self) -> Network:
         network = super().network()
         if not self.time_conditioning:
-            network.register_forward_pre_hook(lambda _, inputs: (inputs[0], torch.ones_like(inputs[1])))
+            network.register_forward_pre_hook(_hide_time)
         return network
 
     def scoring_cost(self, protocol: Protocol) -> Cost:

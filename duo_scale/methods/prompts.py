@@ -19,6 +19,8 @@ def unmark(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class _CleanPrompt:
+    """Soft tokens in which the prompt is embedded as the clean tokens that it is."""
+
     noisy: SoftTokens
     clean: Tensor
     given: Tensor
@@ -38,18 +40,20 @@ class PromptedNetwork:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)
 
-    def __call__(self, tokens: Tensor | SoftTokens, *alpha: Tensor) -> Logits:
+    def __call__(self, tokens: Tensor | SoftTokens, *arguments: Any, **options: Any) -> Logits:
         clean = self._clean
         given = self._given
-        if not alpha:
+        if getattr(self._network, "is_causal", False):
             # A position predicts the next token. A left-to-right model stops at EOS, and needs no padding.
             has_ended = given[:, :1] & ~given & (clean == clean[:, -1:])
             scored = ~given.roll(-1, 1) & ~has_ended
-        elif isinstance(tokens, Tensor):
-            tokens, scored = torch.where(given, clean, tokens), ~given
         else:
-            tokens, scored = _CleanPrompt(tokens, clean, given), ~given
-        logits = self._network(tokens, *alpha)
+            scored = ~given
+            if isinstance(tokens, Tensor):
+                tokens = torch.where(given, clean, tokens)
+            else:
+                tokens = _CleanPrompt(tokens, clean, given)
+        logits = self._network(tokens, *arguments, **options)
         # Nothing trains the other positions, so their losses could overflow before they are dropped.
         return replace(logits, hidden=logits.hidden * scored[..., None], scored=scored)
 

@@ -19,17 +19,26 @@ if TYPE_CHECKING:
 
 
 class AbsorbingScoreBound(MaskedBound):
+    """The masked bound, with the score entropy in place of the cross-entropy."""
+
     _loss: TokenLoss = staticmethod(absorbing.score_entropy)
 
 
 class UniformScoreBound(UniformBound):
+    """The uniform bound, with the score entropy in place of Eq. 5."""
+
     _loss: TokenLoss = staticmethod(uniform.score_entropy)
     _reconstruction: TokenLoss = staticmethod(uniform.score_reconstruction)
 
 
 @register("sedd-absorb")
 class SeddAbsorb(Method):
-    title, process, output, sampler = "SEDD Absorb", "absorbing", "scores", MaskedScoreSampler
+    """SEDD with a mask token."""
+
+    title = "SEDD Absorb"
+    process = "absorbing"
+    output = "scores"
+    sampler = MaskedScoreSampler
 
     def bound(self, protocol: Protocol) -> Bound:
         return AbsorbingScoreBound(self.vocabulary.mask, protocol)
@@ -40,7 +49,12 @@ class SeddAbsorb(Method):
 
 @register("sedd-uniform")
 class SeddUniform(UniformDiffusion):
-    title, output, sampler, distiller = "SEDD Uniform", "scores", UniformScoreSampler, None
+    """SEDD with uniform noise. DCD needs logits, so it cannot distil this method."""
+
+    title = "SEDD Uniform"
+    output = "scores"
+    sampler = UniformScoreSampler
+    distiller = None
 
     def bound(self, protocol: Protocol) -> Bound:
         return UniformScoreBound(protocol)

@@ -36,7 +36,8 @@ class UniformBound(Bound):
 
     def loss(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
         alpha = linear_alpha(FIRST_TIME + (1 - FIRST_TIME) * batch.time)
-        slope = torch.full_like(alpha, LINEAR_SLOPE * (1 - FIRST_TIME if self._strict else 1))
+        time_range = 1 - FIRST_TIME if self._strict else 1
+        slope = torch.full_like(alpha, LINEAR_SLOPE * time_range)
         noisy = uniform.corrupt(batch.tokens, alpha, model.vocabulary, batch.noise)
         total, rows = model(noisy, alpha).row_losses(
             self._loss, batch.tokens, noisy, alpha, slope, row_weights=batch.weights
@@ -47,6 +48,7 @@ class UniformBound(Bound):
         return total + ends_total, rows + ends_rows
 
     def _end_terms(self, model: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the reconstruction term plus the prior term, in the form that `loss` does."""
         alpha = linear_alpha(torch.full_like(batch.time, FIRST_TIME))
         noisy = uniform.corrupt(batch.tokens, alpha, model.vocabulary, batch.noise.branch("reconstruction"))
         total, rows = model(noisy, alpha).row_losses(
@@ -61,7 +63,8 @@ class UniformBound(Bound):
 class UniformDiffusion(Method):
     """Uniform noise, with its bound, ancestral sampler and DCD. Override `loss` to train it otherwise."""
 
-    process, sampler = "uniform", UniformSampler
+    process = "uniform"
+    sampler = UniformSampler
     distiller: ClassVar[str | None] = "dcd"
 
     def bound(self, protocol: Protocol) -> Bound:
@@ -78,6 +81,8 @@ class UniformDiffusion(Method):
 
 @register("udlm")
 class Udlm(UniformDiffusion):
+    """Uniform diffusion with no curriculum, trained on the bound or on the posterior's cross-entropy."""
+
     title = "UDLM"
 
     training_loss: Literal["bound", "cross-entropy"] = added_setting("bound")
@@ -90,7 +95,7 @@ class Udlm(UniformDiffusion):
     def _losses(
         self, logits: Logits, batch: Batch, noisy: Tensor, alpha: Tensor, slope: Tensor
     ) -> tuple[Tensor, Tensor]:
-        given = batch.tokens, noisy, alpha
+        arguments = batch.tokens, noisy, alpha
         if self.training_loss == "bound":
-            return logits.row_losses(uniform.nelbo, *given, slope, row_weights=batch.weights)
-        return logits.row_losses(uniform.posterior_cross_entropy, *given, row_weights=batch.weights)
+            return logits.row_losses(uniform.nelbo, *arguments, slope, row_weights=batch.weights)
+        return logits.row_losses(uniform.posterior_cross_entropy, *arguments, row_weights=batch.weights)

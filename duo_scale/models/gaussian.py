@@ -14,14 +14,14 @@ from duo_scale.models.dit import DiTShape, Transformer
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import TimeEmbedding
 
-_FIRST_ENDS = -3.0, 6.0
+_INITIAL_ENDS = -3.0, 6.0
 _SCHEDULE_UNITS = 1024
 # The space must learn faster than the network. Under Adam, weights stored this much smaller do.
-_PACE = 10
+_STORAGE_SCALE = 10
 
 
 def signal_and_noise(gamma: Tensor) -> tuple[Tensor, Tensor]:
-    """α and σ, shaped to multiply [rows, length, width]."""
+    """Returns α and σ, shaped to multiply [rows, length, width]."""
     gamma = gamma.reshape(-1, 1, 1)
     return torch.sigmoid(-gamma).sqrt(), torch.sigmoid(gamma).sqrt()
 
@@ -35,32 +35,35 @@ class Space:
     units: Tensor  # [units, 3]
 
     def progress(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """The share of the way from γ(0) to γ(1), and its derivative in t. A sum of rising tanh curves."""
-        steepness, offset, height = (
-            F.softplus(self.units[:, 0]),
-            self.units[:, 1],
-            F.softplus(self.units[:, 2]),
-        )
-        curves = torch.tanh((F.pad(F.pad(t, (1, 0)), (0, 1), value=1)[:, None] - 0.5) * steepness + offset)
+        """Returns the share of the way from γ(0) to γ(1), a sum of rising tanh curves, and its slope in t."""
+        steepness = F.softplus(self.units[:, 0])
+        offset = self.units[:, 1]
+        height = F.softplus(self.units[:, 2])
+        with_ends = F.pad(F.pad(t, (1, 0)), (0, 1), value=1)
+        curves = torch.tanh((with_ends[:, None] - 0.5) * steepness + offset)
         sums = curves @ height
         rise = sums[-1] - sums[0]
-        return (sums[1:-1] - sums[0]) / rise, (1 - curves[1:-1].square()) @ (height * steepness) / rise
+        share = (sums[1:-1] - sums[0]) / rise
+        slope = (1 - curves[1:-1].square()) @ (height * steepness) / rise
+        return share, slope
 
     def gamma(self, share: Tensor) -> Tensor:
         return torch.lerp(self.ends[0], self.ends[1], share)
 
 
 class _LearntSpace(nn.Module):
+    """Holds the parameters that a Space is made from."""
+
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
-        self.embedding = nn.Parameter(F.normalize(torch.randn(vocabulary, width), dim=-1) / _PACE)
-        self.ends = nn.Parameter(torch.tensor(_FIRST_ENDS) / _PACE)
-        self.units = nn.Parameter(torch.randn(_SCHEDULE_UNITS, 3) / _PACE)
+        self.embedding = nn.Parameter(F.normalize(torch.randn(vocabulary, width), dim=-1) / _STORAGE_SCALE)
+        self.ends = nn.Parameter(torch.tensor(_INITIAL_ENDS) / _STORAGE_SCALE)
+        self.units = nn.Parameter(torch.randn(_SCHEDULE_UNITS, 3) / _STORAGE_SCALE)
 
     def forward(self) -> Space:
         # Sorted, for a falling schedule would make the bound negative.
-        ends = (_PACE * self.ends.double()).sort().values
-        return Space(F.normalize(self.embedding, dim=-1), ends, _PACE * self.units.double())
+        ends = (_STORAGE_SCALE * self.ends.double()).sort().values
+        return Space(F.normalize(self.embedding, dim=-1), ends, _STORAGE_SCALE * self.units.double())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,8 @@ class Prediction(Logits):
 
 
 class GaussianDiT(Transformer):
+    """The DiT, with noisy embeddings as its input in place of tokens."""
+
     space: _LearntSpace
     latent_embed: nn.Linear
     sigma_map: TimeEmbedding
@@ -95,6 +100,8 @@ class GaussianDiT(Transformer):
         space = self.space()
         z, gamma = latents(space)
         alpha, sigma = signal_and_noise(gamma)
-        dtype, spread = space.table.dtype, (alpha.square() / z.shape[-1] + sigma.square()).sqrt()
-        logits = self._logits(self.latent_embed((z / spread).to(dtype)), self.sigma_map(gamma.to(dtype)))
+        dtype = space.table.dtype
+        spread = (alpha.square() / z.shape[-1] + sigma.square()).sqrt()
+        stream = self.latent_embed((z / spread).to(dtype))
+        logits = self._run_blocks_and_head(stream, self.sigma_map(gamma.to(dtype)))
         return Prediction(**vars(logits), space=space, evidence=(alpha / sigma.square() * z).to(dtype))

@@ -24,8 +24,9 @@ class SoftTokens(Protocol):
 
 
 def angles(positions: Tensor, count: int) -> Tensor:
+    """Returns `count` sinusoidal angles for each position, in a new last dimension."""
     exponents = torch.arange(count, device=positions.device, dtype=positions.dtype) / count
-    return positions[:, None] * _FREQUENCY_BASE**-exponents
+    return positions[..., None] * _FREQUENCY_BASE**-exponents
 
 
 def zeroed(layer: nn.Linear) -> nn.Linear:
@@ -48,6 +49,8 @@ class TokenEmbedding(nn.Module):
 
 
 class TimeEmbedding(nn.Module):
+    """Embeds a time for each row, or for each token, through sinusoidal features and an MLP."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
@@ -58,6 +61,8 @@ class TimeEmbedding(nn.Module):
 
 
 class Norm(nn.Module):
+    """A layer norm with no bias, which a shift and a scale from the time may modulate."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
@@ -75,21 +80,44 @@ class KVCache:
     def __init__(self, length: int) -> None:
         self.filled = 0
         self._length = length
-        self._pairs: Tensor | None = None
+        self._keys_and_values: Tensor | None = None
         # Whatever else the block keeps of the last few tokens, such as its input for local mixing.
         self.recent: Tensor | None = None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self._pairs is None:
-            self._pairs = key.new_empty(2, *key.shape[:2], self._length, key.shape[3])
-        start, self.filled = self.filled, self.filled + key.shape[2]
-        keys, values = self._pairs[:, :, :, : self.filled]
-        keys[:, :, start:], values[:, :, start:] = key, value
-        seen = None
-        if start and key.shape[2] > 1:
-            seen = key.new_ones(key.shape[2], self.filled, dtype=torch.bool).tril(start)
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = True
+    ) -> Tensor:
+        """Adds the new keys and values, and attends to all that are cached.
+
+        The three are [rows, heads, new tokens, head width]. A `mask` takes the place of the causal rule.
+        """
+        rows, heads, new_tokens, head_width = key.shape
+        start = self.filled
+        if start + new_tokens > self._length:
+            raise ValueError(f"the cache has room for {self._length} tokens, not {start + new_tokens}")
+        if self._keys_and_values is None:
+            self._keys_and_values = key.new_empty(2, rows, heads, self._length, head_width)
+        self.filled += new_tokens
+        keys, values = self._keys_and_values[:, :, :, : self.filled]
+        keys[:, :, start:] = key
+        values[:, :, start:] = value
+
+        is_causal = causal and mask is None
+        if is_causal and start and new_tokens > 1:
+            # torch's own causal mask would line the first query up with the first cached key.
+            mask = key.new_ones(new_tokens, self.filled, dtype=torch.bool).tril(start)
         with sdpa_kernel(_ANY_LENGTH):
-            return F.scaled_dot_product_attention(query, keys, values, seen, is_causal=start == 0)
+            return F.scaled_dot_product_attention(
+                query, keys, values, mask, is_causal=is_causal and not start
+            )
+
+    def truncate(self, length: int) -> None:
+        """Forgets all but the first `length` tokens, as a block-wise sampler does with its noisy block."""
+        if self.recent is not None:
+            raise ValueError("this cache cannot be truncated, as its block keeps more than keys and values")
+        if not 0 <= length <= self.filled:
+            raise ValueError(f"a cache of {self.filled} tokens cannot be truncated to {length}")
+        self.filled = length
 
 
 class LocalMixing(nn.Module):
@@ -112,11 +140,14 @@ class LocalMixing(nn.Module):
         if cache:
             cache.recent = padded[:, stream.shape[1] :]
         # As an image with its channels last, the stream needs no transposed copy.
-        image, kernel = padded[:, :, None].permute(0, 3, 1, 2), self.weight[:, None, :, None]
+        image = padded[:, :, None].permute(0, 3, 1, 2)
+        kernel = self.weight[:, None, :, None]
         return stream + F.conv2d(image, kernel.to(stream.dtype), groups=len(kernel))[..., 0].mT
 
 
-class Block(nn.Module):
+class DiTBlock(nn.Module):
+    """Attention with rotary positions, and an MLP. With a `time_width`, the time modulates both (adaLN)."""
+
     def __init__(
         self,
         width: int,
@@ -128,8 +159,11 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self.mixing = mixing
-        self.heads, self.dropout, self.causal = heads, dropout, causal
-        self.compiled = self.recomputed = False
+        self.heads = heads
+        self.dropout = dropout
+        self.causal = causal
+        self.compiled = False
+        self.recomputed = False
         self.norm1 = Norm(width)
         self.attn_qkv = nn.Linear(width, 3 * width, bias=False)
         self.attn_out = nn.Linear(width, width, bias=False)
@@ -139,38 +173,66 @@ class Block(nn.Module):
             self.adaLN_modulation = zeroed(nn.Linear(time_width, 6 * width))
 
     def forward(
-        self, stream: Tensor, time: Tensor | None, cos: Tensor, sin: Tensor, cache: KVCache | None = None
+        self,
+        stream: Tensor,
+        time: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor:
+        """Returns the new stream. `time` is [rows, time width], or [rows, length, time width]."""
         if cache:
-            # Its length changes with every token, and each would be compiled anew.
-            return self._transform(stream, time, cos, sin, cache)
-        transform = compiled(Block._transform, stream.device.type) if self.compiled else Block._transform
+            # A cache's length changes with every token, and each length would be compiled anew.
+            return self._transform(stream, time, cos, sin, cache, mask)
+        transform = (
+            compiled(DiTBlock._transform, stream.device.type) if self.compiled else DiTBlock._transform
+        )
         if self.recomputed and torch.is_grad_enabled():
-            return checkpoint(transform, self, stream, time, cos, sin, use_reentrant=False)
-        return transform(self, stream, time, cos, sin)
+            return checkpoint(transform, self, stream, time, cos, sin, None, mask, use_reentrant=False)
+        return transform(self, stream, time, cos, sin, None, mask)
 
     def _transform(
-        self, stream: Tensor, time: Tensor | None, cos: Tensor, sin: Tensor, cache: KVCache | None = None
+        self,
+        stream: Tensor,
+        time: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache | None,
+        mask: Tensor | None,
     ) -> Tensor:
         if self.mixing:
             stream = self.mixing(stream, cache)
-        shift1 = scale1 = gate1 = shift2 = scale2 = gate2 = None
-        if time is not None:
-            modulation = self.adaLN_modulation(time.to(self.adaLN_modulation.weight.dtype))
-            shift1, scale1, gate1, shift2, scale2, gate2 = modulation[:, None].chunk(6, -1)
-        stream = self._add(stream, gate1, self._attend(self.norm1(stream, shift1, scale1), cos, sin, cache))
-        return self._add(stream, gate2, self.mlp(self.norm2(stream, shift2, scale2)))
+        shift1, scale1, gate1, shift2, scale2, gate2 = self._modulation(time)
+        attended = self._attend(self.norm1(stream, shift1, scale1), cos, sin, cache, mask)
+        stream = self._add_branch(stream, gate1, attended)
+        return self._add_branch(stream, gate2, self.mlp(self.norm2(stream, shift2, scale2)))
 
-    def _add(self, stream: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
-        branch = dropout(branch, self.dropout) if self.training else branch
+    def _modulation(self, time: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Returns the shift, scale and gate of attention, and then those of the MLP."""
+        if time is None:
+            return (None,) * 6
+        modulation = self.adaLN_modulation(time.to(self.adaLN_modulation.weight.dtype))
+        if time.dim() == 2:
+            modulation = modulation[:, None]
+        return modulation.chunk(6, -1)
+
+    def _add_branch(self, stream: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
+        if self.training:
+            branch = dropout(branch, self.dropout)
         return stream + branch if gate is None else torch.addcmul(stream, gate, branch)
 
-    def _attend(self, normed: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None) -> Tensor:
+    def _attend(
+        self, normed: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None, mask: Tensor | None
+    ) -> Tensor:
         def rotate(vectors: Tensor) -> Tensor:
             first, second = vectors.chunk(2, -1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(vectors.dtype)
 
         query, key, value = self.attn_qkv(normed).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        query, key, value = (each.transpose(1, 2) for each in (rotate(query), rotate(key), value))
-        attended = cache.attend(query, key, value) if cache else attention(query, key, value, self.causal)
+        query, key, value = (heads.transpose(1, 2) for heads in (rotate(query), rotate(key), value))
+        if cache:
+            attended = cache.attend(query, key, value, mask, self.causal)
+        else:
+            attended = attention(query, key, value, self.causal, mask)
         return self.attn_out(attended.transpose(1, 2).flatten(2))

@@ -6,22 +6,22 @@ import typing
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
+import torch
 from pydantic import Field, PydanticUserError, create_model
 
 # Imported for the kinds that they register.
-import duo_scale.baselines.bert
-import duo_scale.baselines.bert_mouth
-import duo_scale.baselines.diffusion_bert
-import duo_scale.baselines.diffusion_lm
-import duo_scale.baselines.omninet
-import duo_scale.baselines.transformer_xl
-import duo_scale.methods.autoregressive
+import duo_scale.ext
+import duo_scale.methods.bert_mouth
+import duo_scale.methods.causal_baselines
 import duo_scale.methods.d3pm
 import duo_scale.methods.dcd
+import duo_scale.methods.diffusion_bert
+import duo_scale.methods.diffusion_lm
 import duo_scale.methods.duo
 import duo_scale.methods.plaid
 import duo_scale.methods.sdtt
 import duo_scale.methods.sedd
+import duo_scale.models.bert
 import duo_scale.sampling.psi
 import duo_scale.training.callbacks
 import duo_scale.training.muon
@@ -39,6 +39,7 @@ from duo_scale.errors import UserError
 from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
+from duo_scale.models.context import require_context
 from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.plugins import components_in
 from duo_scale.registry.records import DataPin, MethodTraits
@@ -51,6 +52,8 @@ Role = typing.Callable[..., C]
 
 
 class TokenIds(Protocol):
+    """The size and special ids of a vocabulary, as a tokenizer or its record has them."""
+
     @property
     def size(self) -> int: ...
     @property
@@ -62,38 +65,39 @@ class TokenIds(Protocol):
 
 
 def kinds_of(role: Role[C], plugin: str | None = None) -> list[type[C]]:
-    """The components of that role in one plug-in, or the built-in ones."""
-    found = (
-        components_in(plugin)
-        if plugin
-        else [each for each in REGISTERED if each.__module__.startswith("duo_scale.")]
-    )
-    return [each for each in found if issubclass(each, typing.cast(type[C], role))]
+    """Returns the components of that role in one plug-in, or the built-in ones."""
+    if plugin:
+        components = components_in(plugin)
+    else:
+        components = [component for component in REGISTERED if component.__module__.startswith("duo_scale.")]
+    return [component for component in components if issubclass(component, typing.cast(type[C], role))]
 
 
 def class_of(role: Role[C], choice: Choice) -> type[C]:
-    for each in kinds_of(role, choice.plugin):
-        if each.kind == choice.kind:
-            return each
+    """Returns the class that a checked choice names."""
+    for component in kinds_of(role, choice.plugin):
+        if component.kind == choice.kind:
+            return component
     owner = shortened(choice.plugin) if choice.plugin else "this release"
     raise UserError(f"{owner} has no {typing.cast(type[C], role).role} {choice.kind}")
 
 
 def build(role: Role[C], choice: Choice, **given: Any) -> C:
+    """Builds the chosen component. `given` holds those of its fields that are not settings."""
     component = class_of(role, choice)
-    settings = _usable(choice.settings, choice.plugin)
+    settings = _with_variables(choice.settings, choice.plugin)
     return component(**dict(validate(_schema(component), settings, choice.kind)), **given)
 
 
-def _usable(settings: dict[str, Any], plugin: str | None) -> dict[str, Any]:
-    """Only code that the user has named is given variables. Someone else's record must not read them."""
+def _with_variables(settings: dict[str, Any], plugin: str | None) -> dict[str, Any]:
+    """Fills in `env:` settings, but only for code that the user has named, as a record may be anyone's."""
     return with_secrets(settings) if plugin else settings
 
 
 def omitted_defaults(role: Role[Component], choice: Choice) -> dict[str, Any]:
-    """The defaults of those settings that a stored choice leaves out while they have them."""
+    """Returns the defaults of those settings that a stored choice leaves out while they have them."""
     fields = dataclasses.fields(typing.cast(Any, class_of(role, choice)))
-    return {each.name: each.default for each in fields if "exclude_if" in each.metadata}
+    return {field.name: field.default for field in fields if "exclude_if" in field.metadata}
 
 
 def find(
@@ -101,10 +105,10 @@ def find(
 ) -> tuple[str | None, type[C]]:
     """Returns the plug-in that registers the chosen kind, or None if it is built in, and the class."""
     origins = [choice.plugin] if choice.plugin else [None, *plugins]
-    known = [(origin, each) for origin in origins for each in kinds_of(role, origin)]
-    found = [(origin, each) for origin, each in known if each.kind == choice.kind]
+    known = [(origin, component) for origin in origins for component in kinds_of(role, origin)]
+    found = [(origin, component) for origin, component in known if component.kind == choice.kind]
     if not found:
-        kinds = ", ".join(each.kind for _, each in known)
+        kinds = ", ".join(component.kind for _, component in known)
         raise UserError(f"{subject}: {key}: the kind must be one of {kinds}")
     if len(found) > 1:
         owners = " and ".join(shortened(origin) if origin else "duo-scale" for origin, _ in found)
@@ -126,12 +130,13 @@ def choose(
     `siblings` is as in `validate`, and `fields` are those of the component that are not settings.
     """
     origin, component = find(role, choice, plugins, subject, key)
-    schema, settings = _schema(component), dict(choice.settings)
+    schema = _schema(component)
+    settings = dict(choice.settings)
     inherited = {
         name: value for name, value in settings.pop(IF_KNOWN, {}).items() if name in schema.model_fields
     }
     given = inherited | settings
-    usable = _usable(given, origin)
+    usable = _with_variables(given, origin)
     references = {name: value for name, value in given.items() if value != usable[name]}
     checked = validate(schema, usable, subject, within=(key,), siblings=siblings)
     try:
@@ -143,23 +148,19 @@ def choose(
 
 @functools.cache
 def _schema(component: type[Component]) -> type[Settings]:
+    """Returns a pydantic model that checks the component's settings."""
     # A component can name these two without importing pydantic.
     types = typing.get_type_hints(
         component, localns={"Curriculum": Curriculum, "Window": Window}, include_extras=True
     )
     fields: dict[str, Any] = {}
-    for each in dataclasses.fields(typing.cast(Any, component)):
-        if each.name in Choice.model_fields or (
-            each.name == "curriculum" and types[each.name] != Curriculum | None
-        ):
-            raise UserError(f"{component.__name__} cannot have a setting called {each.name}; rename it")
-        if each.metadata != NOT_A_SETTING:
-            default = each.default if each.default_factory is dataclasses.MISSING else each.default_factory()
-            required = default is dataclasses.MISSING
-            fields[each.name] = (
-                types[each.name],
-                Field(... if required else default, validate_default=True, **each.metadata),
-            )
+    for field in dataclasses.fields(typing.cast(Any, component)):
+        is_other_curriculum = field.name == "curriculum" and types[field.name] != Curriculum | None
+        if field.name in Choice.model_fields or is_other_curriculum:
+            raise UserError(f"{component.__name__} cannot have a setting called {field.name}; rename it")
+        if field.metadata != NOT_A_SETTING:
+            checks = Field(_default_of(field), validate_default=True, **field.metadata)
+            fields[field.name] = (types[field.name], checks)
     try:
         return create_model(component.__name__, __base__=Settings, **fields)
     except PydanticUserError:
@@ -168,18 +169,26 @@ def _schema(component: type[Component]) -> type[Settings]:
         ) from None
 
 
+def _default_of(field: dataclasses.Field[Any]) -> Any:
+    """Returns a setting's default, or the `...` by which pydantic marks a required one."""
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return ... if field.default is dataclasses.MISSING else field.default
+
+
 def vocabulary_of(method: type[Method], ids: TokenIds, counts: tuple[int, ...] = ()) -> Vocabulary:
-    """Absorbing diffusion adds a mask token where the tokenizer has none."""
+    """Returns a method's vocabulary. Absorbing diffusion adds a mask token where the tokenizer has none."""
     size = max(ids.size, ids.mask + 1) if method.process == "absorbing" else ids.size
-    counts += (0,) * (size - len(counts)) * method.needs_counts
+    if method.needs_counts:
+        counts += (0,) * (size - len(counts))
     return Vocabulary(size, ids.bos, ids.mask, ids.eos, counts)
 
 
 def method_of(recipe: Recipe, ids: TokenIds, counts: tuple[int, ...] = ()) -> Method:
+    """Builds the recipe's method, with its vocabulary and its network's settings."""
     vocabulary = vocabulary_of(class_of(Method, recipe.objective), ids, counts)
-    return build(
-        Method, recipe.objective, vocabulary=vocabulary, architecture=build(Architecture, recipe.model)
-    )
+    architecture = build(Architecture, recipe.model)
+    return build(Method, recipe.objective, vocabulary=vocabulary, architecture=architecture)
 
 
 def is_pretrained(recipe: Recipe) -> bool:
@@ -187,6 +196,7 @@ def is_pretrained(recipe: Recipe) -> bool:
 
 
 def traits_of(recipe: Recipe) -> MethodTraits:
+    """Returns what a run's record keeps of its method, so that it can be listed without the code."""
     method = class_of(Method, recipe.objective)
     label = None
     if choice := distiller_choice(recipe):
@@ -205,8 +215,10 @@ def distiller_choice(recipe: Recipe) -> Choice | None:
         return None
     # A plug-in's method may name a distiller of the same plug-in.
     plugin = recipe.objective.plugin
-    is_beside = plugin is not None and any(each.kind == own for each in kinds_of(Distiller, plugin))
-    return Choice(kind=own, plugin=plugin if is_beside else None, **(section.settings if section else {}))
+    if plugin and not any(distiller.kind == own for distiller in kinds_of(Distiller, plugin)):
+        plugin = None
+    settings = section.settings if section else {}
+    return Choice(kind=own, plugin=plugin, **settings)
 
 
 def distiller_of(recipe: Recipe, method: Method, round_number: int = 1) -> Distiller:
@@ -216,11 +228,23 @@ def distiller_of(recipe: Recipe, method: Method, round_number: int = 1) -> Disti
 
 
 def suits(sampler: Choice, recipe: Recipe) -> bool:
-    method, chosen = class_of(Method, recipe.objective), class_of(Sampler, sampler)
-    return method.process in chosen.processes and chosen.reads in (method.output, None)
+    """Says whether the sampler suits the recipe's method.
+
+    Raises UserError if it would, but needs a field of the context that the recipe's network lacks.
+    """
+    method = class_of(Method, recipe.objective)
+    chosen = class_of(Sampler, sampler)
+    if method.process not in chosen.processes or chosen.reads not in (method.output, None):
+        return False
+    if needed := build(Sampler, sampler).needs_context:
+        with torch.device("meta"):
+            network = method_of(recipe, Vocabulary(2)).network()
+        require_context(network, recipe.model.kind, needed, f"the sampler {sampler.kind}")
+    return True
 
 
 def compares(metric: Choice) -> bool:
+    """Says whether the metric compares samples with real text."""
     return class_of(Metric, metric).compares
 
 
@@ -229,7 +253,7 @@ def least_samples(metric: Choice) -> int:
 
 
 def is_meaningful(metric: Choice, samples: int, real: DataPin | None) -> bool:
-    """Whether a stored figure rests on enough samples, which earlier releases did not ask.
+    """Says whether a stored figure rests on enough samples. An older root may hold one that does not.
 
     It loads no plug-in. A plug-in's figure is keyed by its code, and so met that code's limit.
     """
@@ -241,4 +265,5 @@ def is_meaningful(metric: Choice, samples: int, real: DataPin | None) -> bool:
 
 
 def sampler_of(method: Method, choice: Choice | None) -> Sampler:
+    """Builds the chosen sampler, or the method's own."""
     return build(Sampler, choice) if choice else method.own_sampler()

@@ -14,17 +14,19 @@ from duo_scale.sampling.draws import drawn
 
 @register("left-to-right")
 class LeftToRight(Sampler):
+    """Draws one token a call, and ends early once every row has stopped."""
+
     processes = ("autoregressive",)
 
     def sample(self, model: Network, batch: SampleBatch) -> Iterator[Tensor]:
-        draws, caches = batch.noise.uniform("draw", batch.length), model.new_caches(batch.length)
+        draws = batch.noise.uniform("draw", batch.length)
+        caches = model.new_caches(batch.length)
         tokens = batch.impose(torch.full_like(draws, batch.vocabulary.bos, dtype=torch.long))
         for position in range(batch.length - self.calls(batch), batch.length):
-            logits = (
-                model(tokens[:, caches[0].filled : position], caches)
-                if caches
-                else model(tokens[:, :position])
-            )
+            if caches:
+                logits = model(tokens[:, caches[0].filled : position], caches)
+            else:
+                logits = model(tokens[:, :position])
             last = replace(logits, hidden=logits.hidden[:, -1:])
             tokens[:, position] = drawn(last, draws[:, position], batch)
             tokens = batch.impose(tokens)
@@ -33,7 +35,8 @@ class LeftToRight(Sampler):
                 return
 
     def calls(self, batch: SampleBatch) -> int:
-        return batch.length - max(1, min(map(len, batch.given)))
+        shortest_prompt = min(map(len, batch.given))
+        return batch.length - max(1, shortest_prompt)
 
     def cost(self, batch: SampleBatch) -> Cost:
         """With a cache, each token passes through once."""

@@ -1,6 +1,7 @@
 """Turning logits into tokens. Draws are in float64: less precision quietly lowers the temperature."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 def in_chunks(logits: Logits, wanted: Tensor | None = None) -> Sequence[Tensor]:
-    """The positions where `wanted` [rows, length] is true, or all of them, a few at a time.
+    """Returns the positions where `wanted` [rows, length] is true, or all of them, in chunks.
 
     Their number decides what is launched next, so the host waits for the device unless `wanted` is its own.
     """
@@ -31,9 +32,15 @@ def in_chunks(logits: Logits, wanted: Tensor | None = None) -> Sequence[Tensor]:
     return positions.split(max(1, logits.tokens_per_chunk // 2))
 
 
+def with_greedy_tail(batch: SampleBatch, is_last_step: bool) -> SampleBatch:
+    """Returns the batch to draw a step with. A greedy tail gives the last step the temperature 0."""
+    return replace(batch, temperature=0) if batch.greedy_tail and is_last_step else batch
+
+
 def probabilities(logits: Tensor, batch: SampleBatch | None = None) -> Tensor:
-    """The network's p, at the batch's temperature and then cut to its nucleus."""
-    temperature, top_p = (batch.temperature, batch.top_p) if batch else (1, 1)
+    """Returns the network's p, at the batch's temperature and then cut to its nucleus."""
+    temperature = batch.temperature if batch else 1
+    top_p = batch.top_p if batch else 1
     if temperature == 0:
         return torch.zeros_like(logits, dtype=torch.float64).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
     if temperature == 1:
@@ -44,7 +51,7 @@ def probabilities(logits: Tensor, batch: SampleBatch | None = None) -> Tensor:
 
 
 def inverse_cdf(p: Tensor, draw: Tensor) -> Tensor:
-    """Overwrites `p`, which need not add up to 1."""
+    """Returns the token that each uniform `draw` picks. It overwrites `p`, which need not add up to 1."""
     cumulative = p.cumsum_(-1)
     return torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:])[:, 0]
 
@@ -56,18 +63,19 @@ def drawn(
     where: Tensor | None = None,
     odds: Callable[[Tensor], Tensor] = lambda p: p,
 ) -> Tensor:
-    """A token at every position, from one uniform number each, with the batch's temperature and nucleus.
+    """Draws a token at every position from one uniform number, with the batch's temperature and nucleus.
 
     Outside `where` nothing is computed, and the token is 0. `odds` may turn p [n, K] into other odds.
     With `where` on the CPU, the draw does not wait for a GPU.
     """
     tokens = torch.zeros(draws.numel(), dtype=torch.long, device=draws.device)
-    for at in in_chunks(logits, where):
-        tokens[at] = inverse_cdf(odds(probabilities(logits.at(at), batch)), draws.flatten()[at])
+    for positions in in_chunks(logits, where):
+        p = probabilities(logits.at(positions), batch)
+        tokens[positions] = inverse_cdf(odds(p), draws.flatten()[positions])
     return tokens.view(draws.shape)
 
 
 def likeliest(logits: Logits) -> Tensor:
-    return torch.cat([logits.at(chunk).argmax(-1) for chunk in in_chunks(logits)]).view(
-        logits.hidden.shape[:2]
-    )
+    """Returns the likeliest token at every position."""
+    chunks = [logits.at(positions).argmax(-1) for positions in in_chunks(logits)]
+    return torch.cat(chunks).view(logits.hidden.shape[:2])

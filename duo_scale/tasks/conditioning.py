@@ -6,17 +6,20 @@ from duo_scale.config import limits
 from duo_scale.config.recipe import Sampling
 from duo_scale.data.examples import encode_prompts
 from duo_scale.data.shards import Dataset
+from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
 from duo_scale.registry.records import MethodTraits
 from duo_scale.registry.run import Run
 from duo_scale.sampling.base import FREE
 from duo_scale.sampling.windows import overlap
 
+# A piece is an escaped brace, a gap such as {5}, a stray brace or any other character.
 # The space before a gap belongs to the gap's first token.
 _PIECE = re.compile(r"(\{\{|\}\})| ?\{([1-9][0-9]{0,99})\}|([{}])|(.)", re.DOTALL)
 
 
 def require_conditional(method: MethodTraits, data: Dataset) -> None:
+    """Refuses data with prompts and responses for a method that cannot keep a prompt clean."""
     if data.has_pairs and method.process == "gaussian":
         raise UserError(
             f"{method.title} adds noise to every position, so it cannot take prompts and responses"
@@ -24,38 +27,51 @@ def require_conditional(method: MethodTraits, data: Dataset) -> None:
 
 
 def asks_as_pair(settings: Sampling, run: Run) -> bool:
-    return settings.form == "pair" if settings.form else run.record.trained_on_pairs
+    """Says whether a prompt is laid out as the first half of a pair, and not as the start of a text."""
+    if settings.form:
+        return settings.form == "pair"
+    return run.record.trained_on_pairs
 
 
 def are_answers(settings: Sampling, run: Run) -> bool:
-    """An answer leaves out its prompt, and ends at EOS."""
+    """Says whether the samples are answers, which leave out their prompt and end at EOS."""
     return bool(settings.prompts or (settings.prompt and asks_as_pair(settings, run)))
 
 
 def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
-    """The start of each sample, with FREE in the gaps: BOS and the text, or nothing."""
+    """Returns the start of each sample: BOS and the text with FREE in its gaps, or nothing."""
     if run.record.method.is_causal and (settings.infill or settings.greedy_tail):
         raise UserError(
             "an autoregressive model can neither infill nor take a greedy tail; try a prompt or top-p"
         )
     _require_within_limits(settings, run.record.recipe.data.length)
     if not (settings.prompt or settings.prompts or settings.infill):
-        return [[run.record.tokenizer.bos] if settings.new_tokens else []] * settings.count
-    tokenizer, length = run.tokenizer(), run.record.recipe.data.length
+        start_tokens = [run.record.tokenizer.bos] if settings.new_tokens else []
+        return [start_tokens] * settings.count
+    tokenizer = run.tokenizer()
+    length = run.record.recipe.data.length
     prompts = list(settings.prompts or [settings.prompt])
     if settings.infill:
-        start, gaps = _pieces(settings.infill)
-        rows = tokenizer.encode([tokenizer.without_bos_and_eos(start, at_end=False)])
-        for gap, text in gaps:
-            rows[0] += [FREE] * gap + (tokenizer.encode_continuation(text) if text else [])
+        rows = [_encode_template(settings.infill, tokenizer)]
     elif asks_as_pair(settings, run):
         rows = encode_prompts(prompts, tokenizer)
     else:
-        rows = tokenizer.encode([tokenizer.without_bos_and_eos(each, at_end=False) for each in prompts])
+        rows = tokenizer.encode([tokenizer.without_bos_and_eos(prompt, at_end=False) for prompt in prompts])
     if asks_as_pair(settings, run):
         _require_room(rows, settings, length)
     _require_few_enough(settings.count * sum(map(len, rows)))
     return [[tokenizer.bos, *tokens] for tokens in rows for _ in range(settings.count)]
+
+
+def _encode_template(template: str, tokenizer: Tokenizer) -> list[int]:
+    """Returns the tokens of a text to infill, with FREE in its gaps."""
+    start, gaps = _parse_template(template)
+    (tokens,) = tokenizer.encode([tokenizer.without_bos_and_eos(start, at_end=False)])
+    for gap_length, following_text in gaps:
+        tokens += [FREE] * gap_length
+        if following_text:
+            tokens += tokenizer.encode_continuation(following_text)
+    return tokens
 
 
 def _require_within_limits(settings: Sampling, length: int) -> None:
@@ -71,8 +87,11 @@ def _require_within_limits(settings: Sampling, length: int) -> None:
             f"the prompts are over the limit of {limits.MOST_CHARACTERS_OF_PROMPTS:,} characters in all; "
             "answer them in parts"
         )
-    gaps = sum(gap for gap, _ in _pieces(settings.infill)[1]) if settings.infill else 0
-    if (drawn := gaps + (settings.new_tokens or 0)) > limits.MOST_NEW_TOKENS:
+    drawn = settings.new_tokens or 0
+    if settings.infill:
+        _, gaps = _parse_template(settings.infill)
+        drawn += sum(gap_length for gap_length, _ in gaps)
+    if drawn > limits.MOST_NEW_TOKENS:
         raise UserError(f"{drawn:,} tokens to draw are over the limit of {limits.MOST_NEW_TOKENS:,} a sample")
     _require_few_enough(settings.rows * max(length, drawn))
 
@@ -85,45 +104,54 @@ def _require_few_enough(tokens: int) -> None:
         )
 
 
-def _fits(tokens: int, settings: Sampling, length: int) -> bool:
-    """A prompt must leave a token to draw, besides the two that frame the row."""
-    return tokens + (not settings.infill) <= length - 2
+def _most_given_tokens(settings: Sampling, length: int) -> int:
+    """Returns how many given tokens fit between a row's BOS and EOS. A prompt must leave one to draw."""
+    return length - 2 if settings.infill else length - 3
 
 
 def _require_room(rows: list[list[int]], settings: Sampling, length: int) -> None:
-    """A model of pairs has only seen a response in one row with its whole prompt."""
+    """Refuses a prompt that fills its row. A model of pairs has only seen a response beside its prompt."""
+    most = _most_given_tokens(settings, length)
     for number, tokens in enumerate(rows, 1):
-        if not _fits(len(tokens), settings, length):
-            which = (
-                f"prompt {number}, {settings.prompts[number - 1]!r:.40},"
-                if settings.prompts
-                else "the prompt"
-            )
-            raise UserError(
-                f"{'the text to infill' if settings.infill else which} has {len(tokens)} tokens, "
-                f"which leaves no room in a sample of length {length}; "
-                f"use at most {length - 2 - (not settings.infill)}"
-            )
+        if len(tokens) <= most:
+            continue
+        if settings.infill:
+            subject = "the text to infill"
+        elif settings.prompts:
+            subject = f"prompt {number}, {settings.prompts[number - 1]!r:.40},"
+        else:
+            subject = "the prompt"
+        raise UserError(
+            f"{subject} has {len(tokens)} tokens, which leaves no room in a sample of length {length}; "
+            f"use at most {most}"
+        )
 
 
 def long_texts(rows: list[list[int]], settings: Sampling, run: Run) -> list[list[int]] | None:
-    """Each sample's whole text with FREE in the gaps, or None if each is just one row."""
-    length, new = run.record.recipe.data.length, settings.new_tokens
-    if new is None and all(_fits(len(row) - 1, settings, length) for row in rows):
+    """Returns each sample's whole text with FREE in the gaps, or None if each is just one row."""
+    length = run.record.recipe.data.length
+    most = _most_given_tokens(settings, length)
+    if settings.new_tokens is None and all(len(row) - 1 <= most for row in rows):
         return None
 
-    def wanted(row: list[int]) -> int:
-        left = length - 1 - len(row)
+    def tokens_to_add(row: list[int]) -> int:
+        left_in_row = length - 1 - len(row)
         if asks_as_pair(settings, run):
-            return min(new or left, left)
-        return new or (left if left > 0 else 0 if settings.infill else length - 2 - overlap(length))
+            return min(settings.new_tokens or left_in_row, left_in_row)
+        if settings.new_tokens:
+            return settings.new_tokens
+        if left_in_row > 0:
+            return left_in_row
+        # A prompt that fills a row gets one more window. A text to infill has its own gaps.
+        return 0 if settings.infill else length - 2 - overlap(length)
 
-    return [[*row, *[FREE] * wanted(row)] for row in rows]
+    return [row + [FREE] * tokens_to_add(row) for row in rows]
 
 
-def _pieces(template: str) -> tuple[str, list[tuple[int, str]]]:
-    """The text before the first gap, and each gap's length with the text that follows it."""
-    texts, gaps = [""], list[int]()
+def _parse_template(template: str) -> tuple[str, list[tuple[int, str]]]:
+    """Returns the text before the first gap, and each gap's length with the text that follows it."""
+    texts = [""]
+    gaps: list[int] = []
     advice = "write {5} for a gap of five tokens, and {{ or }} for a brace"
     for brace, gap, stray, character in _PIECE.findall(template):
         if stray:

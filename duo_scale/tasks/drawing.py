@@ -1,7 +1,6 @@
 """Drawing samples from a network, on any number of workers."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,20 +16,23 @@ from duo_scale.recipes.components import sampler_of
 from duo_scale.registry.records import DrawnRow, MethodTraits
 from duo_scale.registry.run import Run
 from duo_scale.runtime.world import World
-from duo_scale.sampling.base import FREE, SampleBatch
-from duo_scale.sampling.windows import Windows, window_starts
+from duo_scale.sampling.base import FREE, SampleBatch, Sampler
+from duo_scale.sampling.windows import SlidingWindows, window_starts
 from duo_scale.tasks.conditioning import are_answers, asks_as_pair, conditioning_rows, long_texts
 from duo_scale.tasks.networks import method_in
 from duo_scale.training.batches import Share
 
+# Shown in place of a token that is still masked.
 _MASK = "░"
 
 
 @dataclass(frozen=True)
 class Drawn:
+    """The finished samples of a request, in the order of their numbers."""
+
     texts: list[str]
     tokens: list[list[int]]
-    # The most that a sample took.
+    # The most calls that any sample took.
     network_calls: int
 
 
@@ -42,11 +44,106 @@ def sample_batch(
     given: Sequence[Sequence[int]] = ((),),
     stop: int | None = None,
 ) -> SampleBatch:
+    """Returns what a sampler is given to draw the samples with these numbers."""
     options = settings.model_dump(include={"seed", "top_p", "temperature", "greedy_tail"})
     levels = method.sampling_levels(settings.steps)
     return SampleBatch(
         indices, length, method.vocabulary, levels, tuple(map(tuple, given)), stop=stop, **options
     )
+
+
+@dataclass
+class _WorkerShare:
+    """Draws one worker's share of the samples, a batch at a time. `draw` describes the last three fields."""
+
+    network: Network
+    method: Method
+    sampler: Sampler
+    settings: Sampling
+    length: int
+    # What each sample starts as: the start of one row or, with `uses_windows`, a whole text with gaps.
+    starts: list[list[int]]
+    uses_windows: bool
+    stop: int | None
+    batch_size: int
+    world: World
+    watch: Callable[[Tensor], None]
+    earlier: Mapping[int, DrawnRow]
+    keep: Callable[[dict[int, DrawnRow]], None]
+
+    def __post_init__(self) -> None:
+        # Every worker draws the same number of full batches. Samples beyond the request are thrown away.
+        stride = self.batch_size * self.world.size
+        firsts = [start + self.world.rank * self.batch_size for start in range(0, self.settings.rows, stride)]
+        self._batches = [range(first, first + self.batch_size) for first in firsts]
+        self._calls_in_batch = 0
+        self.rows: dict[int, list[int]] = {}
+        self.most_calls = 0
+
+    def expected_calls(self) -> int:
+        """Estimates the network calls that are left, for the progress bar."""
+        batches = sum(not self._is_finished(numbers) for numbers in self._batches)
+        windows = len(window_starts(max(self.starts, key=len), self.length)) if self.uses_windows else 1
+        typical = sample_batch(self.method, self.settings, torch.arange(1), self.length)
+        return batches * windows * self.sampler.calls(typical)
+
+    def steps(self) -> Iterator[None]:
+        """Fills in `rows` and `most_calls`, and yields after each of the sampler's steps."""
+        for numbers in self._batches:
+            self._calls_in_batch = min(self._earlier_calls(number) for number in numbers)
+            if self._is_finished(numbers):
+                self.rows.update((number, self.earlier[number].tokens) for number in numbers)
+            else:
+                yield from self._draw_samples(numbers)
+            self.most_calls = max(self.most_calls, self._calls_in_batch)
+
+    def _earlier_calls(self, number: int) -> int:
+        return self.earlier[number].network_calls if number in self.earlier else 0
+
+    def _is_finished(self, numbers: range) -> bool:
+        return all(number in self.earlier and FREE not in self.earlier[number].tokens for number in numbers)
+
+    def _draw_samples(self, numbers: range) -> Iterator[None]:
+        starts = [self.starts[min(number, len(self.starts) - 1)] for number in numbers]
+        indices = torch.arange(numbers.start, numbers.stop, device=self.world.device)
+        batch = sample_batch(self.method, self.settings, indices, self.length, starts, self.stop)
+        is_watched = numbers.start == 0
+        if not self.uses_windows:
+            tokens = yield from self._run_sampler(batch, is_watched)
+            self._record(numbers, tokens.tolist())
+            return
+        windows = SlidingWindows(batch, self.method.is_causal)
+        for number in self.earlier.keys() & numbers:
+            windows.texts[number - numbers.start] = list(self.earlier[number].tokens)
+        for window in windows:
+            tokens = yield from self._run_sampler(window, is_watched)
+            windows.write_back(tokens)
+            self._record(numbers, windows.texts)
+
+    def _run_sampler(self, batch: SampleBatch, is_watched: bool) -> Generator[None, None, Tensor]:
+        """Yields after each of the sampler's steps, and returns the finished rows."""
+        misuse = f"the sampler {self.sampler.kind} must yield token ids of the shape [rows, length]"
+        tokens = None
+        # Calls are counted and not taken on trust, as figures are compared at equal numbers of them.
+        with self.network.register_forward_hook(self._count_call):
+            for tokens in self.sampler.sample(self.network, batch):
+                if tokens.shape != (self.batch_size, batch.length) or tokens.is_floating_point():
+                    raise UserError(misuse)
+                if is_watched:
+                    self.watch(batch.impose(tokens)[0])
+                yield
+        if tokens is None:
+            raise UserError(misuse)
+        return batch.impose(tokens)
+
+    def _count_call(self, *_: object) -> None:
+        self._calls_in_batch += 1
+
+    def _record(self, numbers: range, rows: list[list[int]]) -> None:
+        drawn = dict(zip(numbers, rows, strict=True))
+        self.rows.update(drawn)
+        calls = self._calls_in_batch
+        self.keep({number: DrawnRow(tokens=row, network_calls=calls) for number, row in drawn.items()})
 
 
 @torch.no_grad()
@@ -61,80 +158,51 @@ def draw(
     earlier: Mapping[int, DrawnRow] | None = None,
     keep: Callable[[dict[int, DrawnRow]], None] = lambda rows: None,
 ) -> Drawn:
-    """Every worker gets all the samples. Each has noise of its own, whichever worker draws it.
+    """Returns all the samples on every worker. Each has noise of its own, whichever worker draws it.
 
     `watch` gets the first sample's row after each network call. `keep` gets this worker's rows after each
     batch or window. Given those as `earlier`, a later call draws only what is left.
     """
-    method, tokenizer, length = method_in(run.record), run.tokenizer(), run.record.recipe.data.length
-    sampler, given = sampler_of(method, settings.sampler), conditioning_rows(settings, run)
-    stop, texts = tokenizer.eos if are_answers(settings, run) else None, long_texts(given, settings, run)
-    size = Share.of(settings.rows, 0, world.size, rows_at_once).micro_rows
-    turns = math.ceil(settings.rows / (size * world.size))
-    finished, calls = dict[int, list[int]](), [0] * turns
+    method = method_in(run.record)
+    tokenizer = run.tokenizer()
+    sampler = sampler_of(method, settings.sampler)
+    prompts = conditioning_rows(settings, run)
+    whole_texts = long_texts(prompts, settings, run)
+    stop = tokenizer.eos if are_answers(settings, run) else None
+    share = _WorkerShare(
+        network=network,
+        method=method,
+        sampler=sampler,
+        settings=settings,
+        length=run.record.recipe.data.length,
+        starts=whole_texts or prompts,
+        uses_windows=bool(whole_texts),
+        stop=stop,
+        batch_size=Share.of(settings.rows, 0, world.size, rows_at_once).micro_rows,
+        world=world,
+        watch=watch,
+        earlier=earlier or {},
+        keep=keep,
+    )
+    world.in_step(share.steps(), share.expected_calls(), advance)
 
-    def denoise(batch: SampleBatch, turn: int) -> Iterator[Tensor]:
-        state = None
-        # Calls are counted and not taken on trust, as figures are compared at equal numbers of them.
-        with network.register_forward_hook(lambda *_: calls.__setitem__(turn, calls[turn] + 1)):
-            for state in sampler.sample(network, batch):
-                if state.shape != (size, batch.length) or state.is_floating_point():
-                    state = None
-                    break
-                if world.is_leader and not turn:
-                    watch(batch.impose(state)[0])
-                yield state
-        if state is None:
-            raise UserError(f"the sampler {sampler.kind} must yield token ids of the shape [rows, length]")
+    by_number: dict[int, list[int]] = {}
+    for worker_rows in world.gather(share.rows):
+        by_number.update(worker_rows)
+    rows = [by_number[number] for number in range(settings.rows)]
+    network_calls = max(world.gather(share.most_calls))
+    if stop is None:
+        return Drawn([tokenizer.decode(row) for row in rows], rows, network_calls)
 
-    earlier = earlier or {}
-
-    def numbers_of(turn: int) -> range:
-        first = (turn * world.size + world.rank) * size
-        return range(first, first + size)
-
-    def is_drawn(turn: int) -> bool:
-        return all(number in earlier and FREE not in earlier[number].tokens for number in numbers_of(turn))
-
-    def work() -> Iterator[None]:
-        for turn in range(turns):
-            numbers = numbers_of(turn)
-            calls[turn] = min(earlier[each].network_calls if each in earlier else 0 for each in numbers)
-            if is_drawn(turn):
-                finished.update((number, earlier[number].tokens) for number in numbers)
-                continue
-            starts = [(texts or given)[min(number, len(given) - 1)] for number in numbers]
-            indices = torch.arange(numbers.start, numbers.stop, device=world.device)
-            whole = sample_batch(method, settings, indices, length, starts, stop)
-            windows = Windows(whole, method.is_causal) if texts else None
-            if windows:
-                for number in earlier.keys() & numbers:
-                    windows.texts[number - numbers.start] = list(earlier[number].tokens)
-            for batch in windows or [whole]:
-                for state in denoise(batch, turn):  # noqa: B007
-                    yield
-                state = batch.impose(state)
-                if windows:
-                    windows.take(state)
-                drawn = dict(zip(numbers, windows.texts if windows else state.tolist(), strict=True))
-                finished.update(drawn)
-                keep({at: DrawnRow(tokens=row, network_calls=calls[turn]) for at, row in drawn.items()})
-
-    rounds = len(window_starts(max(texts, key=len), length)) if texts else 1
-    usual = sample_batch(method, settings, torch.arange(1), length)
-    turns_left = sum(not is_drawn(turn) for turn in range(turns))
-    world.in_step(work(), turns_left * rounds * sampler.calls(usual), advance)
-    finished = {index: row for share in world.gather(finished) for index, row in share.items()}
-    rows = shown = [finished[index] for index in range(settings.rows)]
-    if stop is not None:
-        shown = [_answer(row, start, stop) for start, row in zip(given, rows, strict=True)]
-        rows = [
-            [*start, *answer, *[stop] * (len(row) - len(start) - len(answer))]
-            for start, answer, row in zip(given, shown, rows, strict=True)
-        ]
-    is_chat = stop is not None and asks_as_pair(settings, run)
-    decoded = [decode_answer(row, tokenizer) if is_chat else tokenizer.decode(row) for row in shown]
-    return Drawn(decoded, rows, max(world.gather(max(calls))))
+    texts = []
+    padded_rows = []
+    for prompt, row in zip(prompts, rows, strict=True):
+        answer = _answer(row, prompt, stop)
+        is_pair = asks_as_pair(settings, run)
+        texts.append(decode_answer(answer, tokenizer) if is_pair else tokenizer.decode(answer))
+        padding = [stop] * (len(row) - len(prompt) - len(answer))
+        padded_rows.append(prompt + answer + padding)
+    return Drawn(texts, padded_rows, network_calls)
 
 
 def cut_off(rows: list[list[int]], settings: Sampling, run: Run) -> list[bool]:
@@ -148,14 +216,18 @@ def cut_off(rows: list[list[int]], settings: Sampling, run: Run) -> list[bool]:
 
 
 def _answer(row: list[int], prompt: list[int], stop: int) -> list[int]:
+    """Returns the tokens between the prompt and the first `stop` after it."""
     drawn = [*row[len(prompt) :], stop]
     return drawn[: drawn.index(stop)]
 
 
 def spelt(row: Sequence[int], tokenizer: Tokenizer, method: MethodTraits) -> list[str]:
-    """The text of each token of an unfinished row, with a shade where there is none yet."""
+    """Returns the text of each token of an unfinished row, with a shaded block for each mask."""
     if method.is_causal:
-        # What is still to come is held by BOS.
-        row = row[: max((place for place, token in enumerate(row) if token != tokenizer.bos), default=0) + 1]
-    hidden = FREE if method.is_causal or method.process == "uniform" else tokenizer.mask
-    return [_MASK if token == hidden else tokenizer.spell(token) for token in row]
+        # BOS stands in for the tokens that are still to come.
+        last_drawn = max(
+            (position for position, token in enumerate(row) if token != tokenizer.bos), default=0
+        )
+        row = row[: last_drawn + 1]
+    shows_masks = not method.is_causal and method.process != "uniform"
+    return [_MASK if shows_masks and token == tokenizer.mask else tokenizer.spell(token) for token in row]

@@ -19,16 +19,21 @@ from duo_scale.version import code_version
 
 log = logging.getLogger(__name__)
 
-# What is kept of the first sample's making, for the report.
-_FRAMES, _FRAME_TOKENS = 24, 64
+# The report animates the first sample's denoising with so many frames, of so many tokens each.
+_FRAMES = 24
+_FRAME_TOKENS = 64
 
 
 def sample(task: SampleTask, context: Context) -> None:
-    entry, world, settings = context.registry.resolve(task.ref), context.world, task.settings
+    """Draws the task's samples and stores them. If it is stopped, it saves those that it has drawn."""
+    entry = context.registry.resolve(task.ref)
+    world = context.world
+    settings = task.settings
     numerics = context.numerics(task.resources)
     network, sha256 = load_network(entry, world.device, numerics)
     rows_at_once = task.resources.rows_at_once(entry.run.record.recipe.data.length)
-    name, states = f"sample {task.title}", list[Tensor]()
+    name = f"sample {task.title}"
+    states: list[Tensor] = []
     is_animated = settings.is_unconditioned and not entry.run.record.method.is_causal
     key = world.on_leader(lambda: task.key(entry))
     partial = PartialSampleStore(entry.run.store, key, numerics.precision)
@@ -69,10 +74,7 @@ def sample(task: SampleTask, context: Context) -> None:
 
 
 def _frames(states: list[Tensor], run: Run) -> tuple[tuple[int, list[str]], ...]:
-    tokenizer, kept = (
-        run.tokenizer(),
-        np.linspace(1, len(states), min(_FRAMES, len(states))).round().astype(int),
-    )
-    return tuple(
-        (call, spelt(states[call - 1].tolist(), tokenizer, run.record.method)) for call in kept.tolist()
-    )
+    """Returns evenly spaced frames: the number of network calls so far, and each token's text."""
+    tokenizer = run.tokenizer()
+    calls = np.linspace(1, len(states), min(_FRAMES, len(states))).round().astype(int).tolist()
+    return tuple((call, spelt(states[call - 1].tolist(), tokenizer, run.record.method)) for call in calls)

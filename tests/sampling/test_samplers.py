@@ -16,7 +16,7 @@ from duo_scale.sampling.draws import drawn, probabilities
 from duo_scale.sampling.masked import MaskedSampler, MaskedScoreSampler
 from duo_scale.sampling.psi import Psi, Remdm
 from duo_scale.sampling.uniform import UniformSampler, UniformScoreSampler
-from duo_scale.sampling.windows import Windows, window_starts
+from duo_scale.sampling.windows import SlidingWindows, window_starts
 from tests import dense
 from tests.oracles import IgnoresItsInput, assert_drawn_from, doubles, noise_for, zipf
 
@@ -177,7 +177,7 @@ def test_windows_fill_every_gap_from_the_text_before_it(length, is_causal):
             for prompt in (chance.randint(0, 40) for _ in range(3))
         ]
         windows, seeds = (
-            Windows(SampleBatch(torch.arange(3), length, Vocabulary(99), [], tuple(texts)), is_causal),
+            SlidingWindows(SampleBatch(torch.arange(3), length, Vocabulary(99), [], tuple(texts)), is_causal),
             [],
         )
         for batch in windows:
@@ -185,7 +185,7 @@ def test_windows_fill_every_gap_from_the_text_before_it(length, is_causal):
             for place in range(1, batch.length):
                 rows[:, place] = torch.where(rows[:, place] == FREE, rows[:, place - 1] + 1, rows[:, place])
             assert batch.length <= length and not rows[:, 0].any()
-            windows.take(rows)
+            windows.write_back(rows)
             seeds.append(batch.seed)
         assert seeds[0] == 0 and len(set(seeds)) == len(seeds)
         # A row of 3 has no room for context.
