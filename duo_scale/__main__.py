@@ -1,4 +1,4 @@
-from duo_scale.cli.main import main
+from duo_scale.cli.main import run_as_program
 
 if __name__ == "__main__":
-    main()
+    run_as_program()

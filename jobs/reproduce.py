@@ -2,8 +2,8 @@
 
 import sys
 
-from duo_scale.cli.main import main
+from duo_scale.cli.main import run_as_program
 
 if __name__ == "__main__":
     sys.argv.insert(1, "reproduce")
-    main()
+    run_as_program()

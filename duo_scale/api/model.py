@@ -35,7 +35,7 @@ from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World
 from duo_scale.storage.store import Store, open_root
-from duo_scale.tasks.drawing import cut_off, draw, spelt
+from duo_scale.tasks.drawing import cut_off, decode_tokens, draw
 from duo_scale.tasks.forms import FormChooser
 from duo_scale.tasks.items import scorer_of
 from duo_scale.tasks.networks import load_network, method_in
@@ -120,7 +120,9 @@ class Model:
         """Returns one sample's row after each network call. It takes `sample`'s options, except `count`."""
         rows: list[list[int]] = []
         self._draw(self._sampling(steps=steps, count=1, **options), lambda row: rows.append(row.tolist()))
-        return [Sample("".join(spelt(row, self._tokenizer, self._run.record.method)), row) for row in rows]
+        return [
+            Sample("".join(decode_tokens(row, self._tokenizer, self._run.record.method)), row) for row in rows
+        ]
 
     def _sampling(
         self, sampler: str | dict[str, Any] | None = None, form: FormChoice = "auto", **wanted: Any

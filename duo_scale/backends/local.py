@@ -16,7 +16,7 @@ from duo_scale.backends.stop import Stop
 from duo_scale.config.recipe import Resources
 from duo_scale.errors import UserError
 from duo_scale.registry.launches import Stage
-from duo_scale.runtime.processes import threads_each, torchrun_rank
+from duo_scale.runtime.processes import threads_per_worker, torchrun_rank
 from duo_scale.runtime.progress import ProgressSink
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _run_worker(
     from duo_scale.tasks.run import run_stage
 
     os.environ["LOCAL_RANK"] = str(rank)
-    torch.set_num_threads(threads_each(workers))
+    torch.set_num_threads(threads_per_worker(workers))
     join_on_loopback(torch.distributed.FileStore(rendezvous_file, workers), rank, workers, stage.device)
     run_stage(stage, post, should_stop, functools.partial(abort, post))
     torch.distributed.destroy_process_group()

@@ -88,7 +88,7 @@ def cancel(launch: Launch, force: bool = False) -> None:
     backend_of(launch).cancel(force)
 
 
-def see_out(launch: Launch, seconds: float) -> Status:
+def await_cancellation(launch: Launch, seconds: float) -> Status:
     """Waits for a cancelled launch to end, and records that it has."""
     deadline = time.monotonic() + seconds
     while (status := status_of(launch)).is_active and time.monotonic() < deadline:

@@ -87,12 +87,12 @@ def evaluate(
 
 
 def _likelihood_text(found: "Likelihood", protocol: str) -> str:
-    from duo_scale.evaluation.bound import perplexity, spell_perplexity
+    from duo_scale.evaluation.bound import format_perplexity, perplexity
     from duo_scale.registry.records import spell_left_out
 
     score = found.score
     measure = "perplexity bound" if found.is_bound else "perplexity"
-    text = f"{found.ref}: {measure} {spell_perplexity(score.ppl, 2)}"
+    text = f"{found.ref}: {measure} {format_perplexity(score.ppl, 2)}"
     if found.bits_per_character:
         text += f", {found.bits_per_character:.3f} bits per character"
     text += f", {score.nll:.4f} ± {score.stderr:.4f} nats a token over {score.tokens:,} tokens"
@@ -108,6 +108,6 @@ def _likelihood_text(found: "Likelihood", protocol: str) -> str:
     eos = "an EOS" if found.eos_between_documents else "no EOS"
     text += f" ({protocol} protocol, {eos} between documents, {found.precision or 'precision not recorded'})"
     for name, source in found.sources.items():
-        ppl = spell_perplexity(perplexity(source["nll"]), 2)
+        ppl = format_perplexity(perplexity(source["nll"]), 2)
         text += f"\n  {name}: {ppl}, {source['nll']:.4f} ± {source['stderr']:.4f} nats a token"
     return text

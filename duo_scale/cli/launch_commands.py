@@ -150,7 +150,7 @@ def cancel(
             raise UserError(f"several launches are at work: {listing}. Name one, or a run")
         for launch in active:
             watching.cancel(launch, force)
-        ends = [(launch, watching.see_out(launch, _SECONDS_TO_SAVE)) for launch in active]
+        ends = [(launch, watching.await_cancellation(launch, _SECONDS_TO_SAVE)) for launch in active]
         launches = [_describe(launch, end) for launch, end in ends]
     is_stuck = any(end.is_active for _, end in ends)
     text = _launch_table(launches) if launches else "Nothing is running or queued."

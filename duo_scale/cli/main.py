@@ -24,7 +24,7 @@ from duo_scale.cli import (
 from duo_scale.config.environment import redact
 from duo_scale.errors import DuoScaleError, StoppedError, WorkerLostError
 from duo_scale.runtime.display import printable
-from duo_scale.runtime.processes import torchrun_rank
+from duo_scale.runtime.processes import skip_finalization, torchrun_rank
 from duo_scale.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -102,3 +102,17 @@ def main() -> None:
         advice = "; run the same command to go on" if can_go_on else ""
         print(printable(redact(f"duo-scale: {error}{advice}")), file=sys.stderr)
         sys.exit(error.exit_code)
+
+
+def run_as_program() -> None:
+    """Runs `main`, and has the process end with the command's status whatever threads remain."""
+    try:
+        main()
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            skip_finalization(stop.code)
+        raise
+    except Exception:
+        skip_finalization(1)
+        raise
+    skip_finalization(0)

@@ -54,7 +54,7 @@ def prepare(
     reading: Reading,
 ) -> None:
     """Tokenize text and pack it into shards. After a kill, the same command goes on where it was."""
-    from duo_scale.backends.ray.pool import RayPool
+    from duo_scale.backends.ray.tokenizing import RayPool
     from duo_scale.config.recipe import MAX_TOO_LONG
     from duo_scale.data.encoding import ProcessPool
     from duo_scale.recipes.options import resolve_recipe
@@ -91,14 +91,18 @@ def _prepare_sources(
     from duo_scale.data import prepare as data
     from duo_scale.data.packing_v1 import sources_as_v1
     from duo_scale.data.shards import MANIFEST, Manifest
-    from duo_scale.data.tokenizer import OF_RUN
+    from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
     from duo_scale.data.too_long import require_few_too_long
     from duo_scale.storage.outputs import require_replaceable
     from duo_scale.storage.store import open_store
 
     with display() as report:
         read = [validate(Source, source, "prepare") for source in sources]
-        stored = o.open_registry(root).tokenizer_named(tokenizer) if tokenizer.startswith(OF_RUN) else None
+        stored = (
+            o.open_registry(root).tokenizer_named(tokenizer)
+            if tokenizer.startswith(RUN_TOKENIZER_PREFIX)
+            else None
+        )
         store = open_store(out)
         signature, load = data.named_tokenizer(tokenizer, stored)
         plan = data.Preparation(data.Text(read), length, signature, load, eos_between_documents=eos)

@@ -271,7 +271,7 @@ def judge(
 
 def _print_judgement(task: "JudgeTask", tasks: "Sequence[Task]", registry: "Registry", as_json: bool) -> None:
     """Prints the judge's score of one set of samples, with the metrics that other tasks measured on it."""
-    from duo_scale.evaluation.bound import perplexity, spell_perplexity
+    from duo_scale.evaluation.bound import format_perplexity, perplexity
     from duo_scale.evaluation.generative import EOS_RULE
     from duo_scale.tasks.evaluation_specs import MetricTask
 
@@ -298,7 +298,7 @@ def _print_judgement(task: "JudgeTask", tasks: "Sequence[Task]", registry: "Regi
     }
     error = "" if result.stderr is None else f" ± {result.stderr:.3f}"
     text = (
-        f"{samples.network_calls} network calls: generative perplexity {spell_perplexity(ppl)} "
+        f"{samples.network_calls} network calls: generative perplexity {format_perplexity(ppl)} "
         f"({result.nll:.3f}{error} nats a token by {result.judge}), entropy {samples.entropy:.2f}"
     )
     for name, figure in metrics.items():

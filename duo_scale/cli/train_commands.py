@@ -67,7 +67,7 @@ def reproduce(
 
 def _print_reproduction(registry: "Registry", tasks: "Sequence[Task]", as_json: bool) -> None:
     from duo_scale.data.shards import Dataset
-    from duo_scale.evaluation.bound import perplexity, spell_perplexity
+    from duo_scale.evaluation.bound import format_perplexity, perplexity
     from duo_scale.registry.catalog import TENSORBOARD
     from duo_scale.registry.records import spell_left_out
     from duo_scale.report.page import PAGE
@@ -84,7 +84,7 @@ def _print_reproduction(registry: "Registry", tasks: "Sequence[Task]", as_json: 
 
     is_exact = registry.resolve(scored.ref).run.record.method.is_causal
     heading = "Held-out perplexity" if is_exact else "Held-out perplexity bound"
-    score = spell_perplexity(perplexity(bound.nll))
+    score = format_perplexity(perplexity(bound.nll))
     if bound.unigram_nll is not None:
         score += f" (a unigram model: {perplexity(bound.unigram_nll):.1f})"
     if bound.bits_per_character:

@@ -12,7 +12,7 @@ from duo_scale.api.sampling import draw_watched
 from duo_scale.config.recipe import Resources, Sampling
 from duo_scale.registry.catalog import Entry
 from duo_scale.runtime.display import printable
-from duo_scale.tasks.drawing import spelt
+from duo_scale.tasks.drawing import decode_tokens
 
 # A small model would be done before the eye could follow.
 _LEAST_SECONDS = 6
@@ -32,7 +32,7 @@ def watch(entry: Entry, settings: Sampling, resources: Resources) -> str:
     def show(row: Tensor) -> None:
         nonlocal previous, calls, shown_at
         calls += 1
-        decoded = spelt(row.tolist(), tokenizer, record.method)
+        decoded = decode_tokens(row.tolist(), tokenizer, record.method)
         pieces = [printable(piece.replace("\n", "↵")) for piece in decoded]
         text = Text.assemble((f"{calls:4}  ", "dim"))
         for place, piece in enumerate(pieces):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from duo_scale.errors import DownloadError, DuoScaleError, first_line
-from duo_scale.storage.outages import retry
+from duo_scale.storage.retries import retry
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from duo_scale.storage.store import Store, locate
 _MOST_RANGES = 64
 
 
-class Weighted(Part):
+class MixturePart(Part):
     """One part of a mixture, with its weight."""
 
     name: str
@@ -38,7 +38,7 @@ class DataRef(Part):
     # For a mixture, this is the URL of its first part.
     url: str
     rows: tuple[int, int] | None = None
-    mixture: tuple[Weighted, ...] = omit_if_default(())
+    mixture: tuple[MixturePart, ...] = omit_if_default(())
     # Whether `rows` is one side of a split whose held-out rows lie all over the data set, and not at its end.
     is_spread: bool = omit_if_default(False)
 
@@ -273,7 +273,7 @@ class Mixture(Dataset):
         return rows
 
 
-def whereabouts(root: Store, ref: DataRef) -> Store:
+def locate_data(root: Store, ref: DataRef) -> Store:
     """Returns where the rows are now, or else where they were. A store outside the root is not contacted."""
     named = locate(root, ref.url)
     with suppress(DamagedError, UserError):

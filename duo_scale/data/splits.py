@@ -13,7 +13,7 @@ from duo_scale.data.encoding import Pool
 from duo_scale.data.hold_out import held_out_count
 from duo_scale.data.prepare import LoadTokenizer, Preparation, Text, named_tokenizer, prepare
 from duo_scale.data.shard_format import MANIFEST, Manifest
-from duo_scale.data.shards import DataRef, Dataset, Weighted
+from duo_scale.data.shards import DataRef, Dataset, MixturePart
 from duo_scale.data.tokenizer import StoredTokenizer
 from duo_scale.errors import UserError
 from duo_scale.runtime.progress import ProgressSink
@@ -189,7 +189,7 @@ def _mixed(parts: Sequence[PlannedData], sources: Sequence[Source]) -> PlannedDa
     names = [portable(source.url) for source in sources]
     names = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
     mixture = tuple(
-        Weighted(name=name, weight=source.weight or 1, ref=part.ref)
+        MixturePart(name=name, weight=source.weight or 1, ref=part.ref)
         for name, source, part in zip(names, sources, parts, strict=True)
     )
     return PlannedData(DataRef(url=parts[0].ref.url, mixture=mixture), parts=tuple(parts))

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 BYTES = "bytes"
 CHARACTERS = "chars"
 # This prefix, before a run's name, names that run's tokenizer.
-OF_RUN = "run:"
+RUN_TOKENIZER_PREFIX = "run:"
 
 # A byte-level BPE needs a token for every byte, and one for the end of a text.
 _BPE_SMALLEST = 257

@@ -62,7 +62,7 @@ def weighed(values: Sequence[float], shares: Sequence[Fraction]) -> float:
     return sum(value * float(share) for value, share in zip(values, shares, strict=True))
 
 
-def weighed_score(scores: Sequence[Score], shares: Sequence[Fraction], is_exact: bool) -> Score:
+def weighted_score(scores: Sequence[Score], shares: Sequence[Fraction], is_exact: bool) -> Score:
     """Returns a mixture's score: the mean of its sources' own, by their weights."""
     if len(scores) == 1:
         return scores[0]
@@ -86,7 +86,7 @@ def is_cut_off(ppl: float) -> bool:
     return ppl > 1e300
 
 
-def spell_perplexity(ppl: float, decimals: int = 1) -> str:
+def format_perplexity(ppl: float, decimals: int = 1) -> str:
     """Formats a perplexity, in scientific notation from a million up."""
     if is_cut_off(ppl):
         return "over 1e300"

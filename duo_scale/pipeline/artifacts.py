@@ -11,7 +11,7 @@ from duo_scale.data.encoding import Pool, ProcessPool
 from duo_scale.data.packing_v1 import packed_as_v1, sources_as_v1
 from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
 from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_scored, plan_splits
-from duo_scale.data.tokenizer import OF_RUN, TokenizerInfo
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX, TokenizerInfo
 from duo_scale.data.too_long import require_few_too_long
 from duo_scale.errors import SourceMissingError, StoreError, UserError
 from duo_scale.evaluation.hf_model import copy_model
@@ -98,7 +98,7 @@ class Artifacts:
         """Returns the data of an earlier run whose recipe names the same data, if there is such a run."""
         for record in self._records([earlier_run, run_of(recipe.start_from or "")]):
             own = record.recipe.data.model_copy(update={"max_too_long": recipe.data.max_too_long})
-            with_its_tokenizer = own.model_copy(update={"tokenizer": OF_RUN + record.name})
+            with_its_tokenizer = own.model_copy(update={"tokenizer": RUN_TOKENIZER_PREFIX + record.name})
             if recipe.data not in (own, with_its_tokenizer):
                 continue
             train, validation = _pins(record)

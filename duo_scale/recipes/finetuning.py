@@ -6,7 +6,7 @@ from collections.abc import Callable
 from duo_scale.config.overrides import merge
 from duo_scale.config.recipe import RUN_NAME
 from duo_scale.config.yaml_files import Tree
-from duo_scale.data.tokenizer import OF_RUN
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.errors import UserError
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.sweeps import SweepFolder
@@ -33,7 +33,7 @@ def inherit(tree: Tree, open_registry: Callable[[], Registry], teacher: str | No
             )
         return tree
     parent = _parent(str(ref), str(tree.get("name")) if tree.get("init_from") else "", open_registry())
-    record, tokenizer = parent.run.record, OF_RUN + parent.run.name
+    record, tokenizer = parent.run.record, RUN_TOKENIZER_PREFIX + parent.run.name
     inherited = record.recipe.model_dump(
         include={"model": True, "objective": True, "data": {"length"}}, exclude={"objective": {"curriculum"}}
     )

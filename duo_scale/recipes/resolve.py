@@ -13,7 +13,7 @@ from duo_scale.config.recipe import Recipe
 from duo_scale.config.training import Distillation
 from duo_scale.config.validation import validate
 from duo_scale.config.yaml_files import Tree, parse_yaml
-from duo_scale.data.tokenizer import OF_RUN
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.errors import UserError
 from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
@@ -82,7 +82,9 @@ def _check_start(recipe: Recipe, subject: str) -> None:
     source = recipe.model.settings["source"] if is_pretrained(recipe) else None
     if not recipe.train.steps and (recipe.parent or recipe.sweep or not source):
         raise UserError(f"{subject}: train.steps must be greater than 0, except to keep a pretrained network")
-    if source and not (recipe.data.tokenizer == source or recipe.data.tokenizer.startswith(OF_RUN)):
+    if source and not (
+        recipe.data.tokenizer == source or recipe.data.tokenizer.startswith(RUN_TOKENIZER_PREFIX)
+    ):
         raise UserError(
             f"{subject}: the network {recipe.model.kind} reads the tokens of {source}, and data.tokenizer is "
             f"{recipe.data.tokenizer}. Set it to the same, as the recipe lm1b does"

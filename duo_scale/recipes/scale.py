@@ -9,7 +9,7 @@ from duo_scale.config.source import Source
 from duo_scale.config.sweep import Sweep
 from duo_scale.config.training import Distillation
 from duo_scale.config.yaml_files import Tree
-from duo_scale.data.tokenizer import OF_RUN
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.recipes.components import is_pretrained, least_samples
 from duo_scale.recipes.load import baseline_of, variations_of
 
@@ -119,7 +119,7 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
     }
     # Such a tokenizer is there to match a run, or a pretrained baseline.
     others = [*(baseline_of(recipe, kind) for kind in recipe.baselines), *variations_of(recipe)]
-    is_kept = recipe.data.tokenizer.startswith(OF_RUN) or any(map(is_pretrained, others))
+    is_kept = recipe.data.tokenizer.startswith(RUN_TOKENIZER_PREFIX) or any(map(is_pretrained, others))
     kept = {"data": {"tokenizer": recipe.data.tokenizer}} if is_kept else {}
     return [changes, size.settings | {"model": shape}, kept]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from duo_scale.config.recipe import RUN_NAME
-from duo_scale.data.tokenizer import OF_RUN, StoredTokenizer, Tokenizer, TokenizerInfo
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX, StoredTokenizer, Tokenizer, TokenizerInfo
 from duo_scale.errors import DamagedError, UnknownFormatError, UserError
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import Checkpoint, CheckpointIndex, Finished, JournalEntry, RunRecord
@@ -93,7 +93,11 @@ class Registry:
 
     def tokenizer_named(self, name: str) -> StoredTokenizer | None:
         """Finds the tokenizer that run:RUN stands for. Any other name gives None."""
-        run = self.get(name.removeprefix(OF_RUN)) if name.startswith(OF_RUN) else None
+        run = (
+            self.get(name.removeprefix(RUN_TOKENIZER_PREFIX))
+            if name.startswith(RUN_TOKENIZER_PREFIX)
+            else None
+        )
         return StoredTokenizer(run.store, run.record.tokenizer) if run else None
 
     def runs(self, names: Sequence[str] | None = None) -> list[Run]:

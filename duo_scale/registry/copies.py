@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from duo_scale.data.shards import ALIAS, MANIFEST, Alias, Manifest, whereabouts
+from duo_scale.data.shards import ALIAS, MANIFEST, Alias, Manifest, locate_data
 from duo_scale.errors import DamagedError
 from duo_scale.registry.catalog import Registry
 from duo_scale.storage.store import Store
@@ -16,7 +16,7 @@ def needless_copies(registry: Registry) -> Iterator[tuple[str, str]]:
     records = [run.record for run in registry.readable_runs()]
     pins = (pin for each in records for pin in (each.train_data, each.validation_data) if pin)
     refs = {ref for pin in pins for ref in pin.ref.parts}
-    pinned = {whereabouts(registry.root, ref).url.removeprefix(registry.root.url_of("")) for ref in refs}
+    pinned = {locate_data(registry.root, ref).url.removeprefix(registry.root.url_of("")) for ref in refs}
     urls = [f"{_DATA}/{name}" for name in registry.root.list(_DATA) if re.fullmatch("[0-9a-f]{16}", name)]
     originals: dict[tuple[object, ...], tuple[str, Manifest]] = {}
     for url in sorted(urls, key=lambda url: url not in pinned):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from duo_scale.data.shards import Weighted
+from duo_scale.data.shards import MixturePart
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import (
@@ -37,7 +37,7 @@ def checkpoint_folder(step: int, launch: int) -> str:
     return f"{CHECKPOINTS}/{step:09d}-{launch}"
 
 
-def _with_weighed_bounds(checkpoint: Checkpoint, mixture: Sequence[Weighted]) -> Checkpoint:
+def _with_weighed_bounds(checkpoint: Checkpoint, mixture: Sequence[MixturePart]) -> Checkpoint:
     """An earlier release logged each source's bound, but took the whole from too few of their rows."""
 
     def weighed(row: dict[str, float]) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from duo_scale.data.shards import whereabouts
+from duo_scale.data.shards import locate_data
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.cautions import cautions, held_out_sources
 from duo_scale.registry.records import RESULT_KINDS, DataPin
@@ -39,10 +39,10 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
         if pin is None:
             return None
         parts = [
-            {"name": each.name, "weight": each.weight, "url": whereabouts(root, each.ref).url}
+            {"name": each.name, "weight": each.weight, "url": locate_data(root, each.ref).url}
             for each in pin.ref.mixture
         ]
-        url = whereabouts(root, pin.ref).url
+        url = locate_data(root, pin.ref).url
         return {**pin.model_dump(exclude={"ref"}), "url": url, "amount": pin.amount, "mixture": parts}
 
     return {

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from duo_scale.evaluation.bound import is_cut_off, perplexity, spell_perplexity
+from duo_scale.evaluation import bound
+from duo_scale.evaluation.bound import is_cut_off, perplexity
 from duo_scale.report.stats import Contrast
 from duo_scale.report.table import Span
 
@@ -16,7 +17,7 @@ _MAX_LOG_RATIO = 20
 def format_number(value: float, like: float | None = None, sign: str = "") -> str:
     """Rounds to the decimals that suit `like`. A small error gets more, so that it does not read as 0."""
     if is_cut_off(value):
-        return spell_perplexity(value)
+        return bound.format_perplexity(value)
     size = abs(value if like is None else like)
     if size >= 1e6:
         return _with_minus_signs(format(value, f"{sign}.2e"))
@@ -62,7 +63,7 @@ def format_perplexity(nll: float) -> str:
 
 def format_short_perplexity(nll: float | None) -> str:
     """Writes the perplexity of a loss in nats with one decimal, for a place that also shows the loss."""
-    return MISSING if nll is None else spell_perplexity(perplexity(nll))
+    return MISSING if nll is None else bound.format_perplexity(perplexity(nll))
 
 
 def format_interval(centre: float, margin: float, format_end: Callable[[float], str]) -> str:

@@ -8,7 +8,7 @@ _DRIVER_BYTES = 2 * 10**9
 _PACKING = 0.9
 
 
-def usable_of(available: float) -> int:
+def usable_bytes_of(available: float) -> int:
     """Returns how many of a GPU's available bytes tensors can have."""
     return max(0, int((available - _DRIVER_BYTES) * _PACKING))
 
@@ -24,7 +24,7 @@ class Gpu:
 
     @property
     def usable_bytes(self) -> int:
-        return usable_of(self.gigabytes * 1e9)
+        return usable_bytes_of(self.gigabytes * 1e9)
 
     def peak(self, precision: str) -> float:
         """Returns the peak FLOP/s in that precision."""

@@ -40,7 +40,7 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def threads_each(workers: int) -> int:
+def threads_per_worker(workers: int) -> int:
     """Returns the threads for each of this many workers: OMP_NUM_THREADS, or an equal share of the cores."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen) > 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from duo_scale.errors import StoreError, StoreOutageError, UserError
-from duo_scale.storage.outages import retry_through_outage
+from duo_scale.storage.retries import retry_through_outage
 from duo_scale.storage.store import Store
 
 T = TypeVar("T")

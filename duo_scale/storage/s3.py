@@ -12,7 +12,7 @@ from fsspec.asyn import sync
 from duo_scale.config.environment import CHECKSUM_VARIABLE
 from duo_scale.errors import StoreError, StoreOutageError, StoreRefusedError, UserError
 from duo_scale.storage import s3_errors
-from duo_scale.storage.outages import retry_through_outage
+from duo_scale.storage.retries import retry_through_outage
 from duo_scale.storage.store import Store
 
 T = TypeVar("T")

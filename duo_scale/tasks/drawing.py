@@ -221,7 +221,7 @@ def _answer(row: list[int], prompt: list[int], stop: int) -> list[int]:
     return drawn[: drawn.index(stop)]
 
 
-def spelt(row: Sequence[int], tokenizer: Tokenizer, method: MethodTraits) -> list[str]:
+def decode_tokens(row: Sequence[int], tokenizer: Tokenizer, method: MethodTraits) -> list[str]:
     """Returns the text of each token of an unfinished row, with a shaded block for each mask."""
     if method.is_causal:
         # BOS stands in for the tokens that are still to come.

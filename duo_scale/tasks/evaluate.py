@@ -11,7 +11,7 @@ from duo_scale.evaluation.bound import (
     estimate_bound,
     require_text_scored,
     weighed,
-    weighed_score,
+    weighted_score,
     without_repeats,
 )
 from duo_scale.registry.records import BoundResult, DataPin, RunRecord
@@ -40,7 +40,7 @@ def evaluate(task: EvaluateTask, context: Context) -> None:
         estimate_bound(network, bound, rows, settings, rows_at_once, world, context.advancing(name))
         for rows in scored
     ]
-    whole = weighed_score(scores, data.shares, method.is_causal)
+    whole = weighted_score(scores, data.shares, method.is_causal)
     if not math.isfinite(whole.nll + whole.stderr):
         raise NonFiniteError(f"the bound of {entry.ref} is not finite; try an earlier checkpoint")
     for score, rows in zip(scores, scored, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from duo_scale.data.shards import Dataset
 from duo_scale.errors import DamagedError, NonFiniteError
-from duo_scale.evaluation.bound import estimate_bound, perplexity, spell_perplexity, weighed_score
+from duo_scale.evaluation.bound import estimate_bound, format_perplexity, perplexity, weighted_score
 from duo_scale.evaluation.counts import mean_entropy
 from duo_scale.evaluation.generative import Judge, NothingToJudgeError, judge_texts, network_losses
 from duo_scale.evaluation.hf_model import HfLikelihood, load_judge
@@ -78,7 +78,7 @@ def judge_real(task: JudgeRealTask, context: Context) -> None:
         entry.run.add_result(str(key), result)
 
     context.world.on_leader(save)
-    context.report(Progress(name, 1, 1, {"perplexity": spell_perplexity(perplexity(verdict.nll))}))
+    context.report(Progress(name, 1, 1, {"perplexity": format_perplexity(perplexity(verdict.nll))}))
 
 
 def judge(task: JudgeTask, context: Context) -> None:
@@ -108,7 +108,7 @@ def judge(task: JudgeTask, context: Context) -> None:
         **vars(verdict),
     )
     context.world.on_leader(lambda: entry.run.add_result(key, result))
-    context.report(Progress(name, 1, 1, {"perplexity": spell_perplexity(perplexity(verdict.nll))}))
+    context.report(Progress(name, 1, 1, {"perplexity": format_perplexity(perplexity(verdict.nll))}))
 
 
 def score_hf_model(task: HfScoreTask, context: Context) -> None:
@@ -121,7 +121,7 @@ def score_hf_model(task: HfScoreTask, context: Context) -> None:
         estimate_bound(model, likelihood, rows, task.settings, 1, world, context.advancing(name))
         for rows in scored
     ]
-    score = weighed_score(scores, data.shares, is_exact=True)
+    score = weighted_score(scores, data.shares, is_exact=True)
     if not math.isfinite(score.nll):
         raise NonFiniteError(f"the loss of {model.name} is not finite")
     result = HfResult(

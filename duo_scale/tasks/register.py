@@ -4,7 +4,7 @@ import logging
 
 from duo_scale.config.recipe import Recipe
 from duo_scale.data.shards import Dataset, require_same_tokenizer
-from duo_scale.data.tokenizer import OF_RUN
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.errors import DamagedError, DivergedError, UserError
 from duo_scale.evaluation.counts import token_counts
 from duo_scale.methods.base import Method
@@ -81,7 +81,7 @@ def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool
         return None
     entry, distill = registry.resolve(task.parent), task.recipe.distill
     tokenizer = entry.run.record.tokenizer
-    advice = f"Set data.tokenizer to {OF_RUN}{entry.run.name}"
+    advice = f"Set data.tokenizer to {RUN_TOKENIZER_PREFIX}{entry.run.name}"
     # A fine-tuned model learns the layout of its new data. A teacher has to know it already.
     is_fine_tuned = task.round is None and not task.recipe.start_from
     require_same_tokenizer(data, tokenizer, entry.ref, advice, may_change_template=is_fine_tuned)

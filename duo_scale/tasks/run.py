@@ -18,7 +18,7 @@ from duo_scale.runtime.heap import keeping_freed_memory
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.runtime.watchdog import Abort
 from duo_scale.runtime.world import World
-from duo_scale.storage.outages import longest_wait
+from duo_scale.storage.retries import longest_wait
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.evaluate import evaluate
 from duo_scale.tasks.evaluation_specs import (

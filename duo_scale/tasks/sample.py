@@ -12,7 +12,7 @@ from duo_scale.registry.records import SampleResult
 from duo_scale.registry.run import Run
 from duo_scale.runtime.progress import Progress
 from duo_scale.tasks.context import Context
-from duo_scale.tasks.drawing import draw, spelt
+from duo_scale.tasks.drawing import decode_tokens, draw
 from duo_scale.tasks.evaluation_specs import SampleTask
 from duo_scale.tasks.networks import load_network
 from duo_scale.version import code_version
@@ -77,4 +77,6 @@ def _frames(states: list[Tensor], run: Run) -> tuple[tuple[int, list[str]], ...]
     """Returns evenly spaced frames: the number of network calls so far, and each token's text."""
     tokenizer = run.tokenizer()
     calls = np.linspace(1, len(states), min(_FRAMES, len(states))).round().astype(int).tolist()
-    return tuple((call, spelt(states[call - 1].tolist(), tokenizer, run.record.method)) for call in calls)
+    return tuple(
+        (call, decode_tokens(states[call - 1].tolist(), tokenizer, run.record.method)) for call in calls
+    )

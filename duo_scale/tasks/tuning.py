@@ -7,7 +7,7 @@ import torch
 
 from duo_scale.registry.launches import Launch
 from duo_scale.registry.run import Run
-from duo_scale.runtime.gpus import usable_of
+from duo_scale.runtime.gpus import usable_bytes_of
 from duo_scale.runtime.hardware import Numerics, fastest_precision
 from duo_scale.runtime.world import World
 from duo_scale.sizing.memory import training_share
@@ -74,4 +74,4 @@ def usable_bytes(world: World) -> int | None:
     if world.device.type != "cuda":
         return None
     free, _ = torch.cuda.mem_get_info(world.device)
-    return usable_of(min(world.gather(free + torch.cuda.memory_reserved(world.device))))
+    return usable_bytes_of(min(world.gather(free + torch.cuda.memory_reserved(world.device))))

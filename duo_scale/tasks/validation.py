@@ -12,7 +12,7 @@ from duo_scale.data.pairs import is_counted
 from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
-from duo_scale.evaluation.bound import estimate_bound, weighed, weighed_score
+from duo_scale.evaluation.bound import estimate_bound, weighed, weighted_score
 from duo_scale.models.network import Network
 from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, VALIDATION_ROWS, Run
 from duo_scale.runtime.world import World
@@ -65,7 +65,7 @@ class Validation:
         scores = [
             estimate_bound(model, bound, rows, settings, self._rows_at_once, self.world) for rows in scored
         ]
-        whole = weighed_score(scores, data.shares, record.method.is_causal)
+        whole = weighted_score(scores, data.shares, record.method.is_causal)
         figures = {VALIDATION_METRIC: whole.nll}
         for name, score in zip(data.names, scores, strict=False):
             figures[f"{VALIDATION_METRIC}/{name}"] = score.nll

@@ -91,8 +91,8 @@ def test_one_line_is_held_out_by_its_end_and_scored_in_bits_per_character(
         Dataset.open(bench.registry.root, pin.ref)
         for pin in (run.record.train_data, run.record.validation_data)
     ]
-    spelt = [run.tokenizer().decode(each.read(0, each.rows)[:, 1:-1].ravel().tolist()) for each in parts]
-    assert spelt == [line[:2700], line[2700:]]
+    decoded = [run.tokenizer().decode(each.read(0, each.rows)[:, 1:-1].ravel().tolist()) for each in parts]
+    assert decoded == [line[:2700], line[2700:]]
     # An untrained network guesses uniformly, at each token that it predicts in a row of 12.
     size, characters = (5, 10) if vocabulary == "chars" else (257, 5)
     bits = math.log2(size) * (11 if kind == "ar" else 12) / characters

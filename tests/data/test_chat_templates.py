@@ -52,7 +52,7 @@ def asked(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
-def spelt(bench, source, template):
+def decoded(bench, source, template):
     tokenizer, folder = saved(bench.folder, template)
     data = prepared(bench, source, tokenizer=folder, length=300)
     return [tuple(map(tokenizer.decode, example)) for example in examples(data)]
@@ -80,19 +80,21 @@ def test_rows_hold_the_tokens_that_transformers_gives(bench, style):
 
 
 def test_tools_go_through_a_template_that_knows_them(bench):
-    assert [response for _, response in spelt(bench, INPUTS / "chat-tools.jsonl", WITH_TOOLS)] == [
+    assert [response for _, response in decoded(bench, INPUTS / "chat-tools.jsonl", WITH_TOOLS)] == [
         "!tide(Hull)",
         "At five past two.",
         "Let me look.!tide(Hull)",
     ]
-    ((prompt, _),) = spelt(bench, INPUTS / "chat-columns.jsonl", WITH_TOOLS)
+    ((prompt, _),) = decoded(bench, INPUTS / "chat-columns.jsonl", WITH_TOOLS)
     assert prompt.startswith('<s>Use [{"type": "function", "function": {"name": "tide"}}]system:Answer in')
 
 
 def test_tools_are_not_lost_in_a_template_that_ignores_them(bench):
     template = STYLES["gemma"][0]
-    assert '"arguments": {"port": "Hull"}' in spelt(bench, INPUTS / "chat-tools.jsonl", template)[0][1]
-    assert 'French.\n<tools>[{"name": "tide"}]' in spelt(bench, INPUTS / "chat-columns.jsonl", template)[0][0]
+    assert '"arguments": {"port": "Hull"}' in decoded(bench, INPUTS / "chat-tools.jsonl", template)[0][1]
+    assert (
+        'French.\n<tools>[{"name": "tide"}]' in decoded(bench, INPUTS / "chat-columns.jsonl", template)[0][0]
+    )
 
 
 def test_a_template_that_would_lose_a_turn_or_ask_otherwise_is_refused(bench):

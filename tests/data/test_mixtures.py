@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from duo_scale.data.order import drawn_before
-from duo_scale.data.shards import DataRef, Dataset, Weighted
+from duo_scale.data.shards import DataRef, Dataset, MixturePart
 from duo_scale.data.stream import RowStream
 from duo_scale.training.batches import Share
 from tests.data.preparing import prepared
@@ -35,7 +35,7 @@ def test_the_stream_gives_each_row_once_an_epoch_on_any_workers_and_from_any_ste
     for letter, rows, weight in (("a", 70, 0.7), ("b", 10, 0.2), ("c", 2, 0.1)):
         (bench.folder / letter).write_text("".join(f"{letter}{number:02d}\n" for number in range(rows)))
         url = prepared(bench, bench.folder / letter, length=6).store.url
-        parts.append(Weighted(name=letter, weight=weight, ref=DataRef(url=url)))
+        parts.append(MixturePart(name=letter, weight=weight, ref=DataRef(url=url)))
     data = Dataset.open(bench.registry.root, DataRef(url=parts[0].ref.url, mixture=parts))
 
     def steps(slots, first=0):

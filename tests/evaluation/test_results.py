@@ -121,7 +121,7 @@ def test_a_result_says_how_it_was_made(copied):
 
 @pytest.fixture
 def masked(bench):
-    """MDLM, with a tokenizer whose mask can be spelt."""
+    """MDLM, with a tokenizer whose mask can be decoded."""
     words = ["[MASK]", "[UNK]", ".", *WORDS]
     model = tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, "[UNK]")
     tokenizer = tokenizers.Tokenizer(model)

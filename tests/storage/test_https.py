@@ -95,7 +95,7 @@ def test_minio_notices_a_damaged_upload_which_is_sent_again_but_not_for_ever(buc
 
 def test_an_outage_is_waited_out(bucket, serve, monkeypatch):
     relay = serve()
-    monkeypatch.setattr("duo_scale.storage.outages._LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("duo_scale.storage.retries._LONGEST_PAUSE_SECONDS", 0.01)
     answers = [(503, "SlowDown"), 502, "lose the answer", (409, "ConditionalRequestConflict")]
     faults = iter(answers * 6)
     relay.fault = lambda *_: next(faults, None)

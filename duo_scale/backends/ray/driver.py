@@ -23,7 +23,7 @@ from duo_scale.backends.ray.embedded import embedded_ray, scratch_folder
 from duo_scale.backends.stop import Stop
 from duo_scale.config.environment import stall_seconds
 from duo_scale.errors import RayRefusedError, WorkerLostError, first_line
-from duo_scale.runtime.processes import threads_each
+from duo_scale.runtime.processes import threads_per_worker
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 
 _JOIN_SECONDS = 150
@@ -74,7 +74,7 @@ class Driver:
         """
         with scratch_folder() as scratch:
             workers = self.private.workers if self.private else 1
-            session = Session(self.address, scratch, threads_each(workers))
+            session = Session(self.address, scratch, threads_per_worker(workers))
             serve = functools.partial(self._serve, function, arguments, session)
             return run_children({"Ray's driver": serve}, report, stop or Stop(), seconds)[0]
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from duo_scale.errors import DuoScaleError, UserError
 from duo_scale.runtime.processes import environment
-from duo_scale.storage.outages import retry
+from duo_scale.storage.retries import retry
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from duo_scale.config.source import portable
-from duo_scale.evaluation.bound import perplexity, spell_perplexity
+from duo_scale.evaluation.bound import format_perplexity, perplexity
 from duo_scale.markdown import escape, grid
 from duo_scale.registry.bounds import bounds_of
 from duo_scale.registry.catalog import Entry
@@ -102,7 +102,7 @@ def _bounds(entry: Entry, root: Store) -> str:
             f"{each.label}: " * bool(each.label) + _data(each.data),
             each.settings.protocol + ", no EOS between documents" * (each.eos_between_documents is False),
             each.precision or "not recorded",
-            spell_perplexity(perplexity(each.nll), 2),
+            format_perplexity(perplexity(each.nll), 2),
             f"{each.nll:.4f} ± {each.stderr:.4f}",
             f"{each.tokens:,}"
             + (f" ({each.tokens_left_out:,} masks left out)" if each.tokens_left_out else ""),

@@ -53,7 +53,7 @@ def choose_tokenizer(
         readings = _readings(_PUBLISHED[size])
     else:
         log.warning(
-            "%s has no tokenizer, so it takes only token ids, and its tokens are spelt as their numbers. "
+            "%s has no tokenizer, so it takes only token ids, and its tokens are shown as their numbers. "
             "To read and write text, import it with --tokenizer.",
             source,
         )

@@ -22,7 +22,7 @@ from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.fallbacks import report_fallback
 from duo_scale.runtime.hardware import Numerics, fastest_precision
 from duo_scale.runtime.heap import keeping_freed_memory
-from duo_scale.runtime.processes import threads_each
+from duo_scale.runtime.processes import threads_per_worker
 from duo_scale.runtime.progress import ignore_progress
 from duo_scale.runtime.rates import peak_rate, seconds
 from duo_scale.runtime.world import World
@@ -76,7 +76,7 @@ def _run_worker(
     should_stop: Callable[[], bool],
 ) -> Timing:
     os.environ["LOCAL_RANK"] = str(rank)
-    torch.set_num_threads(threads_each(spec.workers))
+    torch.set_num_threads(threads_per_worker(spec.workers))
     join_on_loopback(torch.distributed.FileStore(meeting_file, spec.workers), rank, spec.workers, spec.device)
     with keeping_freed_memory(spec.device):
         timing = _measure(recipe, rows, World(spec.device))

@@ -19,7 +19,7 @@ QKV, ROTARY = "backbone.blocks.1.attn_qkv.weight", "backbone.rotary_emb.inv_freq
 @pytest.mark.parametrize(("folder", "method"), [(DUO, "duo"), (MDLM, "mdlm")])
 def test_an_import_gives_the_authors_logits(bench, folder, method):
     outcome = bench.run("import", folder, "--name", "theirs", "--json")
-    assert "spelt as their numbers" in outcome.err
+    assert "shown as their numbers" in outcome.err
     result, expected = json.loads(outcome.out), json.loads((folder / "expected.json").read_text())
     entry = bench.registry.resolve(result["ref"])
     network, sha256 = load_network(entry, torch.device("cpu"), Numerics())
