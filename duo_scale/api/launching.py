@@ -20,7 +20,7 @@ from duo_scale.storage.store import open_root
 GivenSource = str | dict[str, Any]
 
 
-class Launched(NamedTuple):
+class LaunchResult(NamedTuple):
     """The outcome of a request, and the registry in which to look up its results."""
 
     registry: Registry
@@ -68,11 +68,11 @@ class LaunchOptions:
         with display() as report:
             yield Pipeline(registry, report, site, on, self.detach, self.dry_run)
 
-    def run(self, make_request: Callable[[Registry], Request]) -> Launched:
+    def run(self, make_request: Callable[[Registry], Request]) -> LaunchResult:
         """Opens the root, makes a request from what is in it, and runs that request."""
         with self.pipeline() as pipeline:
             outcome = pipeline.run(make_request(pipeline.registry))
-        return Launched(pipeline.registry, outcome)
+        return LaunchResult(pipeline.registry, outcome)
 
 
 def run_training(
@@ -83,7 +83,7 @@ def run_training(
     scale: str | None,
     name: str | None,
     until: int | None,
-) -> Launched:
+) -> LaunchResult:
     resolved = options.recipe(recipe, name, data, scale)
     return options.run(lambda _: validate(TrainRequest, {"recipe": resolved, "until": until}, "train"))
 
@@ -97,6 +97,6 @@ def run_distillation(
     scale: str | None,
     name: str | None,
     until: int | None,
-) -> Launched:
+) -> LaunchResult:
     resolved = options.recipe(recipe, name, data, scale, teacher=teacher)
     return options.run(lambda registry: DistillRequest.of(registry, resolved, teacher, name, until))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from duo_scale.api.launching import GivenSource, Launched, LaunchOptions
+from duo_scale.api.launching import GivenSource, LaunchOptions, LaunchResult
 from duo_scale.config.recipe import Evaluation, Frontier, Resources, Sampling
 from duo_scale.config.source import Source
 from duo_scale.config.validation import validate
@@ -73,7 +73,7 @@ def run_judging(
     greedy_tail: bool,
     samplers: Sequence[str | None],
     plugins: Sequence[str],
-) -> Launched:
+) -> LaunchResult:
     """Draws and judges samples for every combination of sampler, steps, nucleus and temperature."""
     resources = options.resources()
     wanted = {"sample_steps": steps, "samples": count, "judge": judge}

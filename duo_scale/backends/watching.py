@@ -9,8 +9,8 @@ from duo_scale.backends.choice import backend_of
 from duo_scale.backends.status import Status
 from duo_scale.backends.stop import Stop
 from duo_scale.errors import StoppedError, StoreOutageError
+from duo_scale.registry.launch_summaries import launch_summaries
 from duo_scale.registry.launches import Launch
-from duo_scale.registry.outlines import outlines
 from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ def current_launches(root: Store) -> list[tuple[Launch, Status]]:
     """Lists, oldest first, the launches that are not over, and each command's latest unless it finished."""
     current = []
     titles = set()
-    for id, outline in outlines(root).items():
-        is_latest = outline.title not in titles
-        titles.add(outline.title)
-        is_past = outline.ending == "finished" or (outline.ending and not is_latest)
+    for id, summary in launch_summaries(root).items():
+        is_latest = summary.title not in titles
+        titles.add(summary.title)
+        is_past = summary.ending == "finished" or (summary.ending and not is_latest)
         if not is_past and (launch := Launch.find(root, id)):
             status = status_of(launch)
             if not status.is_over or (is_latest and status.state != "finished"):

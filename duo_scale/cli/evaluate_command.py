@@ -88,7 +88,7 @@ def evaluate(
 
 def _likelihood_text(found: "Likelihood", protocol: str) -> str:
     from duo_scale.evaluation.bound import format_perplexity, perplexity
-    from duo_scale.registry.records import spell_left_out
+    from duo_scale.registry.records import format_left_out
 
     score = found.score
     measure = "perplexity bound" if found.is_bound else "perplexity"
@@ -101,7 +101,7 @@ def _likelihood_text(found: "Likelihood", protocol: str) -> str:
     if score.tokens_left_out:
         left_out.append(f"{score.tokens_left_out:,} that spell the mask")
     if score.examples_left_out:
-        left_out.append(spell_left_out(score.examples_left_out))
+        left_out.append(format_left_out(score.examples_left_out))
     if left_out:
         text += f", leaving out {' and '.join(left_out)}"
 

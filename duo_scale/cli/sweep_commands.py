@@ -15,7 +15,7 @@ from duo_scale.cli.reading import Reading, source_of, with_reading_options
 from duo_scale.errors import UserError
 
 if TYPE_CHECKING:
-    from duo_scale.report.ranking import Ranking
+    from duo_scale.sweeps.ranking import Ranking
 
 
 @with_reading_options
@@ -48,7 +48,7 @@ def sweep(
     from duo_scale.pipeline.requests import SweepRequest
     from duo_scale.registry.sweeps import WINNER, SweepFolder
     from duo_scale.report.page import PAGE
-    from duo_scale.report.ranking import rank
+    from duo_scale.sweeps.ranking import rank
 
     options = LaunchOptions(root, workers, on, site, overrides, detach, dry_run)
     resolved = options.recipe(recipe, name, source_of(data, reading), scale)
@@ -80,12 +80,12 @@ def sweep(
 
 
 def _ranking_text(ranking: "Ranking") -> str:
-    from duo_scale.config.trial import spell
+    from duo_scale.config.trial import format_label
 
     rows = [
         (
             number,
-            *map(spell, place.labels.values()),
+            *map(format_label, place.labels.values()),
             "-" if place.score is None else f"{place.score:#.5g}",
             "" if place.stderr is None else f"± {place.stderr:#.2g}",
             f"{len(place.seeds)} of {len(place.trials)}",

@@ -69,7 +69,7 @@ def _print_reproduction(registry: "Registry", tasks: "Sequence[Task]", as_json: 
     from duo_scale.data.shards import Dataset
     from duo_scale.evaluation.bound import format_perplexity, perplexity
     from duo_scale.registry.catalog import TENSORBOARD
-    from duo_scale.registry.records import spell_left_out
+    from duo_scale.registry.records import format_left_out
     from duo_scale.report.page import PAGE
     from duo_scale.tasks.evaluation_specs import EvaluateTask
     from duo_scale.tasks.specs import TrainTask
@@ -90,7 +90,7 @@ def _print_reproduction(registry: "Registry", tasks: "Sequence[Task]", as_json: 
     if bound.bits_per_character:
         score += f", {bound.bits_per_character:.3f} bits per character"
     if left_out:
-        score += f", leaving out {spell_left_out(left_out)}"
+        score += f", leaving out {format_left_out(left_out)}"
 
     refs = [task.final_ref for task in tasks if isinstance(task, TrainTask)]
     models = ", ".join(refs[:_MOST_MODELS_NAMED]) or "none"

@@ -46,12 +46,12 @@ class Trial(Settings):
         return curriculum.steps if curriculum else 0
 
 
-def spell(label: Label) -> str:
+def format_label(label: Label) -> str:
     return label if isinstance(label, str) else f"{label:.12g}"
 
 
-def describe(labels: dict[str, Label]) -> str:
-    return ", ".join(f"{name} {spell(label)}" for name, label in labels.items() if label != UNUSED)
+def format_labels(labels: dict[str, Label]) -> str:
+    return ", ".join(f"{name} {format_label(label)}" for name, label in labels.items() if label != UNUSED)
 
 
 def rungs_of(sweep: Sweep, trials: list[Trial]) -> list[int]:

@@ -28,9 +28,9 @@ from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
 from duo_scale.registry.identity import require_same_inputs, require_same_settings
+from duo_scale.registry.launch_summaries import LaunchSummary, launch_summaries
 from duo_scale.registry.launches import Launch
 from duo_scale.registry.links import BrokenLinkError, parent_of
-from duo_scale.registry.outlines import Outline, outlines
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.run import Run
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
@@ -215,11 +215,11 @@ def scheduled_launch(request: Request, registry: Registry, backends: list[str]) 
     if not runs:
         return None
 
-    def shares_a_run(outline: Outline) -> bool:
-        return BACKENDS[outline.backend].is_scheduler and any(name in runs for name in outline.runs)
+    def shares_a_run(summary: LaunchSummary) -> bool:
+        return BACKENDS[summary.backend].is_scheduler and any(name in runs for name in summary.runs)
 
-    for id, outline in outlines(registry.root, shares_a_run).items():
-        launch = None if outline.ending else Launch.find(registry.root, id)
+    for id, summary in launch_summaries(registry.root, shares_a_run).items():
+        launch = None if summary.ending else Launch.find(registry.root, id)
         if launch and not status_of(launch).is_over:
             record = launch.record
             shared = [name for name in record.runs if name in runs]

@@ -26,13 +26,13 @@ from duo_scale.pipeline.evaluation import (
 )
 from duo_scale.recipes.components import compares
 from duo_scale.recipes.plugins import load_published
-from duo_scale.recipes.sharing import followers_of
-from duo_scale.recipes.trials import teacher_of, trials_of
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
 from duo_scale.registry.launches import Launch
 from duo_scale.registry.sweeps import scoring_key
 from duo_scale.storage.records import Part
+from duo_scale.sweeps.shared_steps import followers_of
+from duo_scale.sweeps.space import teacher_of, trials_of
 from duo_scale.tasks.evaluation_specs import RealText
 from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 

@@ -19,9 +19,9 @@ from duo_scale.registry.catalog import Registry
 from duo_scale.registry.launches import Launch
 from duo_scale.registry.sweeps import WINNER, SweepFolder
 from duo_scale.report.page import write_report
-from duo_scale.report.ranking import rank
 from duo_scale.runtime.processes import available_cores
 from duo_scale.runtime.progress import ProgressSink
+from duo_scale.sweeps.ranking import rank
 from duo_scale.tasks.run import tasks_of
 from duo_scale.tasks.specs import Task, TaskList, TrialTask
 

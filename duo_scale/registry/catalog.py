@@ -11,10 +11,11 @@ from typing import ClassVar
 from duo_scale.config.recipe import RUN_NAME
 from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX, StoredTokenizer, Tokenizer, TokenizerInfo
 from duo_scale.errors import DamagedError, UnknownFormatError, UserError
+from duo_scale.registry.caches import CacheRecord
+from duo_scale.registry.hf_model import HfModel
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import Checkpoint, CheckpointIndex, Finished, JournalEntry, RunRecord
 from duo_scale.registry.run import JOURNAL, Run
-from duo_scale.registry.shortcuts import Shortcut
 from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ _RECORD = "run.json"
 _CHILDREN = "children"
 
 
-class Parents(Shortcut):
+class Parents(CacheRecord):
     """A cache of each run's parent, so that pruning need not read the records of unrelated runs."""
 
     FORMAT: ClassVar[str] = "duo-scale/parents"
@@ -194,3 +195,17 @@ class Registry:
         run = self.find(run_of(ref))
         saved = [Entry(run, checkpoint) for checkpoint in run.checkpoints] if run else []
         return next((entry for entry in saved if entry.ref == ref), None)
+
+
+def is_run(judge: str) -> bool:
+    """Says whether a task's judge is RUN@STEP, and not the key of a Hugging Face model."""
+    return "@" in judge
+
+
+def judge_sha256(judge: str, registry: Registry) -> str | None:
+    """Returns the hash that identifies a judge's weights, or None while the judge does not exist."""
+    if is_run(judge):
+        entry = registry.find_entry(judge)
+        return entry.checkpoint.index.sha256 if entry else None
+    hf_model = HfModel.find(registry.root, judge)
+    return hf_model.record.files_sha256 if hf_model else None

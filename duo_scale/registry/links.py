@@ -7,10 +7,10 @@ import logging
 from typing import ClassVar, TypeVar
 
 from duo_scale.errors import DamagedError, UserError
+from duo_scale.registry.caches import CacheRecord
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import QualityResult, Result, WeightSet
 from duo_scale.registry.run import Run
-from duo_scale.registry.shortcuts import Shortcut
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Result)
@@ -20,7 +20,7 @@ class BrokenLinkError(UserError):
     """The checkpoint that a run started from is gone, or holds other weights now."""
 
 
-class WeightsHash(Shortcut):
+class WeightsHash(CacheRecord):
     """A cached hash of a checkpoint's weights. It is named after their index, so it cannot go stale."""
 
     FORMAT: ClassVar[str] = "duo-scale/weights-hash"

@@ -19,7 +19,7 @@ HELD_OUT = "held-out"
 DISTILLER_LABEL = "[a-z][a-z-]{0,11}"
 
 
-def spell_left_out(examples: int) -> str:
+def format_left_out(examples: int) -> str:
     return "1 example that is too long" if examples == 1 else f"{examples:,} examples that are too long"
 
 
@@ -47,7 +47,7 @@ class DataPin(Part):
         shares = " + ".join(f"{100 * each.weight / total:.3g}%" for each in self.ref.mixture)
         amount = f"a mixture ({shares})" if shares else f"{self.rows:,} rows"
         return (
-            f"{amount}, without {spell_left_out(self.examples_left_out)}"
+            f"{amount}, without {format_left_out(self.examples_left_out)}"
             if self.examples_left_out
             else amount
         )

@@ -8,14 +8,14 @@ import math
 from collections.abc import Callable
 from typing import ClassVar
 
+from duo_scale.registry.caches import CacheRecord
 from duo_scale.registry.records import JournalEntry
-from duo_scale.registry.shortcuts import Shortcut
 from duo_scale.storage.store import Store
 
 _OLDER, _RECENT = "snapshot-older.json", "snapshot-recent.json"
 
 
-class Snapshot(Shortcut):
+class Snapshot(CacheRecord):
     FORMAT: ClassVar[str] = "duo-scale/journal-snapshot"
 
     # Tells the run from a deleted one of the same name, whose launch may still be writing.

@@ -5,9 +5,9 @@ from typing import Any
 
 from duo_scale.data.shards import locate_data
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.cautions import cautions, held_out_sources
 from duo_scale.registry.records import RESULT_KINDS, DataPin
 from duo_scale.registry.run import VALIDATION_METRIC, Run
+from duo_scale.registry.warnings import held_out_sources, warnings_about
 from duo_scale.storage.store import Store
 
 # The rest of an imported run's recipe says nothing about it.
@@ -27,7 +27,7 @@ def summarize_run(run: Run) -> dict[str, Any]:
         "best_step": best.step if best else None,
         "checkpoints": [checkpoint.step for checkpoint in run.checkpoints],
         "parent": str(record.parent) if record.parent else None,
-        "warnings": list(cautions(run)),
+        "warnings": list(warnings_about(run)),
         "updated": entries[max(entries)].time if entries else record.created,
     }
 

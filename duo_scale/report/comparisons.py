@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from duo_scale.config.source import portable
-from duo_scale.registry.cautions import held_out_sources
 from duo_scale.registry.records import HELD_OUT, DataPin
+from duo_scale.registry.warnings import held_out_sources
 from duo_scale.report.comparability import Comparability, public_manifest
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND, HF_BOUND, SEEDS, select, source_names

@@ -10,11 +10,11 @@ from duo_scale.evaluation.bound import is_cut_off, perplexity
 from duo_scale.registry.sweeps import paces
 from duo_scale.report.comparisons import Comparison, Variant, detail_of
 from duo_scale.report.formatting import MISSING, format_count, format_number, format_share
-from duo_scale.report.ranking import paired_margin
 from duo_scale.report.results import BOUND
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.table import Table, TableRow
 from duo_scale.storage.records import digest
+from duo_scale.sweeps.ranking import paired_margin
 
 # Models that differ only in these settings are one recipe at several budgets.
 _BUDGET_KEYS = (

@@ -13,7 +13,6 @@ from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import change_span, format_fixed, format_interval, format_perplexity
 from duo_scale.report.quality_tables import QualityCurve
-from duo_scale.report.ranking import paired_margin
 from duo_scale.report.results import (
     ENTROPY,
     FRONTIER,
@@ -25,6 +24,7 @@ from duo_scale.report.results import (
 )
 from duo_scale.report.stats import contrast
 from duo_scale.report.table import Cell, Span, Table, TableRow
+from duo_scale.sweeps.ranking import paired_margin
 
 _HELD_OUT = "held out"
 _TITLE = "Generative perplexity at the entropy of real text"

@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from duo_scale.registry.records import HELD_OUT, BoundResult, spell_left_out
+from duo_scale.registry.records import HELD_OUT, BoundResult, format_left_out
 from duo_scale.report.formatting import (
     MISSING,
     format_count,
@@ -173,5 +173,5 @@ def _describe_tokens(bound: BoundResult) -> str:
     elif bound.tokens_left_out:
         text += f" ({format_count(bound.tokens_left_out)} masks left out)"
     if bound.data.examples_left_out:
-        text += f" (without {spell_left_out(bound.data.examples_left_out)})"
+        text += f" (without {format_left_out(bound.data.examples_left_out)})"
     return text

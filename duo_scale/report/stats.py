@@ -8,8 +8,8 @@ import pandas as pd
 from scipy import special
 
 from duo_scale.evaluation.bound import is_cut_off, perplexity
-from duo_scale.report.ranking import UPPER_QUANTILE, paired_margin
 from duo_scale.report.results import GENERATIVE_PERPLEXITY, PERPLEXITY, SEEDS
+from duo_scale.sweeps.ranking import UPPER_QUANTILE, paired_margin
 
 
 class Estimate(NamedTuple):

@@ -8,14 +8,14 @@ import matplotlib
 import numpy as np
 import pandas as pd
 
-from duo_scale.config.trial import Trial, describe, spell
+from duo_scale.config.trial import Trial, format_label, format_labels
 from duo_scale.diffusion.schedule import temperature
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.report import drawing
 from duo_scale.report.drawing import COLOURS, DASHES, Picture, new_panels, picture, safe_label
 from duo_scale.report.formatting import format_fixed
-from duo_scale.report.ranking import typical_margin
 from duo_scale.report.sweeps import ReportedSweep
+from duo_scale.sweeps.ranking import typical_margin
 
 _MOST_CURVES = 12
 _MOST_CELLS_A_SIDE = 12
@@ -37,7 +37,7 @@ _SCALE_IN_MARGINS = 4
 def sweep_figures(sweep: ReportedSweep) -> list[Picture]:
     """Draws a sweep's ranking if it has a winner, and the schedules and curves of its best settings."""
     best = [sweep.trials[setting] for setting in sweep.histories][:_MOST_CURVES]
-    trials = sorted(best, key=lambda trial: (_tau(trial), describe(trial.labels)))
+    trials = sorted(best, key=lambda trial: (_tau(trial), format_labels(trial.labels)))
     rankings = [*_heat_map(sweep), *_search_progress(sweep)] if sweep.ranking.winner else []
     return [*rankings, *_schedules(trials), *_curves(sweep, trials)]
 
@@ -69,7 +69,7 @@ def _schedules(trials: list[Trial]) -> Iterator[Picture]:
         if switch < end:
             steps += [switch, end]
         taus = [temperature(curriculum, step) if curriculum else 0 for step in steps]
-        axes.plot(steps, taus, label=safe_label(describe(trial.labels)), **style)
+        axes.plot(steps, taus, label=safe_label(format_labels(trial.labels)), **style)
     yield picture([axes], "τ against the step. Settings with the same schedule lie on one another.")
 
 
@@ -101,7 +101,7 @@ def _curves(sweep: ReportedSweep, trials: list[Trial]) -> Iterator[Picture]:
             continue
         (axes,) = new_panels(("step", drawing.AXIS_LABELS[metric]))
         for trial, style in zip(trials, _line_styles(trials), strict=True):
-            drawing.plot_seeds(axes, curves.pop(trial.setting), describe(trial.labels), **style)
+            drawing.plot_seeds(axes, curves.pop(trial.setting), format_labels(trial.labels), **style)
         for curve in curves.values():
             drawing.plot_history(axes, curve.mean(axis="columns").rename(metric), color="#d0d4d9", zorder=1)
         if len(curriculum_ends) == 1:
@@ -154,7 +154,7 @@ def _heat_map(sweep: ReportedSweep) -> Iterator[Picture]:
             column, row, text, ha="center", va="center", fontsize=8, color="white" if is_dark else "black"
         )
     for axis, side in zip((axes.yaxis, axes.xaxis), sides, strict=True):
-        axis.set_ticks(range(len(side)), [safe_label(spell(label)) for label in side])
+        axis.set_ticks(range(len(side)), [safe_label(format_label(label)) for label in side])
     axes.grid(False)
     axes.figure.colorbar(image, label=safe_label(sweep.score_heading))
     caption = (

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from duo_scale.config.trial import Label, Trial, describe, spell
+from duo_scale.config.trial import Label, Trial, format_label, format_labels
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.sweeps import SweepFolder
 from duo_scale.report.formatting import format_count, format_fixed
-from duo_scale.report.ranking import Place, rank
 from duo_scale.report.runs import history_of
 from duo_scale.report.table import Cell, Span, Table, TableRow
+from duo_scale.sweeps.ranking import Place, rank
 
 _RANKED_ON = {
     "bound": "the validation bound at τ = 0 with no window, on the same held-out rows and noise",
@@ -67,7 +67,7 @@ class ReportedSweep:
             state = Span(place.state)
         data = {
             "table": f"Sweep {self.name}",
-            "model": describe(place.labels),
+            "model": format_labels(place.labels),
             "metric": self.ranking.ranked_by,
             "runs": " ".join(trial.run for trial in place.trials if trial.seed in place.seeds),
             "status": place.state,
@@ -77,7 +77,7 @@ class ReportedSweep:
         }
         return TableRow(
             str(number),
-            *map(spell, place.labels.values()),
+            *map(format_label, place.labels.values()),
             Cell([Span(format_fixed(place.score, place.stderr))], data=data),
             ", ".join(map(format_fixed, place.seeds.values())),
             format_count(place.step),

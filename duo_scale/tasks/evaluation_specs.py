@@ -7,7 +7,7 @@ from duo_scale.config.recipe import ItemScoring, Resources, Sampling, Scoring
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.evaluation.items import Item
 from duo_scale.registry.bounds import miscounted
-from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.registry.catalog import Entry, Registry, judge_sha256
 from duo_scale.registry.hf_model import HfModel
 from duo_scale.registry.records import (
     BoundResult,
@@ -24,7 +24,7 @@ from duo_scale.storage.records import Part, digest
 from duo_scale.tasks.conditioning import conditioning_rows
 
 
-class Staged(Part):
+class StagedTask(Part):
     """On SLURM a stage is a job. The baselines share the last, so the main results do not wait for them."""
 
     # The run of the baseline that it belongs to.
@@ -70,7 +70,7 @@ def _key_in_precision(entry: Entry, kind: type[Result], resources: Resources, *i
     return _result_key(entry, *inputs, {"precision": wanted})
 
 
-class EvaluateTask(Staged):
+class EvaluateTask(StagedTask):
     kind: Literal["evaluate"] = "evaluate"
     ref: str  # RUN@STEP
     data: DataRef
@@ -106,7 +106,7 @@ class EvaluateTask(Staged):
         return self.result(registry) is not None
 
 
-class SampleTask(Staged):
+class SampleTask(StagedTask):
     kind: Literal["sample"] = "sample"
     ref: str  # RUN@STEP
     settings: Sampling
@@ -138,18 +138,6 @@ class SampleTask(Staged):
         return self.result(registry) is not None
 
 
-def is_run(judge: str) -> bool:
-    return "@" in judge
-
-
-def judge_sha256(judge: str, registry: Registry) -> str | None:
-    if is_run(judge):
-        entry = registry.find_entry(judge)
-        return entry.checkpoint.index.sha256 if entry else None
-    hf_model = HfModel.find(registry.root, judge)
-    return hf_model.record.files_sha256 if hf_model else None
-
-
 class RealText(Part):
     """Held-out rows, for a judge to read as it reads samples."""
 
@@ -163,7 +151,7 @@ class RealText(Part):
         return [weights, Dataset.open(registry.root, self.data).fingerprint, self.count] if weights else None
 
 
-class JudgeTask(Staged):
+class JudgeTask(StagedTask):
     """Score the samples of an earlier SampleTask."""
 
     kind: Literal["judge"] = "judge"
@@ -187,7 +175,7 @@ class JudgeTask(Staged):
         return self.result(registry) is not None
 
 
-class MetricTask(Staged):
+class MetricTask(StagedTask):
     """Measure the samples of an earlier SampleTask."""
 
     kind: Literal["metric"] = "metric"
@@ -210,7 +198,7 @@ class MetricTask(Staged):
         return self.result(registry) is not None
 
 
-class JudgeRealTask(Staged):
+class JudgeRealTask(StagedTask):
     """Judge real text, to mark it beside the frontiers of `ref` and its like."""
 
     kind: Literal["judge-real"] = "judge-real"
@@ -230,7 +218,7 @@ class JudgeRealTask(Staged):
         return self.result(registry) is not None
 
 
-class ItemsTask(Staged):
+class ItemsTask(StagedTask):
     """Score responses, given their prompts."""
 
     kind: Literal["items"] = "items"
@@ -251,7 +239,7 @@ class ItemsTask(Staged):
         return self.result(registry) is not None
 
 
-class HfScoreTask(Staged):
+class HfScoreTask(StagedTask):
     """Score a Hugging Face causal model, always in float32."""
 
     kind: Literal["outside"] = "outside"

@@ -11,13 +11,14 @@ from duo_scale.evaluation.bound import estimate_bound, format_perplexity, perple
 from duo_scale.evaluation.counts import mean_entropy
 from duo_scale.evaluation.generative import Judge, NothingToJudgeError, judge_texts, network_losses
 from duo_scale.evaluation.hf_model import HfLikelihood, load_judge
+from duo_scale.registry.catalog import is_run
 from duo_scale.registry.hf_model import HfModel
 from duo_scale.registry.links import entry_sha256
 from duo_scale.registry.records import DataPin, HfResult, QualityResult, RealTextResult
 from duo_scale.runtime.hardware import Numerics
 from duo_scale.runtime.progress import Progress
 from duo_scale.tasks.context import Context
-from duo_scale.tasks.evaluation_specs import HfScoreTask, JudgeRealTask, JudgeTask, is_run
+from duo_scale.tasks.evaluation_specs import HfScoreTask, JudgeRealTask, JudgeTask
 from duo_scale.tasks.networks import load_network
 from duo_scale.version import code_version
 

@@ -9,8 +9,8 @@ from duo_scale.errors import DamagedError, DivergedError, UserError
 from duo_scale.evaluation.counts import token_counts
 from duo_scale.methods.base import Method
 from duo_scale.recipes.components import class_of, method_of, traits_of
+from duo_scale.registry.blow_ups import blow_up
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.cautions import blow_up
 from duo_scale.registry.identity import require_same_run
 from duo_scale.registry.links import entry_sha256
 from duo_scale.registry.records import DataPin, Dropped, Parent, RunRecord, WeightSet

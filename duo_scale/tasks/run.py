@@ -29,7 +29,7 @@ from duo_scale.tasks.evaluation_specs import (
     JudgeTask,
     MetricTask,
     SampleTask,
-    Staged,
+    StagedTask,
 )
 from duo_scale.tasks.items import score_items
 from duo_scale.tasks.judge import judge, judge_real, score_hf_model
@@ -114,7 +114,7 @@ def is_done(stage: Stage) -> bool:
     return all(task.is_done(Registry(launch.root)) for task in _load_stage(stage, launch))
 
 
-def _remaining(tasks: Iterable[Task], context: Context) -> Iterator[Staged]:
+def _remaining(tasks: Iterable[Task], context: Context) -> Iterator[StagedTask]:
     for task in tasks:
         context.stop_if_asked()
         if context.world.on_leader(functools.partial(task.is_done, context.registry)):
@@ -123,7 +123,7 @@ def _remaining(tasks: Iterable[Task], context: Context) -> Iterator[Staged]:
 
 
 @contextlib.contextmanager
-def _running(task: Staged, context: Context, diverged: dict[str, str]) -> Iterator[None]:
+def _running(task: StagedTask, context: Context, diverged: dict[str, str]) -> Iterator[None]:
     """Frees memory around a task, and notes a baseline that diverges so that the others can go on."""
     if not isinstance(task, JudgeTask | JudgeRealTask | MetricTask):
         context.judges.clear()

@@ -8,14 +8,14 @@ import itertools
 import logging
 import math
 
-from duo_scale.config.trial import Trial, describe
+from duo_scale.config.trial import Trial, format_labels
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import UserError
-from duo_scale.recipes.trials import chosen_trial, random_choices
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.sweeps import Point, SweepFolder
+from duo_scale.sweeps.space import chosen_trial, random_choices
+from duo_scale.sweeps.status import trial_scores
 from duo_scale.tasks.specs import TrialTask
-from duo_scale.tasks.standings import standings
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def decide(task: TrialTask, registry: Registry) -> Trial:
         if each not in points:
             folder.choose(_propose(task, each, folder, registry))
             points = folder.points()
-            log.info("Optuna proposes %s for %s.", describe(points[each].trial.labels), each)
+            log.info("Optuna proposes %s for %s.", format_labels(points[each].trial.labels), each)
     return points[setting].trial.with_seed(task.trial.recipe.seed)
 
 
@@ -45,9 +45,9 @@ def _is_same(first: Trial, second: Trial) -> bool:
 
 def _propose(task: TrialTask, setting: str, folder: SweepFolder, registry: Registry) -> Point:
     # Only a search needs Optuna, which is slow to import.
-    from duo_scale.recipes.search import Tried, proposals
+    from duo_scale.sweeps.search import Tried, proposals
 
-    record, points, scores = folder.record(), folder.points(), standings(folder, registry)
+    record, points, scores = folder.record(), folder.points(), trial_scores(folder, registry)
     sweep = record.sweep
     if setting in points:
         # Another worker has just chosen it, and may have taken the last setting that was left.

@@ -10,11 +10,12 @@ from duo_scale.config.sweep import Rank
 from duo_scale.config.training import Distillation
 from duo_scale.config.trial import Label, Trial
 from duo_scale.data.splits import Splits
-from duo_scale.recipes.sharing import Follower
-from duo_scale.registry.catalog import Registry
+from duo_scale.registry.catalog import Registry, judge_sha256
 from duo_scale.registry.run import Run
 from duo_scale.registry.sweeps import SweepFolder, worker_hours
 from duo_scale.storage.records import Part, Record
+from duo_scale.sweeps.shared_steps import Follower
+from duo_scale.sweeps.status import has_diverged, score_inputs
 from duo_scale.tasks.evaluation_specs import (
     EvaluateTask,
     HfScoreTask,
@@ -24,13 +25,11 @@ from duo_scale.tasks.evaluation_specs import (
     MetricTask,
     RealText,
     SampleTask,
-    Staged,
-    judge_sha256,
+    StagedTask,
 )
-from duo_scale.tasks.standings import has_diverged, score_inputs
 
 
-class TrainTask(Staged):
+class TrainTask(StagedTask):
     """Train a network or, given a round and its teacher, distil one."""
 
     kind: Literal["train"] = "train"

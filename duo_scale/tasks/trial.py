@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from duo_scale.recipes.sharing import Follower
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.sweeps import SweepFolder, Verdict
+from duo_scale.sweeps.shared_steps import Follower
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.register import register
 from duo_scale.tasks.searching import decide

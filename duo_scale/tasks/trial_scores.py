@@ -7,12 +7,12 @@ from duo_scale.data.shards import Dataset
 from duo_scale.evaluation.bound import perplexity
 from duo_scale.evaluation.counts import mean_entropy
 from duo_scale.recipes.components import traits_of
-from duo_scale.registry.catalog import Registry
+from duo_scale.registry.catalog import Registry, judge_sha256
 from duo_scale.registry.sweeps import SweepFolder, TrialScore
 from duo_scale.sizing.workload import Layout, Workload
-from duo_scale.tasks.evaluation_specs import JudgeTask, MetricTask, SampleTask, judge_sha256
+from duo_scale.sweeps.status import score_inputs
+from duo_scale.tasks.evaluation_specs import JudgeTask, MetricTask, SampleTask
 from duo_scale.tasks.specs import TrialTask
-from duo_scale.tasks.standings import score_inputs
 
 
 def scoring_tasks(task: TrialTask) -> list[SampleTask | JudgeTask | MetricTask]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from duo_scale.config.recipe import Cadence
-from duo_scale.registry.cautions import MARGIN_NATS, blow_up_in, guessing_nll
+from duo_scale.registry.blow_ups import MARGIN_NATS, blow_up_in, guessing_nll
 from duo_scale.registry.records import RunRecord
 from duo_scale.registry.run import VALIDATION_METRIC
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from duo_scale.config.environment import redact
 from duo_scale.errors import DuoScaleError, NonFiniteError, SupersededError
-from duo_scale.registry.cautions import blow_up_in
+from duo_scale.registry.blow_ups import blow_up_in
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.runtime.watchdog import Watchdog

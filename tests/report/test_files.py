@@ -4,10 +4,10 @@ from pathlib import Path
 from duo_scale.config.recipe import QUOTED
 from duo_scale.markdown import escape
 from duo_scale.recipes.load import load_recipe
-from duo_scale.recipes.trials import trials_of
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
 from duo_scale.report.page import CSV, MARKDOWN, PAGE, write_report
 from duo_scale.report.published import PAPER
+from duo_scale.sweeps.space import trials_of
 from tests.report.roots import Root
 
 HOSTILE = "=1+1 <i>[a](https://b) | *c*\n# $d$"

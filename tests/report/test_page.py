@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 from duo_scale.recipes.load import load_recipe
-from duo_scale.recipes.trials import trials_of
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
 from duo_scale.report.page import write_report
 from duo_scale.report.sweep_figures import colour_limits
+from duo_scale.sweeps.space import trials_of
 from tests.report.roots import Root, words_in
 from tests.report.test_files import HOSTILE
 

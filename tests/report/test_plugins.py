@@ -146,6 +146,6 @@ def test_a_plugins_words_stay_text(root, text):
 
 
 def test_only_writing_a_report_loads_its_libraries():
-    imports = "import sys, duo_scale.report.page, duo_scale.report.ranking"
+    imports = "import sys, duo_scale.report.page, duo_scale.sweeps.ranking"
     code = f"{imports}; print({{'pandas', 'scipy', 'matplotlib'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from duo_scale.recipes.load import load_recipe
-from duo_scale.recipes.trials import trials_of
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
+from duo_scale.sweeps.space import trials_of
 from duo_scale.tasks import searching
 from duo_scale.tasks.specs import TrialTask
 from duo_scale.tasks.trial_scores import note_score

@@ -10,11 +10,11 @@ import scipy.stats
 
 from duo_scale.config.sweep import Axis
 from duo_scale.recipes.load import load_recipe
-from duo_scale.recipes.search import Tried, proposals
-from duo_scale.recipes.trials import trials_of
 from duo_scale.registry.records import MetricResult
 from duo_scale.registry.sweeps import SweepFolder
 from duo_scale.registry.weights import weights_sha256
+from duo_scale.sweeps.search import Tried, proposals
+from duo_scale.sweeps.space import trials_of
 from duo_scale.training.tensorboard_logger import board_name
 from tests.sweeps.scenes import write_sweep
 from tests.workbench import PROGRAM, isolation, settings

@@ -3,10 +3,10 @@
 import pytest
 
 from duo_scale.recipes.load import load_recipe
-from duo_scale.recipes.sharing import followers_of
-from duo_scale.recipes.trials import trials_of
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.registry.weights import weights_sha256
+from duo_scale.sweeps.shared_steps import followers_of
+from duo_scale.sweeps.space import trials_of
 from duo_scale.tasks.validation import Validation
 from tests.sweeps.scenes import scalars, write_sweep
 from tests.workbench import settings

@@ -13,8 +13,8 @@ from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.errors import UserError
 from duo_scale.recipes.load import PACKAGED, load_recipe
 from duo_scale.recipes.options import resolve_recipe
-from duo_scale.recipes.trials import trials_of
-from duo_scale.report.ranking import TrialResult, is_clearly_better, order, place
+from duo_scale.sweeps.ranking import TrialResult, is_clearly_better, order, place
+from duo_scale.sweeps.space import trials_of
 from duo_scale.tasks.trial import goes_on
 from tests.sweeps.scenes import write_sweep
 from tests.workbench import settings

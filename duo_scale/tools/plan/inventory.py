@@ -19,7 +19,7 @@ from duo_scale.tools.plan.corpora import is_local, named_vocabulary, text_size
 
 
 @dataclass(frozen=True)
-class Stock:
+class InventoryItem:
     """One data set. Until it is prepared, its rows are an estimate, or None."""
 
     name: str
@@ -54,12 +54,12 @@ class Inventory:
         ]
 
     @property
-    def stocks(self) -> list[Stock]:
+    def items(self) -> list[InventoryItem]:
         return [self.train, self.validation, *self.zero_shot]
 
-    def scored_at(self, placeholder: DataRef) -> Stock:
+    def scored_at(self, placeholder: DataRef) -> InventoryItem:
         name = placeholder.url.partition("zero-shot/")[2]
-        return next((stock for stock in self.zero_shot if stock.name == name), self.validation)
+        return next((item for item in self.zero_shot if item.name == name), self.validation)
 
     def _can_list(self, sources: Sequence[Source]) -> bool:
         """The root's own bucket is the only place on the network that a plan may look at."""
@@ -130,16 +130,16 @@ class Inventory:
 
     def _stock(
         self, name: str, data: Dataset | None, sources: Sequence[Source], side: str | None = None
-    ) -> Stock:
+    ) -> InventoryItem:
         if data:
-            return Stock(name, sum(part.rows for part in data.parts), data)
+            return InventoryItem(name, sum(part.rows for part in data.parts), data)
         sizes = [
             size
             for source in sources
             if (size := text_size(source, self.vocabulary, self._recipe.data.length))
         ]
         if len(sizes) < len(sources):
-            return Stock(name, None)
+            return InventoryItem(name, None)
         tokens, documents = sum(size.tokens for size in sizes), sum(size.documents for size in sizes)
         if side:
             hold_out = self._recipe.data.hold_out
@@ -147,8 +147,8 @@ class Inventory:
             tokens *= held if side == "validation" else 1 - held
         download = 0 if side == "validation" else sum(size.download_bytes for size in sizes)
         # Each row spends two places on BOS and EOS.
-        return Stock(name, math.ceil(tokens / (self._recipe.data.length - 2)), None, download)
+        return InventoryItem(name, math.ceil(tokens / (self._recipe.data.length - 2)), None, download)
 
-    def in_root(self, stock: Stock) -> bool:
+    def in_root(self, item: InventoryItem) -> bool:
         """Data that the user prepared elsewhere takes no room in the root."""
-        return stock.data is None or stock.data.store.url.startswith(self._root.url_of(""))
+        return item.data is None or item.data.store.url.startswith(self._root.url_of(""))

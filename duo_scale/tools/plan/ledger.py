@@ -14,7 +14,7 @@ from duo_scale.tasks.evaluation_specs import EvaluateTask, JudgeRealTask, JudgeT
 from duo_scale.tasks.specs import TrainTask
 from duo_scale.tools.plan import compute
 from duo_scale.tools.plan.compute import Flops
-from duo_scale.tools.plan.inventory import Stock
+from duo_scale.tools.plan.inventory import InventoryItem
 from duo_scale.tools.plan.pace import Pace
 from duo_scale.tools.plan.questions import Questions, cost_of
 from duo_scale.tools.plan.throughput import Measured
@@ -81,16 +81,16 @@ class Ledger:
     def _entry(self, ref: str) -> Entry | None:
         return self.registry.find_entry(ref) if run_of(ref) in self.runs else None
 
-    def _tokens(self, stock: Stock) -> int | None:
-        return None if stock.rows is None else stock.rows * self.work.length
+    def _tokens(self, item: InventoryItem) -> int | None:
+        return None if item.rows is None else item.rows * self.work.length
 
-    def prepare(self, stock: Stock) -> PlannedTask:
-        tokens = self._tokens(stock)
-        if stock.data:
-            return PlannedTask("prepare", stock.name, "done", tokens)
-        return PlannedTask("prepare", stock.name, "to do", tokens, tokens, tokens_estimated=True)
+    def prepare(self, item: InventoryItem) -> PlannedTask:
+        tokens = self._tokens(item)
+        if item.data:
+            return PlannedTask("prepare", item.name, "done", tokens)
+        return PlannedTask("prepare", item.name, "to do", tokens, tokens, tokens_estimated=True)
 
-    def train(self, task: TrainTask, validation: Stock, shared_steps: int = 0) -> PlannedTask:
+    def train(self, task: TrainTask, validation: InventoryItem, shared_steps: int = 0) -> PlannedTask:
         recipe, run, (first, last) = self.work.recipe, self.runs.get(task.run), task.steps
         first = max(first, shared_steps)
         distill = recipe.distill if task.round else None
@@ -120,12 +120,12 @@ class Ledger:
             workers=work.layout.workers,
         )
 
-    def evaluate(self, task: EvaluateTask, stock: Stock) -> PlannedTask:
-        entry, data = self._entry(task.ref), stock.data
+    def evaluate(self, task: EvaluateTask, item: InventoryItem) -> PlannedTask:
+        entry, data = self._entry(task.ref), item.data
         done = bool(entry and data and task.stored(entry, data))
-        flops = compute.scoring(self.work, stock.rows, task.settings) if stock.rows else Flops()
-        name = f"{stock.name} ({task.settings.protocol})"
-        return self._whole("evaluate", name, done, self._tokens(stock), flops, estimated=data is None)
+        flops = compute.scoring(self.work, item.rows, task.settings) if item.rows else Flops()
+        name = f"{item.name} ({task.settings.protocol})"
+        return self._whole("evaluate", name, done, self._tokens(item), flops, estimated=data is None)
 
     def sample(self, task: SampleTask) -> PlannedTask:
         entry, settings = self._entry(task.ref), task.settings
@@ -152,7 +152,7 @@ class Ledger:
             "judge", name, done, rows * self.work.length, compute.judging(self.work, rows, parameters)
         )
 
-    def questions(self, asked: Questions, train: Stock) -> PlannedTask:
+    def questions(self, asked: Questions, train: InventoryItem) -> PlannedTask:
         """Priced as if none had been answered yet."""
         tokens, flops = cost_of(asked, self.work, bool(train.data and train.data.pair_share > 0.5))
         return self._whole("score", asked.name, False, tokens, Flops(flops), estimated=True)

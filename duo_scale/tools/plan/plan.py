@@ -9,13 +9,13 @@ from duo_scale.config.site import SlurmSite
 from duo_scale.errors import UserError
 from duo_scale.pipeline.artifacts import Artifacts, Placeholders
 from duo_scale.pipeline.requests import ReproduceRequest, SweepRequest, runs_in
-from duo_scale.recipes.sharing import Follower
 from duo_scale.registry.catalog import Registry, run_of
 from duo_scale.registry.identity import require_same_settings
 from duo_scale.registry.run import Run
 from duo_scale.report.page import PAGE
 from duo_scale.runtime.gpus import Gpu
 from duo_scale.sizing.workload import Layout, Workload
+from duo_scale.sweeps.shared_steps import Follower
 from duo_scale.tasks.evaluation_specs import (
     EvaluateTask,
     JudgeRealTask,
@@ -27,7 +27,6 @@ from duo_scale.tasks.evaluation_specs import (
 from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 from duo_scale.tasks.trial_scores import scoring_tasks
 from duo_scale.tools.plan import cluster
-from duo_scale.tools.plan.cautions import cautions, frequent_checkpoints
 from duo_scale.tools.plan.fit import MemoryPlan, fit, fits_on
 from duo_scale.tools.plan.inventory import Inventory
 from duo_scale.tools.plan.judges import PlannedJudge, planned_judge
@@ -37,6 +36,7 @@ from duo_scale.tools.plan.questions import Questions
 from duo_scale.tools.plan.space import Storage, storage
 from duo_scale.tools.plan.throughput import Measured, measured_throughput, rehearsed_throughput
 from duo_scale.tools.plan.timing import Scaling, recommended, scaling
+from duo_scale.tools.plan.warnings import frequent_checkpoints, plan_warnings
 
 # With GPT-2's tokenizer: see docs/performance.md.
 _PREPARED_TOKENS_A_CORE_SECOND = 260_000
@@ -167,7 +167,7 @@ def make_plan(
         specs = [*runs_in(specs).values(), *(part for trial in trials for part in scoring_tasks(trial))]
     ended = {trial.trial.run for trial in trials if not clashes and trial.is_done(registry)}
     shared = {each.trial.run: each.step for each in followers if not each.trial.teacher}
-    tasks = [*map(ledger.prepare, inventory.stocks), *_planned(specs, ledger, inventory, judge, shared)]
+    tasks = [*map(ledger.prepare, inventory.items), *_planned(specs, ledger, inventory, judge, shared)]
     tasks = [
         replace(task, state="done", tokens_left=0, gpu_hours_left=0) if task.name in ended else task
         for task in tasks
@@ -200,11 +200,11 @@ def make_plan(
             *(pace.warnings(work) if pace else []),
             *inventory.warnings,
             *judge.warnings,
-            *cautions(work, inventory),
+            *plan_warnings(work, inventory),
             *frequent_checkpoints(
                 work, next(task.gpu_hours for task in tasks if task.kind in ("train", "distill"))
             ),
-            *_sweep_cautions(recipe),
+            *_sweep_warnings(recipe),
         ],
     )
 
@@ -275,7 +275,7 @@ def _scaling(ledger: Ledger, workloads: list[Workload]) -> list[Scaling]:
     return scaling({count: ledger.step_hours(work.on(count), steps, "train") for count in counts}, fitting)
 
 
-def _sweep_cautions(recipe: Recipe) -> Iterator[str]:
+def _sweep_warnings(recipe: Recipe) -> Iterator[str]:
     if recipe.sweep is None:
         return
     if recipe.sweep.asha or recipe.sweep.budget.worker_hours:

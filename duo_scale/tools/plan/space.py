@@ -56,7 +56,7 @@ def storage(
     work: Workload, tasks: Sequence[Task], inventory: Inventory, root: Store, judge: PlannedJudge
 ) -> Storage:
     row = RowCodec("0", work.length, work.vocabulary).row_bytes
-    shards = row * sum(stock.rows or 0 for stock in inventory.stocks if inventory.in_root(stock))
+    shards = row * sum(item.rows or 0 for item in inventory.items if inventory.in_root(item))
     runs = [task for task in tasks if isinstance(task, TrainTask)]
     works = [replace(work, recipe=run.recipe) for run in runs]
     sizes = [4 * each.parameters for each in works]
@@ -76,6 +76,6 @@ def storage(
         final_weight_bytes=sum(sizes),
         sample_bytes=samples,
         judge_bytes=judge.stored_bytes,
-        download_bytes=sum(stock.download_bytes for stock in inventory.stocks) + judge.download_bytes,
+        download_bytes=sum(item.download_bytes for item in inventory.items) + judge.download_bytes,
         row_cache_bytes=min(cache, row * (inventory.train.rows or math.ceil(cache / row))),
     )

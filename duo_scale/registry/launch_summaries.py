@@ -4,13 +4,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
+from duo_scale.registry.caches import CacheRecord
 from duo_scale.registry.launches import Launch
-from duo_scale.registry.shortcuts import Shortcut
 from duo_scale.storage.records import Part
 from duo_scale.storage.store import Store
 
 
-class Outline(Part):
+class LaunchSummary(Part):
     """A launch's summary. It cannot go stale: an id is used once, and its record and ending never change."""
 
     title: str
@@ -20,30 +20,32 @@ class Outline(Part):
     ending: str | None
 
 
-class Outlines(Shortcut):
+class LaunchSummaries(CacheRecord):
     FORMAT: ClassVar[str] = "duo-scale/launch-outlines"
     NAME: ClassVar[str] = "launches.json"
 
-    launches: dict[str, Outline]
+    launches: dict[str, LaunchSummary]
 
 
-def outlines(root: Store, is_wanted: Callable[[Outline], bool] = lambda _: True) -> dict[str, Outline]:
+def launch_summaries(
+    root: Store, is_wanted: Callable[[LaunchSummary], bool] = lambda _: True
+) -> dict[str, LaunchSummary]:
     """Returns the summaries of the wanted launches by id, newest first."""
-    stored = Outlines.try_read(root, Outlines.NAME)
+    stored = LaunchSummaries.try_read(root, LaunchSummaries.NAME)
     cached, ids = stored.launches if stored else {}, Launch.ids(root)
 
-    def current(id: str) -> Outline | None:
-        outline = cached.get(id)
-        if outline and (outline.ending or not is_wanted(outline)):
-            return outline
+    def current(id: str) -> LaunchSummary | None:
+        summary = cached.get(id)
+        if summary and (summary.ending or not is_wanted(summary)):
+            return summary
         if (launch := Launch.find(root, id)) is None:
             return None
         record, ending = launch.record, launch.ending()
         state = ending.state if ending else None
-        return Outline(title=record.title, backend=record.backend, runs=record.runs, ending=state)
+        return LaunchSummary(title=record.title, backend=record.backend, runs=record.runs, ending=state)
 
     with ThreadPoolExecutor(16) as readers:
-        found = {id: outline for id, outline in zip(ids, readers.map(current, ids), strict=True) if outline}
+        found = {id: summary for id, summary in zip(ids, readers.map(current, ids), strict=True) if summary}
     if found != cached:
-        Outlines(launches=found).try_write(root, Outlines.NAME)
-    return {id: outline for id, outline in found.items() if is_wanted(outline)}
+        LaunchSummaries(launches=found).try_write(root, LaunchSummaries.NAME)
+    return {id: summary for id, summary in found.items() if is_wanted(summary)}

@@ -10,9 +10,9 @@ _PADDING_WORTH_A_WARNING = 0.1
 _SHORT_INTERVAL_SECONDS = 120
 
 
-def cautions(work: Workload, inventory: Inventory) -> Iterator[str]:
+def plan_warnings(work: Workload, inventory: Inventory) -> Iterator[str]:
     recipe, layout = work.recipe, work.layout
-    if unknown := [stock.name for stock in inventory.stocks if stock.rows is None]:
+    if unknown := [item.name for item in inventory.items if item.rows is None]:
         yield f"The totals leave out text whose size is unknown until it is read: {', '.join(unknown)}."
     for stage, settings in (("train", recipe.train), ("distill", recipe.distill)):
         if settings is None:

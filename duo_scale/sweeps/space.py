@@ -13,7 +13,7 @@ from typing import Any
 from duo_scale.config.overrides import apply_overrides, nest
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.sweep import Axis, Sweep
-from duo_scale.config.trial import UNUSED, Choices, Label, Trial, describe, spell
+from duo_scale.config.trial import UNUSED, Choices, Label, Trial, format_label, format_labels
 from duo_scale.config.yaml_files import Tree
 from duo_scale.errors import UserError
 from duo_scale.recipes.components import traits_of
@@ -65,20 +65,22 @@ def random_choices(recipe: Recipe) -> Iterator[Choices]:
     assert recipe.sweep is not None
     for options, _ in _settings(recipe, recipe.sweep):
         axes = zip(recipe.sweep.space.items(), options, strict=True)
-        yield {key: label if axis.span else spell(label) for (key, axis), (label, _) in axes}
+        yield {key: label if axis.span else format_label(label) for (key, axis), (label, _) in axes}
 
 
 def chosen_trial(recipe: Recipe, setting: str, choices: Choices) -> Trial:
     assert recipe.sweep is not None
     options = []
     for key, axis in recipe.sweep.space.items():
-        listed = {spell(label): (label, value) for label, value in listed_in(axis)}
-        if choices.keys() != recipe.sweep.space.keys() or not (axis.span or spell(choices[key]) in listed):
+        listed = {format_label(label): (label, value) for label, value in listed_in(axis)}
+        if choices.keys() != recipe.sweep.space.keys() or not (
+            axis.span or format_label(choices[key]) in listed
+        ):
             raise UserError(
-                f"the search has tried {describe(dict(choices))}, which its space no longer has. "
+                f"the search has tried {format_labels(dict(choices))}, which its space no longer has. "
                 "Put that back, or give the sweep another --name"
             )
-        options.append((choices[key], choices[key]) if axis.span else listed[spell(choices[key])])
+        options.append((choices[key], choices[key]) if axis.span else listed[format_label(choices[key])])
     return _named(_trial(recipe, recipe.sweep, options), setting, False)
 
 
@@ -161,7 +163,7 @@ def _trial(recipe: Recipe, sweep: Sweep, options: Sequence[Option]) -> Trial:
         name: UNUSED if key in unused else label
         for name, key, (label, _) in zip(_short_names(list(sweep.space)), sweep.space, options, strict=True)
     }
-    own = resolve(tree, f"the sweep's setting {describe(labels)} is impossible")
+    own = resolve(tree, f"the sweep's setting {format_labels(labels)} is impossible")
     # Settings that differ only in their number of rounds have the same runs, as far as each goes.
     name = _setting_name(
         recipe.name, {key: label for key, label in labels.items() if key != "rounds" or not sweep.distils}
@@ -260,7 +262,7 @@ def _short_names(keys: list[str]) -> list[str]:
 
 def _setting_name(sweep: str, labels: dict[str, Label]) -> str:
     parts = (
-        re.sub(r"[^A-Za-z0-9.-]+", "_", f"{name}_{spell(label)}")
+        re.sub(r"[^A-Za-z0-9.-]+", "_", f"{name}_{format_label(label)}")
         for name, label in labels.items()
         if label != UNUSED
     )

@@ -8,12 +8,11 @@ import numpy as np
 
 from duo_scale.config.trial import Trial
 from duo_scale.recipes.components import is_meaningful
-from duo_scale.registry.catalog import Registry
+from duo_scale.registry.catalog import Registry, judge_sha256
 from duo_scale.registry.records import QualityResult
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord, TrialScore, scoring_key
 from duo_scale.storage.records import digest
-from duo_scale.tasks.evaluation_specs import judge_sha256
 
 
 def score_inputs(trial: Trial, run: Run) -> str:
@@ -36,7 +35,7 @@ def has_diverged(trial: Trial, folder: SweepFolder, registry: Registry) -> bool:
     return trial.recipe.resources.precision in ("auto", runs[-1].launches[-1].precision)
 
 
-def standings(folder: SweepFolder, registry: Registry) -> dict[str, float | None]:
+def trial_scores(folder: SweepFolder, registry: Registry) -> dict[str, float | None]:
     """Maps each trial that has finished and been measured to its score, or to None if it can have none."""
     record = folder.record()
     finished = [

@@ -1,42 +1,13 @@
 """What anyone who reads a run's figures must be told."""
 
 import glob
-import math
 import os
 from collections.abc import Iterator
 
 from duo_scale.config.source import HUB, portable
-from duo_scale.registry.records import RunRecord, spell_left_out
-from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, Run
-
-# A few rows give a noisy bound, and a network that has learnt nothing yet stands right at the limit.
-_STANDARD_ERRORS = 2
-MARGIN_NATS = 0.25
-
-
-def guessing_nll(row: dict[str, float], record: RunRecord) -> float:
-    """Returns what guessing uniformly would score in the row's validation."""
-    return math.log(record.tokenizer.size) * row.get(VALIDATION_PADDING, 1)
-
-
-def blow_up_in(row: dict[str, float], record: RunRecord) -> str | None:
-    """Says so if the row's validation is clearly worse than guessing uniformly."""
-    nll = row.get(VALIDATION_METRIC, 0)
-    guessing = guessing_nll(row, record)
-    # The error grows with the loss, so a blow-up would hide in its own. Take that of a network that guesses.
-    stderr = row.get("validation_stderr", 0) * guessing / max(nll, guessing)
-    if nll - _STANDARD_ERRORS * stderr <= guessing + MARGIN_NATS:
-        return None
-    return (
-        f"{record.name} is worse than guessing at step {row['step']:.0f}: its validation gives {nll:.3g} "
-        f"nats a token, and uniform guessing {guessing:.3g}"
-    )
-
-
-def blow_up(run: Run, step: int) -> str | None:
-    """Goes by the last validation up to that step."""
-    rows = [row for row in run.history if VALIDATION_METRIC in row and row["step"] <= step]
-    return blow_up_in(rows[-1], run.record) if rows else None
+from duo_scale.registry.blow_ups import blow_up
+from duo_scale.registry.records import RunRecord, format_left_out
+from duo_scale.registry.run import VALIDATION_METRIC, Run
 
 
 def held_out_sources(record: RunRecord) -> list[str]:
@@ -78,10 +49,10 @@ def lopsided_hold_out(record: RunRecord) -> str | None:
 def _examples_left_out(record: RunRecord) -> Iterator[str]:
     for side, pin in (("training", record.train_data), ("validation", record.validation_data)):
         if pin and pin.examples_left_out and not record.round:
-            yield f"{record.name}'s {side} leaves out {spell_left_out(pin.examples_left_out)}"
+            yield f"{record.name}'s {side} leaves out {format_left_out(pin.examples_left_out)}"
 
 
-def cautions(run: Run) -> Iterator[str]:
+def warnings_about(run: Run) -> Iterator[str]:
     yield from filter(None, (blow_up(run, run.step), lopsided_hold_out(run.record)))
     yield from _examples_left_out(run.record)
     counts = dict.fromkeys(run.rows_validated(row) for row in run.history if VALIDATION_METRIC in row)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from duo_scale.config.sweep import Rank
-from duo_scale.config.trial import Label, Trial, describe, rungs_of
+from duo_scale.config.trial import Label, Trial, format_labels, rungs_of
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.sweeps import SweepFolder, worker_hours
-from duo_scale.tasks.standings import has_diverged, standings
+from duo_scale.sweeps.status import has_diverged, trial_scores
 
 # The upper end of a two-sided 95% interval.
 UPPER_QUANTILE = 0.975
@@ -84,7 +84,7 @@ def rank(folder: SweepFolder, registry: Registry) -> Ranking:
     """Reads a sweep's trials from the root, and ranks its settings."""
     record = folder.record()
     trials = folder.trials()
-    scores = standings(folder, registry)
+    scores = trial_scores(folder, registry)
     rungs = record.rungs or rungs_of(record.sweep, record.trials)
     by = record.sweep.ranking
 
@@ -228,7 +228,7 @@ def _on_shared_seeds(places: list[Place]) -> list[Place]:
 
 def _verdict(places: list[Place], tied: list[Place], by: Rank) -> str:
     winner, *others = (place for place in places if place.is_finished)
-    name = f"({describe(winner.labels)})"
+    name = f"({format_labels(winner.labels)})"
     if not others:
         return f"Only {name} has finished."
     best = f"The {by.best} {by.title} is that of {name}"

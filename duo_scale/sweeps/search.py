@@ -8,8 +8,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState, create_trial
 
 from duo_scale.config.sweep import Axis
-from duo_scale.config.trial import Choices, Label, spell
-from duo_scale.recipes.trials import listed_in
+from duo_scale.config.trial import Choices, Label, format_label
+from duo_scale.sweeps.space import listed_in
 
 
 class Tried(NamedTuple):
@@ -47,7 +47,7 @@ def proposals(space: Mapping[str, Axis], tried: Sequence[Tried], points: int, se
 
 def _distribution(axis: Axis) -> BaseDistribution:
     if axis.span is None:
-        return CategoricalDistribution([spell(label) for label, _ in listed_in(axis)])
+        return CategoricalDistribution([format_label(label) for label, _ in listed_in(axis)])
     return (
         IntDistribution(*axis.integers)
         if axis.integers

@@ -15,7 +15,7 @@ from duo_scale.storage.store import Store
 log = logging.getLogger(__name__)
 
 
-class Shortcut(Record):
+class CacheRecord(Record):
     """Its checksum covers the stored bytes, which makes it three times as quick to read as another record."""
 
     @classmethod

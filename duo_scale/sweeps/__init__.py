@@ -1,0 +1,1 @@
+"""Sweeps: the space of settings, the search, shared steps, early stopping and the ranking."""
