@@ -77,7 +77,7 @@ class Model:
         self._run = entry.run
         self._tokenizer = entry.run.tokenizer()
         self._method = method_in(entry.run.record)
-        self.mask = self._method.vocabulary.mask if self._method.process == "absorbing" else None
+        self.mask = self._method.vocabulary.mask if self._method.has_mask_token else None
         self._rows_at_once = Resources().rows_at_once(self.length)
 
     def __repr__(self) -> str:
@@ -156,7 +156,7 @@ class Model:
         method = self._method
         size = method.vocabulary.size
         device = self._world.device
-        if method.output != "logits" or method.process == "gaussian":
+        if method.output != "logits" or method.has_continuous_latents:
             raise UserError(f"the network of {method.title} does not turn tokens into probabilities")
         is_row = 0 < len(tokens) <= self.length and all(0 <= token < size for token in tokens)
         if not is_row or not 0 <= alpha <= 1:
@@ -169,8 +169,10 @@ class Model:
             logits = self._network(row[None].to(device), level)
         if self.mask is None:
             return logits.at(slice(None)).softmax(-1, dtype=torch.float32).cpu()
-        # The network is never trained on an unmasked token, which stays as it is.
         p = logits.without(self.mask).at(slice(None)).softmax(-1, dtype=torch.float32).cpu()
+        if not method.keeps_unmasked_tokens:
+            return p
+        # The network is never trained on an unmasked token, which stays as it is.
         return torch.where(row[:, None] == self.mask, p, torch.nn.functional.one_hot(row, size))
 
     def score_each(

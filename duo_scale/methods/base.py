@@ -13,12 +13,13 @@ from torch import Tensor
 
 from duo_scale.config.components import NOT_A_SETTING, Component
 from duo_scale.diffusion.noise import Noise
+from duo_scale.diffusion.processes import TRAITS, TRAITS_OF_PROCESS
 from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.errors import UserError
 from duo_scale.models.context import require_context
 from duo_scale.models.dit import DiTShape
 from duo_scale.models.network import Architecture, Cost, Network
-from duo_scale.sampling.base import Output, Process, Sampler, Vocabulary
+from duo_scale.sampling.base import Output, Sampler, Vocabulary
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Protocol
@@ -80,16 +81,54 @@ def _checked(build: Callable[[Method], Network]) -> Callable[[Method], Network]:
     return build_and_check
 
 
+def _is_set_for_its_process(method: type[Method], name: str) -> bool:
+    """Says whether the attribute comes from a class with the method's process, or from a plain mixin."""
+    owner = next((base for base in method.__mro__ if name in vars(base)), Method)
+    return owner is not Method and getattr(owner, "process", method.process) == method.process
+
+
+def _apply_process(method: type[Method]) -> None:
+    """Gives a method what its process implies, in place of what it inherits from another process."""
+    implied: dict[str, Any]
+    if method.process in TRAITS_OF_PROCESS:
+        implied = dict.fromkeys(TRAITS, False) | TRAITS_OF_PROCESS[method.process]
+    else:
+        # These would run on a new process without an error, and give wrong results.
+        implied = {
+            "keeps_unmasked_tokens": False,
+            "sampler": None,
+            "own_sampler": Method.own_sampler,
+            "samplers": (),
+            "distiller": None,
+            "distillers": (),
+        }
+    for name, value in implied.items():
+        if not _is_set_for_its_process(method, name):
+            setattr(method, name, value)
+
+
 class Method(Component):
     """A way to train, score and sample a network, which a recipe chooses with `objective.kind`."""
 
     role = "method"
-    process: ClassVar[Process]
+    # Any word that names the noise. A built-in process implies the four traits that follow.
+    process: ClassVar[str]
+    # Each position predicts the next token from those before it, so the likelihood is exact.
+    is_causal: ClassVar[bool] = False
+    # `vocabulary.mask` is one of the network's ids. It is added where the tokenizer has no mask token.
+    has_mask_token: ClassVar[bool] = False
+    # A token that is not masked is known to be clean, whatever the network says of it.
+    keeps_unmasked_tokens: ClassVar[bool] = False
+    # The network reads noisy vectors and not tokens, so it cannot be shown a clean prompt in training.
+    has_continuous_latents: ClassVar[bool] = False
     output: ClassVar[Output] = "logits"
     # Used unless another is asked for.
     sampler: ClassVar[type[Sampler]]
     # The kind of Distiller that is used unless `distill.kind` names another.
     distiller: ClassVar[str | None] = None
+    # The kinds of samplers and distillers that suit it although they are made for other processes.
+    samplers: ClassVar[tuple[str, ...]] = ()
+    distillers: ClassVar[tuple[str, ...]] = ()
     # Whether `vocabulary.counts` is filled in.
     needs_counts: ClassVar[bool] = False
 
@@ -98,6 +137,8 @@ class Method(Component):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if hasattr(cls, "process"):
+            _apply_process(cls)
         # A method that brings a network of its own need not call super() to have it checked.
         if "network" in vars(cls):
             cls.network = _checked(cls.network)  # type: ignore[method-assign]
@@ -152,7 +193,3 @@ class Method(Component):
     def scoring_cost(self, protocol: Protocol) -> Cost:
         """Returns the work of scoring one row once."""
         return Cost(1, 1)
-
-    @property
-    def is_causal(self) -> bool:
-        return self.process == "autoregressive"

@@ -13,6 +13,7 @@ from torch import Tensor
 from duo_scale.config.components import NOT_A_SETTING, Component, setting
 from duo_scale.methods.base import Batch, Method
 from duo_scale.methods.prompts import with_prompts
+from duo_scale.methods.suitability import distiller_mismatch
 from duo_scale.models.network import Cost
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Distiller(Component):
     """A way to teach a student to sample in fewer steps, which a recipe chooses with `distill.kind`."""
 
     role = "distiller"
-    # The processes of the methods that it suits.
+    # The processes that it is made for. A method of another process may still ask for it.
     processes: ClassVar[tuple[str, ...]] = ("uniform",)
     # The rounds are called RUN-{label}1, RUN-{label}2 and so on. With no label, the kind is used.
     label: ClassVar[str | None] = None
@@ -38,7 +39,8 @@ class Distiller(Component):
 
     @classmethod
     def suits(cls, method: type[Method]) -> bool:
-        return method.process in cls.processes and method.output == "logits"
+        """Says whether it can distil the method. A subclass may add conditions of its own."""
+        return distiller_mismatch(cls, method) is None
 
     @abstractmethod
     def losses(self, networks: Mapping[str, Any], batch: Batch) -> Mapping[str, Tensor]:

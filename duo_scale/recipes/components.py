@@ -35,14 +35,17 @@ from duo_scale.config.recipe import Recipe
 from duo_scale.config.secrets import with_secrets
 from duo_scale.config.training import Curriculum, Window
 from duo_scale.config.validation import validate
+from duo_scale.diffusion.processes import TRAITS
 from duo_scale.errors import UserError
 from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
+from duo_scale.methods.suitability import sampler_mismatch
 from duo_scale.models.context import require_context
 from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.plugins import components_in
-from duo_scale.registry.records import DataPin, MethodTraits
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
 
 C = TypeVar("C", bound=Component)
@@ -177,8 +180,8 @@ def _default_of(field: dataclasses.Field[Any]) -> Any:
 
 
 def vocabulary_of(method: type[Method], ids: TokenIds, counts: tuple[int, ...] = ()) -> Vocabulary:
-    """Returns a method's vocabulary. Absorbing diffusion adds a mask token where the tokenizer has none."""
-    size = max(ids.size, ids.mask + 1) if method.process == "absorbing" else ids.size
+    """Returns a method's vocabulary. A mask token that it needs and the tokenizer lacks is added."""
+    size = max(ids.size, ids.mask + 1) if method.has_mask_token else ids.size
     if method.needs_counts:
         counts += (0,) * (size - len(counts))
     return Vocabulary(size, ids.bos, ids.mask, ids.eos, counts)
@@ -202,7 +205,8 @@ def traits_of(recipe: Recipe) -> MethodTraits:
     if choice := distiller_choice(recipe):
         distiller = class_of(Distiller, choice)
         label = distiller.label or distiller.kind
-    return MethodTraits(title=method.title, process=method.process, distiller=label)
+    traits = {name: getattr(method, name) for name in TRAITS}
+    return MethodTraits(title=method.title, process=method.process, distiller=label, **traits)
 
 
 def distiller_choice(recipe: Recipe) -> Choice | None:
@@ -232,9 +236,7 @@ def suits(sampler: Choice, recipe: Recipe) -> bool:
 
     Raises UserError if it would, but needs a field of the context that the recipe's network lacks.
     """
-    method = class_of(Method, recipe.objective)
-    chosen = class_of(Sampler, sampler)
-    if method.process not in chosen.processes or chosen.reads not in (method.output, None):
+    if sampler_mismatch(class_of(Sampler, sampler), class_of(Method, recipe.objective)):
         return False
     if needed := build(Sampler, sampler).needs_context:
         with torch.device("meta"):

@@ -10,9 +10,11 @@ from duo_scale.config.recipe import Recipe
 from duo_scale.config.training import DISTILLATION_BUDGET, Distillation
 from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
+from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
-from duo_scale.recipes.components import choose, distiller_choice, find, method_of
-from duo_scale.registry.records import DISTILLER_LABEL
+from duo_scale.methods.suitability import distiller_mismatch
+from duo_scale.recipes.components import choose, class_of, distiller_choice, find, method_of
+from duo_scale.registry.traits import DISTILLER_LABEL
 from duo_scale.sampling.base import Vocabulary
 from duo_scale.training.optimizers import Optimizer
 from duo_scale.training.schedules import Schedule
@@ -32,7 +34,7 @@ def complete_distillation(recipe: Recipe, plugins: Sequence[str], subject: str) 
         first = first.model_copy(update={"kind": None, "plugin": None})
     completed = _complete(first, recipe, plugins, subject, "distill")
     if completed is None:
-        raise UserError(f"{subject}: distill: {first.kind} cannot distil the method {recipe.objective.kind}")
+        raise UserError(f"{subject}: distill: {_refusal(first, recipe, plugins, subject)}")
 
     also = {}
     for section in further:
@@ -44,6 +46,15 @@ def complete_distillation(recipe: Recipe, plugins: Sequence[str], subject: str) 
         if suitable := _complete(section, recipe, plugins, subject, key):
             also[section.kind] = suitable
     return completed.model_copy(update={"also": also})
+
+
+def _refusal(section: Distillation, recipe: Recipe, plugins: Sequence[str], subject: str) -> str:
+    """Says why the distiller that the section names does not suit the recipe's method."""
+    choice = Choice(kind=section.kind, plugin=section.plugin)
+    _, distiller = find(Distiller, choice, plugins, subject, "distill")
+    method = class_of(Method, recipe.objective)
+    reason = distiller_mismatch(distiller, method) or f"it suits only some {method.process} methods"
+    return f"{section.kind} cannot distil the method {method.kind}: {reason}"
 
 
 def _complete(

@@ -18,6 +18,7 @@ from duo_scale.errors import UserError
 from duo_scale.evaluation.metrics import Metric
 from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
+from duo_scale.methods.suitability import sampler_mismatch
 from duo_scale.models.network import Architecture
 from duo_scale.models.output_layer import OutputLayer
 from duo_scale.recipes.components import (
@@ -32,7 +33,7 @@ from duo_scale.recipes.components import (
 )
 from duo_scale.recipes.distillation import complete_distillation
 from duo_scale.recipes.plugins import load_plugin
-from duo_scale.registry.records import MethodTraits
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
 from duo_scale.training.callbacks import Callback
 from duo_scale.training.optimizers import Optimizer
@@ -117,7 +118,7 @@ def _changed(value: Any, path: list[str], change: Callable[[Choice], Choice]) ->
 def _check_plugins(recipe: Recipe) -> None:
     """Finds now what would otherwise fail after the queue, or at the first checkpoint."""
     kind = class_of(Method, recipe.objective)
-    if lacking := [name for name in ("process", "sampler") if not hasattr(kind, name)]:
+    if lacking := [name for name in ("process", "sampler") if not getattr(kind, name, None)]:
         raise UserError(f"the method {kind.kind} lacks {' and '.join(lacking)}")
     if hasattr(kind, "distillation"):
         raise UserError(f"the method {kind.kind} defines distillation; move it into an ext.Distiller")
@@ -141,13 +142,16 @@ def _check_plugins(recipe: Recipe) -> None:
 def choose_sampler(
     wanted: str | Tree | Choice | None, recipe: Recipe, plugins: Sequence[str] = ()
 ) -> Choice | None:
-    """A sampler for the recipe's method, or None if it is that method's own."""
+    """Returns the checked choice of a sampler for the recipe's method, or None if it is the method's own."""
     if wanted is None:
         return None
-    choice, method = _chosen(Sampler, wanted, recipe, plugins), class_of(Method, recipe.objective)
+    choice = _chosen(Sampler, wanted, recipe, plugins)
+    method = class_of(Method, recipe.objective)
     if not suits(choice, recipe):
+        reason = sampler_mismatch(class_of(Sampler, choice), method)
         raise UserError(
-            f"the sampler {choice.kind} does not suit {method.title}, whose own is {method.sampler.kind}"
+            f"the sampler {choice.kind} does not suit {method.title}: {reason}. "
+            f"Leave it out to use the method's own, {method.sampler.kind}"
         )
     return None if build(Sampler, choice) == method.sampler() else choice
 

@@ -1,7 +1,7 @@
-"""Correcting the bounds that earlier releases stored.
+"""Correcting the bounds that were stored in older formats.
 
-The first counted mask tokens that it did not score. The second did not count the pairs that were too long,
-and took a mixture's figures from too few of its rows.
+One without `tokens_left_out` counted mask tokens that it did not score. One without `weighs_sources` did not
+count the pairs that were too long, and took a mixture's figures from too few of its rows.
 """
 
 from contextlib import suppress
@@ -21,15 +21,17 @@ _COUNTED: dict[tuple[str, int, int], int] = {}
 def _unscored(record: RunRecord) -> int | None:
     """Returns the token that the run's bound leaves out, if a text can hold it."""
     ids = record.tokenizer
-    return ids.mask if record.method.process == "absorbing" and ids.mask < ids.size else None
+    return ids.mask if record.method.has_mask_token and ids.mask < ids.size else None
 
 
 def miscounted(result: BoundResult, record: RunRecord, data: Dataset) -> int:
     """Returns how many of the tokens that the result counts were not scored."""
     if result.tokens_left_out is not None or (mask := _unscored(record)) is None:
         return 0
-    rows, size = result.tokens // data.length, max(1, _PIECE_TOKENS // data.length)
-    if (key := (data.fingerprint, rows, mask)) not in _COUNTED:
+    rows = result.tokens // data.length
+    size = max(1, _PIECE_TOKENS // data.length)
+    key = (data.fingerprint, rows, mask)
+    if key not in _COUNTED:
         pieces = (data.read(start, min(start + size, rows)) for start in range(0, rows, size))
         _COUNTED[key] = sum(int((piece == mask).sum()) for piece in pieces)
     return _COUNTED[key]
@@ -61,6 +63,7 @@ def _updated(result: BoundResult, record: RunRecord, root: Store) -> BoundResult
 
 
 def _recounted(result: BoundResult, record: RunRecord, root: Store) -> BoundResult:
+    """Takes the unscored mask tokens out of a result's mean, if its data is still there to count them."""
     unchecked = result.model_copy(update={"tokens_left_out": 0} if _unscored(record) is None else {})
     try:
         data = Dataset.open(root, result.data.ref)

@@ -9,6 +9,7 @@ from duo_scale.config.choice import Choice, omit_if_default
 from duo_scale.config.recipe import HarnessSettings, ItemScoring, Recipe, Sampling, Scoring
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.tokenizer import TokenizerInfo
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.storage.records import Blob, InnerName, Part, Record
 
 # The trained weights and their moving average, which evaluation and sampling use.
@@ -16,7 +17,6 @@ WeightSet = Literal["model", "ema"]
 
 
 HELD_OUT = "held-out"
-DISTILLER_LABEL = "[a-z][a-z-]{0,11}"
 
 
 def format_left_out(examples: int) -> str:
@@ -71,19 +71,6 @@ class Imported(Part):
     source: str  # the name of the file or folder
     layout: Literal["hub", "lightning"]
     sha256: str  # of the file that held the weights
-
-
-class MethodTraits(Part):
-    """What is known of a run's method without its code."""
-
-    title: str
-    process: Literal["autoregressive", "absorbing", "uniform", "gaussian"]
-    # The label of the recipe's distiller. It names the rounds, and so folders.
-    distiller: Annotated[str, Field(pattern=f"^{DISTILLER_LABEL}$")] | None
-
-    @property
-    def is_causal(self) -> bool:
-        return self.process == "autoregressive"
 
 
 # Version 1 of a run's record named only the kind, which was one of these.

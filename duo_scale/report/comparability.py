@@ -181,7 +181,7 @@ def _training_reasons(run: ReportedRun, paper: Recipe, experiment: str) -> Itera
 def _distillation_reasons(run: ReportedRun, paper: Recipe) -> Iterator[str]:
     yield from _data_reasons(run.recipe, paper)
     if paper.distill:
-        papers = round_settings(paper, run.method.process)
+        papers = round_settings(paper, run.method.distiller)
         yield from _differences("distillation", "distill.", run.settings, papers)
     else:
         yield "the paper does not distil this method"

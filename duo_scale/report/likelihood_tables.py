@@ -11,7 +11,7 @@ from duo_scale.report.results import BOUND, HF_BOUND, PERPLEXITY, select
 from duo_scale.report.stats import Estimate, average_seeds
 from duo_scale.report.table import Table
 
-# The heading that each process stands under, in the order of the table.
+# The paper's heading for each of its processes, in the order of its tables.
 _GROUPS = {
     "autoregressive": "Autoregressive",
     "absorbing": "Diffusion (absorbing state)",
@@ -52,7 +52,8 @@ def _with_published(
             rows.append(replace(row, published=published, marks=footnotes, unlike=printed_row.unlike))
     printed_kinds = {printed_row.kind for printed_row in printed.rows}
     rows += [row for row in measured if row.kind not in printed_kinds]
-    groups = list(_GROUPS.values())
+    # New processes come after the paper's.
+    groups = [*_GROUPS.values(), *sorted(row.group for row in rows)]
     return sorted(rows, key=lambda row: (groups.index(row.group), row.kind == PAPER.proposed))
 
 
@@ -114,7 +115,8 @@ def _measured_rows(comparison: Comparison, columns: _ColumnTexts) -> Iterator[Me
     headings = list(columns)
     for variant in comparison.undistilled:
         if ours := estimates.get(variant.key):
-            group = _GROUPS[variant.method.process]
+            process = variant.method.process
+            group = _GROUPS.get(process, f"Another process ({process})")
             yield MetricRow(group, variant.label, headings, ours, kind=variant.kind, origin=variant.origin)
     outside_models = select(comparison.results, kind=HF_BOUND).drop_duplicates("variant").sort_values("run")
     for model in outside_models.itertuples():

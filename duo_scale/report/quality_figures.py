@@ -123,7 +123,7 @@ def _plot(curves: list[QualityCurve], labels: dict[str, str], variants: list[Var
         for curve, points in drawn.items():
             style = _curve_style(curve, curves, variants)
             values = [estimate.value for estimate in points.values()]
-            if curve.variant.method.process == "autoregressive":
+            if curve.variant.method.is_causal:
                 axes.axhline(values[0], **style).set_marker("")
             else:
                 errors = [estimate.stderr or 0 for estimate in points.values()]

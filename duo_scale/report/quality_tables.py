@@ -134,7 +134,7 @@ def _metric_row(curve: QualityCurve, metric: str, columns: list[str], published:
         group=f"{method.title} and {str(method.distiller).upper()}" if is_printed else "Other methods",
         label=curve.label,
         metric=metric,
-        columns=[_heading(0)] if method.process == "autoregressive" else columns,
+        columns=[_heading(0)] if method.is_causal else columns,
         ours={_heading(steps): estimate for steps, estimate in curve.points.get(metric, {}).items()},
         published=dict(zip(map(_heading, PAPER.steps), published, strict=False)),
         kind=variant.kind,

@@ -61,10 +61,10 @@ def recipe_settings(recipe: Recipe) -> FlatSettings:
     return flatten(recipe.model_dump(mode="json", include={"scale", "model", "objective", "train"}))
 
 
-def round_settings(recipe: Recipe, process: str) -> FlatSettings:
+def round_settings(recipe: Recipe, distiller: str | None) -> FlatSettings:
     """Returns the settings of a recipe that decide one round of distillation."""
-    # Only diffusion with a Gaussian dual is distilled within a window.
-    unused = {"rounds", "window"} if process == "absorbing" else {"rounds"}
+    # SDTT has a window only so that it can share DCD's settings, and never reads it.
+    unused = {"rounds", "window"} if distiller == "sdtt" else {"rounds"}
     return flatten(recipe.model_dump(mode="json", include={"distill"}, exclude={"distill": unused}))
 
 
@@ -93,7 +93,7 @@ def distillation_settings(run: Run, parents: dict[str, Run]) -> FlatSettings:
     if parent_run and (parent_run.record.round or 0) == record.round - 1:
         inherited = distillation_settings(parent_run, parents).get("teacher")
         teacher = inherited if parent.step == parent_run.record.last_step else f"at step {parent.step}"
-    settings = round_settings(record.recipe, record.method.process)
+    settings = round_settings(record.recipe, record.method.distiller)
     return {**settings, "distill.text": _training_text(run), "teacher": teacher}
 
 

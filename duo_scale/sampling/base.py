@@ -18,7 +18,6 @@ from duo_scale.models.network import Cost
 # Marks a position of a given text that is still to be drawn.
 FREE = -1
 
-Process = Literal["autoregressive", "absorbing", "uniform", "gaussian"]
 # Most networks give logits of the clean token. SEDD's give log scores, and Diffusion-LM's an embedding.
 Output = Literal["logits", "scores", "embeddings"]
 
@@ -95,8 +94,8 @@ class Sampler(Component):
     """A way to draw text, which `--sampler` or `evaluate.samplers` chooses."""
 
     role = "sampler"
-    # The processes of the methods that it suits.
-    processes: ClassVar[tuple[Process, ...]] = ("uniform",)
+    # The processes that it is made for. A method of another process may still ask for it.
+    processes: ClassVar[tuple[str, ...]] = ("uniform",)
     # What the network must give, or None if logits and scores both do.
     reads: ClassVar[Output | None] = "logits"
 

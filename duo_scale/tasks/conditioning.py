@@ -8,8 +8,8 @@ from duo_scale.data.examples import encode_prompts
 from duo_scale.data.shards import Dataset
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
-from duo_scale.registry.records import MethodTraits
 from duo_scale.registry.run import Run
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import FREE
 from duo_scale.sampling.windows import overlap
 
@@ -20,7 +20,7 @@ _PIECE = re.compile(r"(\{\{|\}\})| ?\{([1-9][0-9]{0,99})\}|([{}])|(.)", re.DOTAL
 
 def require_conditional(method: MethodTraits, data: Dataset) -> None:
     """Refuses data with prompts and responses for a method that cannot keep a prompt clean."""
-    if data.has_pairs and method.process == "gaussian":
+    if data.has_pairs and method.has_continuous_latents:
         raise UserError(
             f"{method.title} adds noise to every position, so it cannot take prompts and responses"
         )

@@ -13,8 +13,9 @@ from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.models.network import Network
 from duo_scale.recipes.components import sampler_of
-from duo_scale.registry.records import DrawnRow, MethodTraits
+from duo_scale.registry.records import DrawnRow
 from duo_scale.registry.run import Run
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import FREE, SampleBatch, Sampler
 from duo_scale.sampling.windows import SlidingWindows, window_starts
@@ -229,5 +230,6 @@ def decode_tokens(row: Sequence[int], tokenizer: Tokenizer, method: MethodTraits
             (position for position, token in enumerate(row) if token != tokenizer.bos), default=0
         )
         row = row[: last_drawn + 1]
-    shows_masks = not method.is_causal and method.process != "uniform"
+    # A sampler of continuous latents has no tokens until its end, and yields masks in their place.
+    shows_masks = method.has_mask_token or method.has_continuous_latents
     return [_MASK if shows_masks and token == tokenizer.mask else tokenizer.spell(token) for token in row]

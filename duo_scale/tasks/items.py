@@ -38,7 +38,7 @@ def require_few_cuts(framing: Framing, allowed: float, items: Sequence[Item], su
 
 
 def require_scorable(record: RunRecord) -> None:
-    if record.method.process == "gaussian":
+    if record.method.has_continuous_latents:
         raise UserError(
             f"{record.method.title} adds noise to every position, so it cannot score single items"
         )

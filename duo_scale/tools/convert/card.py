@@ -49,7 +49,7 @@ def model_card(lineage: Sequence[Entry], own: Own, parameters: int, root: Store)
 
 
 def _with_transformers(record: RunRecord) -> str:
-    if record.method.process == "gaussian":
+    if record.method.has_continuous_latents:
         return "`transformers` loads its tokenizer, but not its network."
     auto = "AutoModelForCausalLM" if record.method.is_causal else "AutoModelForMaskedLM"
     options = (

@@ -53,7 +53,7 @@ def config_of(own: Own, shape: DiTShape, length: int) -> dict[str, Any]:
 
 def transformers_keys(own: Own, method: Method) -> dict[str, Any]:
     """What the exported code reads, and where transformers finds it. Plaid's network has no such code."""
-    if method.process == "gaussian":
+    if method.has_continuous_latents:
         return {}
     kind = "CausalLM" if method.is_causal else "MaskedLM"
     classes = {"AutoConfig": "DuoScaleConfig", f"AutoModelFor{kind}": f"DuoScaleFor{kind}"}
@@ -64,7 +64,7 @@ def transformers_keys(own: Own, method: Method) -> dict[str, Any]:
         "output": method.output,
         "bos_token_id": own.tokenizer.bos,
         "eos_token_id": own.tokenizer.eos,
-        "mask_token_id": method.vocabulary.mask if method.process == "absorbing" else None,
+        "mask_token_id": method.vocabulary.mask if method.has_mask_token else None,
         "tie_word_embeddings": False,
         "use_cache": False,
     }

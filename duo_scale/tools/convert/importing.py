@@ -80,7 +80,7 @@ def _read(path: Path, source: str, name: str, choices: Choices) -> ImportedModel
     tokenizer = choose_tokenizer(choices.tokenizer, found, label, kind, size)
     data = {"train": _NO_TEXT, "tokenizer": tokenizer.name, "length": length}
     recipe = resolve({"name": name, "data": data, "model": shape, "objective": method}, source)
-    expected, is_causal = parameter_shapes(method_of(recipe, tokenizer)), kind.process == "autoregressive"
+    expected, is_causal = parameter_shapes(method_of(recipe, tokenizer)), kind.is_causal
     raw = tensors.named(expected, network, kind.title)
     averaged = raw if found.averages is None else tensors.in_order(found.averages, expected)
     if found.layout == "lightning" and choices.averaged and found.averages is None:

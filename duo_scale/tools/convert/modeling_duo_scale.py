@@ -175,7 +175,7 @@ class DuoScaleForMaskedLM(DuoScaleModel):
                 raise ValueError(f"a prompt of {len(prompt)} tokens leaves no room in a row of {length}")
             fixed[row, : len(prompt)] = prompt
         fixed = fixed.repeat_interleave(num_return_sequences, 0)
-        is_masked = config.process == "absorbing"
+        is_masked = config.mask_token_id is not None
         noise = (
             torch.full_like(fixed, config.mask_token_id)
             if is_masked

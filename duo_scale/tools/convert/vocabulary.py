@@ -34,7 +34,7 @@ def choose_tokenizer(
     asked: str | None, found: Found, source: str, method: type[Method], size: int
 ) -> Tokenizer:
     """For a network with `size` ids."""
-    folder, is_absorbing = found.folder, method.process == "absorbing"
+    folder = found.folder
     if asked is not None:
         if is_trained(asked):
             raise UserError(
@@ -58,7 +58,7 @@ def choose_tokenizer(
             source,
         )
         # The authors' Transformer shares MDLM's vocabulary.
-        return _numerals(size, is_absorbing or method.process == "autoregressive")
+        return _numerals(size, method.has_mask_token or method.is_causal)
     sizes = []
     for tokenizer in readings:
         if size == vocabulary_of(method, tokenizer).size:

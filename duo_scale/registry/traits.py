@@ -1,0 +1,31 @@
+"""What a run's record keeps of its method, so that listing and reporting the run need none of its code."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from duo_scale.diffusion.processes import TRAITS_OF_PROCESS
+from duo_scale.storage.records import Part
+
+DISTILLER_LABEL = "[a-z][a-z-]{0,11}"
+
+
+class MethodTraits(Part):
+    """These are the attributes of the same names that the run's `Method` had."""
+
+    title: str
+    process: Annotated[str, Field(min_length=1)]
+    # The label of the recipe's distiller. It names the rounds, and so folders.
+    distiller: Annotated[str, Field(pattern=f"^{DISTILLER_LABEL}$")] | None
+    is_causal: bool = False
+    has_mask_token: bool = False
+    keeps_unmasked_tokens: bool = False
+    has_continuous_latents: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_implied_traits(cls, given: Any) -> Any:
+        """Up to format version 2 a record names only its process, which is then a built-in one."""
+        if not isinstance(given, dict):
+            return given
+        return TRAITS_OF_PROCESS.get(str(given.get("process")), {}) | given
