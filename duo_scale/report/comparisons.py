@@ -10,6 +10,7 @@ import pandas as pd
 
 from duo_scale.config.source import portable
 from duo_scale.registry.records import HELD_OUT, DataPin
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.registry.warnings import held_out_sources
 from duo_scale.report.comparability import Comparability, public_manifest
 from duo_scale.report.published import PAPER
@@ -31,7 +32,7 @@ class Variant:
 
     kind: str
     # The method's traits come from a run's record or, for a row that has no runs, from the paper.
-    method: Any
+    method: MethodTraits
     round: int = 0
     key: str = ""
     settings: FlatSettings = field(default_factory=dict)

@@ -4,14 +4,13 @@ from pathlib import Path
 
 import yaml
 
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.storage.records import Part
 
 
-class PrintedMethod(Part):
+class PrintedMethod(MethodTraits):
     """One of the paper's methods, with the colour that it has in every figure."""
 
-    title: str
-    process: str
     distiller: str | None = None
     colour: str
 

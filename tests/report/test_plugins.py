@@ -33,7 +33,7 @@ def traits(title, process="uniform"):
 
 def test_an_unheard_of_method_has_its_own_rows_and_curves(root):
     # A plug-in may use the name of one of Duo's settings for something else.
-    mine = root.train("mine", recipe(choice("mine", window=3)), method=traits("My idea"))
+    mine = root.train("mine", recipe(choice("mine", window=3)), method=traits("My idea", "hybrid"))
     for run, ppl in ((mine, 24.0), (root.train("owt"), 26.0)):
         root.score(run, ppl)
         root.sample(run, 8, 4 * ppl)
@@ -46,6 +46,7 @@ def test_an_unheard_of_method_has_its_own_rows_and_curves(root):
     page = Path(write_report(root.registry)).read_text("utf-8")
     figures = page.split('id="runs"')[0].split("<figure")[1:]
     assert ["My idea" in words_in(each) for each in figures] == [True, True, True, False, True]
+    assert "Another process (hybrid)" in page
     assert f"objective mine from {SHORT}" in page and escape(SHORT) in root.store.read(MARKDOWN).decode()
 
 
