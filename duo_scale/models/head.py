@@ -77,9 +77,8 @@ class Logits:
         flat = [other if isinstance(other, Logits) else per_token(other) for other in arguments]
         scored = 1 if self.scored is None else self.scored.flatten()
         weights = per_token(row_weights.double() / length) * scored
-        chunks = self._chunks(
-            token_loss, flat, weights, torch.is_grad_enabled() and self.hidden.requires_grad
-        )
+        has_gradient = any(tensor.requires_grad for tensor in (self.hidden, self.weight, self.bias))
+        chunks = self._chunks(token_loss, flat, weights, torch.is_grad_enabled() and has_gradient)
         total, losses = _ChunkedLoss.apply(self.hidden.flatten(0, 1), self.weight, self.bias, chunks, weights)
         return total, (losses * scored).view(rows, length).mean(-1)
 
@@ -138,19 +137,27 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         losses = torch.empty_like(token_weights)
         wide = torch.promote_types(weight.dtype, torch.float32)
-        gradients: list[Tensor] = []
+        by_hidden: Tensor | None = None
+        by_weight: Tensor | None = None
+        by_bias: Tensor | None = None
         for span, chunk_losses, by_logits in chunks:
             losses[span] = chunk_losses
             if by_logits is None:
                 continue
-            gradients = gradients or [torch.zeros_like(each, dtype=wide) for each in (hidden, weight, bias)]
-            gradients[0][span] = by_logits @ weight
-            add_product(gradients[1], by_logits.T, hidden[span])
-            gradients[2] += by_logits.sum(0, dtype=wide)
-        context.save_for_backward(*gradients)
+            if by_hidden is None or by_bias is None:
+                by_hidden = torch.zeros_like(hidden, dtype=wide)
+                by_bias = torch.zeros_like(bias, dtype=wide)
+                # A frozen output layer is spared the largest of the three.
+                by_weight = torch.zeros_like(weight, dtype=wide) if context.needs_input_grad[1] else None
+            by_hidden[span] = by_logits @ weight
+            if by_weight is not None:
+                add_product(by_weight, by_logits.T, hidden[span])
+            by_bias += by_logits.sum(0, dtype=wide)
+        context.save_for_backward(by_hidden, by_weight, by_bias)
         context.mark_non_differentiable(losses)
         return (losses * token_weights).sum(), losses
 
     @staticmethod
     def backward(context: Any, by_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * by_total for gradient in context.saved_tensors), None, None
+        gradients = [None if saved is None else saved * by_total for saved in context.saved_tensors]
+        return *gradients, None, None

@@ -15,6 +15,7 @@ from duo_scale.config.components import Component
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import KVCache
 from duo_scale.models.output_layer import OutputLayer
+from duo_scale.models.parameters import assign_parameters, has_tied_output, low_precision_names
 from duo_scale.runtime.compiler import compiled
 from duo_scale.runtime.hardware import Numerics
 
@@ -81,19 +82,20 @@ class Network(nn.Module, ABC):
         )
 
     def for_inference(self, weights: dict[str, Tensor], device: torch.device, numerics: Numerics) -> Self:
-        """This network, which may be on the meta device, with these weights for good."""
-        self.load_state_dict(weights, assign=True)
-        # As under FSDP, buffers keep their type.
-        for part in (*self.units(), self.output_layer):
-            for parameter in part.parameters():
-                parameter.data = parameter.data.to(numerics.dtype)
+        """Gives this network, which may be on the meta device, these weights for good."""
+        # As in training, buffers keep their type.
+        low_precision = {name: weights[name].to(numerics.dtype) for name in low_precision_names(self)}
+        assign_parameters(self, weights | low_precision)
         self.tune(numerics)
         self.to(device).eval().requires_grad_(False)
         self.output_layer.freeze()
         return self
 
     def tune(self, numerics: Numerics, activation_checkpointing: bool = False) -> None:
+        """Applies a run's precision, and chooses what is compiled and what is recomputed."""
         self._compile_head = numerics.compile_head
+        if has_tied_output(self):
+            self.output_layer.product_dtype = numerics.dtype
         if self.width < numerics.least_compiled_width:
             numerics = replace(numerics, compile_blocks=False)
         for unit in self.units():

@@ -21,6 +21,7 @@ from duo_scale.methods.distiller import Distiller
 from duo_scale.methods.suitability import sampler_mismatch
 from duo_scale.models.network import Architecture
 from duo_scale.models.output_layer import OutputLayer
+from duo_scale.models.parameters import gathered_groups, tied_to_the_rest
 from duo_scale.recipes.components import (
     build,
     choose,
@@ -132,11 +133,19 @@ def _check_plugins(recipe: Recipe) -> None:
     name = f"the network {recipe.model.kind}"
     if not isinstance(getattr(network, "output_layer", None), OutputLayer):
         raise UserError(f"{name} needs an OutputLayer as its output_layer")
-    if unsaved := network.state_dict().keys() - dict(network.named_parameters()):
+    parameters = dict(network.named_parameters(remove_duplicate=False))
+    if unsaved := network.state_dict().keys() - parameters.keys():
         raise UserError(
-            f"{name} has {min(unsaved)}, a tied weight or a persistent buffer, which no checkpoint holds. "
-            "Make it a parameter of its own or, if it is a constant, a buffer with persistent=False"
+            f"{name} has {min(unsaved)}, a persistent buffer, which no checkpoint holds. "
+            "Make it a parameter or, if it is a constant, a buffer with persistent=False"
         )
+    for group in gathered_groups(network):
+        if tied := tied_to_the_rest(network, group):
+            first = next(key for key, parameter in parameters.items() if parameter in tied)
+            raise UserError(
+                f"{name} shares {first} between a unit and another part. Units are sharded one by one, so "
+                "only the output layer and the layers outside the units may be tied"
+            )
 
 
 def choose_sampler(

@@ -4,6 +4,7 @@ With a copy, workers need no network, and every score names the weights that gav
 """
 
 import json
+from collections.abc import Iterator
 from typing import Self
 
 import safetensors.torch
@@ -69,9 +70,13 @@ class HfModel(Results):
     def all(cls, root: Store) -> list[Self]:
         return [model for key in root.list(_FOLDER) if (model := cls.find(root, key))]
 
+    def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights, and holds one file at a time."""
+        for file in self.record.weights:
+            yield from safetensors.torch.load(file.read(self.store)).items()
+
     def weights(self) -> dict[str, Tensor]:
-        files = (safetensors.torch.load(file.read(self.store)) for file in self.record.weights)
-        return {name: tensor for file in files for name, tensor in file.items()}
+        return dict(self.stream_weights())
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.load(self.store, self.record.tokenizer)

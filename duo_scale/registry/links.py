@@ -35,9 +35,9 @@ def entry_sha256(entry: Entry, which: WeightSet = "ema") -> str:
     if known := WeightsHash.try_read(entry.run.store, name):
         return known.sha256
     # Only this needs torch.
-    from duo_scale.registry.weights import read_weights, weights_sha256
+    from duo_scale.registry.weights import digest_of, stream_weights
 
-    found = WeightsHash(sha256=weights_sha256(read_weights(entry, which)))
+    found = WeightsHash(sha256=digest_of(stream_weights(entry, which)).sha256)
     found.try_write(entry.run.store, name)
     return found.sha256
 

@@ -151,6 +151,8 @@ class Launched(Part):
 
 
 class Checkpoint(Part):
+    """Commits a checkpoint, all of whose files are whole."""
+
     kind: Literal["checkpoint"] = "checkpoint"
     step: int
     folder: InnerName
@@ -166,15 +168,21 @@ class Checkpoint(Part):
 
 
 class Dropped(Part):
+    """Withdraws a checkpoint."""
+
     kind: Literal["dropped"] = "dropped"
     folder: InnerName
     reason: Literal["pruned", "damaged"]
 
 
 class Finished(Part):
+    """Ends a run with the checkpoint in `folder`. The hash and the count include frozen weights."""
+
     kind: Literal["finished"] = "finished"
     folder: InnerName
-    weights: Blob
+    # The EMA of the trained weights as one file. A network that is too large for one has only its checkpoint.
+    weights: Blob | None
+    frozen: tuple[Blob, ...] = omit_if_default(())
     weights_sha256: str
     parameters: int
 
@@ -184,6 +192,7 @@ Event = Launched | Checkpoint | Dropped | Finished
 
 class JournalEntry(Record):
     FORMAT: ClassVar[str] = "duo-scale/journal-entry"
+    VERSION: ClassVar[int] = 2
 
     time: str
     event: Annotated[Event, Field(discriminator="kind")]
@@ -203,10 +212,20 @@ class StoredTensor(Part):
 
 
 class CheckpointIndex(Record):
+    """Says which file holds which piece of each tensor."""
+
     FORMAT: ClassVar[str] = "duo-scale/checkpoint"
+    VERSION: ClassVar[int] = 2
 
     files: list[Blob]
     tensors: dict[str, StoredTensor]
+    # The frozen weights, whole and in the order of their names. All of a run's checkpoints name the same
+    # files. Format version 1 has frozen weights among the `tensors`.
+    frozen: tuple[Blob, ...] = omit_if_default(())
+
+    @property
+    def has_ema(self) -> bool:
+        return any(name.startswith("ema.") for name in self.tensors)
 
 
 class Result(Record):

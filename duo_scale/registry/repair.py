@@ -1,4 +1,4 @@
-"""Repairing damaged journal entries and results, so that `verify` passes and pruning can go on."""
+"""Repairs journal entries, frozen weights and results, so that `verify` passes and pruning can go on."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from duo_scale.errors import DamagedError
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import RESULT_KINDS, Checkpoint, Dropped
-from duo_scale.registry.retention import damage_in_checkpoint
+from duo_scale.registry.retention import damage_in_checkpoint, damaged_frozen_files
 from duo_scale.registry.run import CHECKPOINTS, Run
 from duo_scale.storage.records import Blob
 
@@ -22,6 +22,7 @@ def repair(registry: Registry, run: Run) -> Iterator[str]:
         yield f"{run.name}: journal entry {number} was {how}"
     if is_guess:
         yield from _reconcile(Registry(registry.root).get(run.name))
+    yield from _copy_frozen_weights(registry, run)
     for kind in RESULT_KINDS:
         for key in run.result_keys(kind):
             try:
@@ -29,6 +30,24 @@ def repair(registry: Registry, run: Run) -> Iterator[str]:
             except DamagedError:
                 run.delete_result(kind, key)
                 yield f"{run.name}: the result {key} was removed, and is computed again when asked for"
+
+
+def _copy_frozen_weights(registry: Registry, run: Run) -> Iterator[str]:
+    """Runs that have the same frozen weights, such as a student and its teacher, have the same files."""
+    try:
+        damaged = damaged_frozen_files(Entry(run, run.checkpoints[-1])) if run.checkpoints else []
+    except DamagedError:
+        # Without an index, nothing says which files the run has.
+        return
+    for file in damaged:
+        for other in registry.names():
+            try:
+                content = file.read(registry.store_of(other))
+            except DamagedError:
+                continue
+            run.store.write(file.name, content)
+            yield f"{run.name}: {file.name} was restored from the run {other}"
+            break
 
 
 def _reconcile(run: Run) -> Iterator[str]:

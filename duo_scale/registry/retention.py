@@ -88,29 +88,46 @@ def _damage_in_run(registry: Registry, run: Run) -> Iterator[str]:
     yield from (f"{fault}. {_REPAIR}" for fault in journal.unreadable.values())
     if any(copies.get(number, entry) != entry for number, entry in journal.entries.items()):
         yield f"{run.store.url_of('journal/snapshot-*.json')} differ from the entries; delete them"
-    yield from _damaged(run.store, [run.record.tokenizer.file])
+    yield from _fault(run.record.tokenizer.file.read, run.store)
     for ref in run.record.recipe.weight_plugins:
         yield from (
             f"a plug-in of {run.name}: {fault}" for fault in _fault(PluginCode.read, registry.root, ref)
         )
+    intact: set[Blob] = set()
     for checkpoint in run.checkpoints:
-        if faults := list(damage_in_checkpoint(Entry(run, checkpoint))):
+        if faults := list(damage_in_checkpoint(Entry(run, checkpoint), intact)):
             # Training may have pruned it meanwhile.
             run.journal.refresh()
-            yield from faults if checkpoint in run.checkpoints else ()
+            if checkpoint in run.checkpoints:
+                yield from faults
     for kind in RESULT_KINDS:
         for key in run.result_keys(kind):
             yield from (f"{fault}. {_REPAIR}" for fault in _fault(run.read_result, kind, key))
     yield from (f"the parent of {run.name}: {fault}" for fault in _fault(parent_of, registry, run))
 
 
-def damage_in_checkpoint(entry: Entry) -> Iterator[str]:
+def damage_in_checkpoint(entry: Entry, intact: set[Blob] | None = None) -> Iterator[str]:
+    """Yields a message for each damaged file. Files in `intact` are skipped, and whole ones are added."""
+    intact = set() if intact is None else intact
     try:
-        files = entry.read_index().files + ([entry.finished.weights] if entry.finished else [])
+        index = entry.read_index()
     except DamagedError as error:
         yield f"{entry.ref}: {error}"
-    else:
-        yield from (f"{entry.ref}: {fault}" for fault in _damaged(entry.run.store, files))
+        return
+    files = [*index.files, *index.frozen]
+    if entry.finished and entry.finished.weights:
+        files.append(entry.finished.weights)
+    for file in files:
+        if file in intact:
+            continue
+        if fault := next(_fault(file.read, entry.run.store), None):
+            yield f"{entry.ref}: {fault}"
+        else:
+            intact.add(file)
+
+
+def damaged_frozen_files(entry: Entry) -> list[Blob]:
+    return [file for file in entry.read_index().frozen if any(_fault(file.read, entry.run.store))]
 
 
 def _damage_in_data(
@@ -130,11 +147,6 @@ def _damage_in_data(
     for done, file in enumerate(files, 1):
         yield from _fault(file.read, data.store)
         report(Progress(f"verify {url}", done, len(files)))
-
-
-def _damaged(store: Store, files: list[Blob]) -> Iterator[str]:
-    for file in files:
-        yield from _fault(file.read, store)
 
 
 def _fault(read: Callable[..., object], *arguments: object) -> Iterator[str]:

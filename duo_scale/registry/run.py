@@ -20,6 +20,7 @@ from duo_scale.registry.records import (
 )
 from duo_scale.registry.results import Results
 from duo_scale.registry.snapshots import Snapshots
+from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
 
 E = TypeVar("E", bound=Event)
@@ -29,6 +30,7 @@ VALIDATION_ROWS = "validation_rows"
 # With pairs: the positions that a bound pays for, padding included, over the tokens that it is divided by.
 VALIDATION_PADDING = "validation_padding"
 CHECKPOINTS = "checkpoints"
+FROZEN = "frozen"
 JOURNAL = "journal"
 
 
@@ -118,11 +120,14 @@ class Run(Results):
         """Begins with copies of that run's checkpoints, and of its history up to the last of them."""
         # Only the clock saves without logging. Such a checkpoint would pass an earlier row off as its own.
         checkpoints = [each for each in checkpoints if each.history]
+        # The checkpoints share their files of frozen weights, which are copied once.
+        files: dict[str, Blob] = {}
         for checkpoint in checkpoints:
             content = checkpoint.index.read(other.store)
             index = CheckpointIndex.decode(content, other.store.url_of(checkpoint.index.name))
-            for file in (*index.files, checkpoint.index):
-                self.store.write(file.name, file.read(other.store))
+            files |= {file.name: file for file in (*index.frozen, *index.files, checkpoint.index)}
+        for name, file in files.items():
+            self.store.write(name, file.read(other.store))
         # They are entered oldest first, so a run that is cut off here resumes from a true earlier state.
         history = other.history
         previous_step = 0

@@ -54,7 +54,7 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
         "imported": record.imported and record.imported.model_dump(),
         "created": record.created,
         "weights_sha256": finished.weights_sha256 if finished else None,
-        "safetensors": run.store.url_of(finished.weights.name) if finished else None,
+        "safetensors": run.store.url_of(finished.weights.name) if finished and finished.weights else None,
         "parameters": finished.parameters if finished else None,
         "metrics": entry.checkpoint.metrics,
         "parent": str(record.parent) if record.parent else None,

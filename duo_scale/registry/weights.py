@@ -1,14 +1,17 @@
-"""Whole tensors, in and out of a checkpoint. Every file is safetensors or JSON, so none can run code."""
+"""Reads and writes a run's weights as whole tensors. Every file is safetensors or JSON, so none runs code."""
 
 import hashlib
+import heapq
 import logging
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from duo_scale.errors import DamagedError
+from duo_scale.models.parameters import WeightStream
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.records import (
     Checkpoint,
@@ -19,7 +22,8 @@ from duo_scale.registry.records import (
     StoredTensor,
     WeightSet,
 )
-from duo_scale.registry.run import Run, checkpoint_folder
+from duo_scale.registry.run import FROZEN, Run, checkpoint_folder
+from duo_scale.runtime.scratch import fits_on_host, release_pages
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
 from duo_scale.version import code_version
@@ -30,15 +34,26 @@ log = logging.getLogger(__name__)
 FILE_BYTES = 2**28
 
 
-def in_files(weights: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def in_order(weights: Mapping[str, Tensor]) -> WeightStream:
+    """Yields the weights by name. One that lies in a temporary file leaves memory when the next is read."""
+    for name in sorted(weights):
+        yield name, weights[name]
+        release_pages(weights[name])
+
+
+def in_files(weights: Mapping[str, Tensor] | WeightStream) -> Iterator[dict[str, Tensor]]:
     """Groups whole tensors into files of at most FILE_BYTES. A larger tensor gets a file of its own."""
     file: dict[str, Tensor] = {}
-    for name, tensor in weights.items():
-        if file and sum(each.nbytes for each in [*file.values(), tensor]) > FILE_BYTES:
+    size = 0
+    for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
+        if file and size + tensor.nbytes > FILE_BYTES:
             yield file
             file = {}
+            size = 0
         file[name] = tensor
-    yield file
+        size += tensor.nbytes
+    if file:
+        yield file
 
 
 def piece_key(name: str, offsets: Iterable[int]) -> str:
@@ -46,57 +61,122 @@ def piece_key(name: str, offsets: Iterable[int]) -> str:
     return f"{name}@{','.join(str(offset) for offset in offsets)}"
 
 
-def read_pieces(
-    store: Store, index: CheckpointIndex, wanted: Iterable[tuple[str, Piece]]
-) -> Iterator[tuple[str, Piece, Tensor]]:
-    """Yields the wanted pieces of tensors. It reads each file once, and holds one at a time."""
-    by_file: dict[int, list[tuple[str, Piece]]] = {}
-    for name, piece in wanted:
-        by_file.setdefault(piece.file, []).append((name, piece))
-    for file, pieces in by_file.items():
-        tensors = safetensors.torch.load(index.files[file].read(store))
-        for name, piece in pieces:
-            yield name, piece, tensors[piece_key(name, piece.offsets)]
-
-
 def box(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
+    """Returns the slices that select a piece of a tensor."""
     return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
 
 
-def read_weights(entry: Entry, which: WeightSet = "ema") -> dict[str, Tensor]:
+def read_tensors(store: Store, file: Blob) -> dict[str, Tensor]:
+    return safetensors.torch.load(file.read(store))
+
+
+def stream_weights(entry: Entry, which: WeightSet = "ema") -> WeightStream:
+    """Yields all of a network's weights, frozen ones too, and holds only a few files at a time."""
+    store = entry.run.store
     finished = entry.finished
-    if finished and which == "ema":
+    if finished and finished.weights and which == "ema":
         try:
-            return safetensors.torch.load(finished.weights.read(entry.run.store))
+            trained = read_tensors(store, finished.weights)
         except DamagedError as error:
             log.warning("%s; reading the same weights from their checkpoint.", error)
-    index, prefix = entry.read_index(), f"{which}."
-    stored = {name: tensor for name, tensor in index.tensors.items() if name.startswith(prefix)}
-    weights = {name: torch.empty(tensor.shape) for name, tensor in stored.items()}
-    wanted = [(name, piece) for name, tensor in stored.items() for piece in tensor.pieces]
-    for name, piece, values in read_pieces(entry.run.store, index, wanted):
-        weights[name][box(piece.offsets, piece.sizes)] = values
-    return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+        else:
+            yield from _with_frozen(in_order(trained), store, finished.frozen)
+            return
+    index = entry.read_index()
+    yield from _with_frozen(_assemble(store, index, which), store, index.frozen)
 
 
-def weights_sha256(weights: dict[str, Tensor]) -> str:
+def read_weights(entry: Entry, which: WeightSet = "ema") -> dict[str, Tensor]:
+    return dict(stream_weights(entry, which))
+
+
+def _stored_set(index: CheckpointIndex, which: WeightSet) -> dict[str, StoredTensor]:
+    """Returns a set's tensors by their full names. A run that keeps no EMA has its weights stand for it."""
+    prefix = f"{which}." if index.has_ema else "model."
+    return {name: tensor for name, tensor in index.tensors.items() if name.startswith(prefix)}
+
+
+def _assemble(store: Store, index: CheckpointIndex, which: WeightSet) -> WeightStream:
+    """Each worker wrote its pieces in the order of their names, so one file of each is open at a time."""
+    unused_pieces: dict[int, dict[str, Tensor]] = {}
+    stored = _stored_set(index, which)
+    for name in sorted(stored):
+        whole = torch.empty(stored[name].shape)
+        for piece in stored[name].pieces:
+            if piece.file not in unused_pieces:
+                unused_pieces[piece.file] = read_tensors(store, index.files[piece.file])
+            values = unused_pieces[piece.file].pop(piece_key(name, piece.offsets))
+            whole[box(piece.offsets, piece.sizes)] = values
+        yield name.partition(".")[2], whole
+
+
+def _with_frozen(trained: WeightStream, store: Store, frozen_files: Iterable[Blob]) -> WeightStream:
+    frozen = (weight for file in frozen_files for weight in in_order(read_tensors(store, file)))
+    yield from heapq.merge(trained, frozen, key=operator.itemgetter(0))
+
+
+def encode_frozen(weights: dict[str, Tensor]) -> tuple[str, bytes]:
+    """Returns the name and content of a file of frozen weights.
+
+    It is named after its content, so launches on any number of workers write the same files, and none can
+    replace one that a checkpoint needs with anything else.
+    """
+    content = safetensors.torch.save({name: weight.float().cpu() for name, weight in weights.items()})
+    return f"{FROZEN}/{hashlib.sha256(content).hexdigest()}.safetensors", content
+
+
+class WeightsDigest:
     """Hashes the names, shapes and values of whole tensors, so sharding does not affect the result."""
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        digest.update(f"{name}{list(weights[name].shape)}".encode())
-        digest.update(weights[name].contiguous().numpy().data)
-    return digest.hexdigest()
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self.parameters = 0
+
+    def add(self, name: str, weight: Tensor) -> None:
+        """Weights must be added in the order of their names."""
+        self._digest.update(f"{name}{list(weight.shape)}".encode())
+        self._digest.update(weight.contiguous().numpy().data)
+        self.parameters += weight.numel()
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+
+def digest_of(weights: WeightStream) -> WeightsDigest:
+    digest = WeightsDigest()
+    for name, weight in weights:
+        digest.add(name, weight)
+    return digest
+
+
+def weights_sha256(weights: Mapping[str, Tensor]) -> str:
+    return digest_of(in_order(weights)).sha256
 
 
 def finish(entry: Entry) -> None:
-    """Marks the run finished, with its weights in one file. They are read back, which checks the write."""
-    weights, folder = read_weights(entry), entry.checkpoint.folder
-    content = safetensors.torch.save(weights, {"format": "pt"})
+    """Marks the run finished. Its weights are read back to be hashed, which checks the write.
+
+    Those that were trained are also written as one file, unless they are too large to hold at once.
+    """
+    store = entry.run.store
+    folder = entry.checkpoint.folder
+    index = entry.read_index()
+    trained = _assemble(store, index, "ema")
+    file = None
+    numbers = sum(torch.Size(tensor.shape).numel() for tensor in _stored_set(index, "ema").values())
+    if fits_on_host(numbers * torch.float32.itemsize):
+        weights = dict(trained)
+        content = safetensors.torch.save(weights, {"format": "pt"})
+        file = Blob.write(store, f"{folder}/model.safetensors", content)
+        trained = in_order(weights)
+    digest = digest_of(_with_frozen(trained, store, index.frozen))
     event = Finished(
         folder=folder,
-        weights=Blob.write(entry.run.store, f"{folder}/model.safetensors", content),
-        weights_sha256=weights_sha256(weights),
-        parameters=sum(tensor.numel() for tensor in weights.values()),
+        weights=file,
+        frozen=index.frozen,
+        weights_sha256=digest.sha256,
+        parameters=digest.parameters,
     )
     entry.run.journal.append(event)
 
@@ -116,17 +196,19 @@ def finish_untrained(run: Run, sets: dict[WeightSet, dict[str, Tensor]]) -> Entr
 
 
 def _write(run: Run, folder: str, sets: dict[WeightSet, dict[str, Tensor]]) -> Blob:
+    """Writes a checkpoint in which each tensor is one piece, and returns its index."""
     files: list[Blob] = []
     tensors: dict[str, StoredTensor] = {}
     for which, weights in sets.items():
-        for number, batch in enumerate(in_files(weights)):
+        # Copies, because safetensors refuses tensors that share memory.
+        copies = ((name, weight.clone().contiguous()) for name, weight in in_order(weights))
+        for number, file in enumerate(in_files(copies)):
             pieces = {}
-            for name, tensor in batch.items():
+            for name, tensor in file.items():
                 piece = Piece(file=len(files), offsets=(0,) * tensor.dim(), sizes=tuple(tensor.shape))
                 tensors[f"{which}.{name}"] = StoredTensor(shape=piece.sizes, pieces=[piece])
                 pieces[piece_key(f"{which}.{name}", piece.offsets)] = tensor
             content = safetensors.torch.save(pieces)
             files.append(Blob.write(run.store, f"{folder}/{which}-0-{number}.safetensors", content))
-    return Blob.write(
-        run.store, f"{folder}/index.json", CheckpointIndex(files=files, tensors=tensors).encode()
-    )
+    index = CheckpointIndex(files=files, tensors=tensors)
+    return Blob.write(run.store, f"{folder}/index.json", index.encode())

@@ -3,23 +3,28 @@
 import bisect
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from duo_scale.config.recipe import Recipe
+from duo_scale.config.training import Optimization
 from duo_scale.diffusion.schedule import GaussianWindow, temperature
 from duo_scale.diffusion.truncation import top_k_needed
 from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
 from duo_scale.models.head import VOCABULARY_MULTIPLE
 from duo_scale.models.network import Cost, Network
+from duo_scale.models.parameters import gathered_groups, has_tied_output, parameters_of
 from duo_scale.recipes.components import build, distiller_of, method_of
+from duo_scale.runtime.scratch import fits_on_host
 from duo_scale.sampling.autoregressive import LeftToRight
 from duo_scale.sampling.base import SampleBatch, Sampler, Vocabulary
 from duo_scale.training.optimizers import Optimizer, groups_of
+
+FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,11 @@ class Layout:
 
     @property
     def nodes(self) -> int:
-        return -(-self.workers // self.gpus_per_node)
+        return math.ceil(self.workers / self.gpus_per_node)
 
     @property
     def mesh(self) -> tuple[int, ...]:
-        """What `training.sharding.mesh_shape` gives, without the seconds that importing FSDP takes."""
+        """This is what `training.sharding.mesh_shape` gives, without the time to import FSDP."""
         even = self.nodes > 1 and self.gpus_per_node > 1 and self.workers % self.gpus_per_node == 0
         return (self.nodes, self.gpus_per_node) if even else (self.workers,)
 
@@ -46,21 +51,25 @@ class Layout:
 
 @dataclass(frozen=True)
 class Unit:
-    """The parameters that FSDP gathers and reduces together, each as (rows, numbers a row)."""
+    """The parameters that are gathered and reduced together, on the meta device."""
 
-    shapes: tuple[tuple[int, int], ...]
+    weights: Sequence[Tensor]
 
-    @property
+    @functools.cached_property
     def parameters(self) -> int:
-        return self.shard(1)
+        return sum(weight.numel() for weight in self.weights)
+
+    @functools.cached_property
+    def trained(self) -> "Unit":
+        return Unit([weight for weight in self.weights if weight.requires_grad])
+
+    @functools.cached_property
+    def _shapes(self) -> list[tuple[int, int]]:
+        return [(len(weight), weight.shape[1:].numel()) for weight in self.weights]
 
     def shard(self, shards: int) -> int:
-        """The numbers that one worker holds. Rows are padded until they divide."""
-        return sum(math.ceil(rows / shards) * columns for rows, columns in self.shapes)
-
-
-def _unit(parameters: Iterable[Tensor]) -> Unit:
-    return Unit(tuple((len(each), each.numel() // len(each)) for each in parameters))
+        """Returns the numbers that one worker holds. Rows are padded until they divide."""
+        return sum(math.ceil(rows / shards) * columns for rows, columns in self._shapes)
 
 
 @dataclass(frozen=True)
@@ -75,18 +84,24 @@ class Update:
 
 
 def _update(optimizer: Optimizer, network: Network) -> Update:
-    sizes = [(group, network.get_parameter(name).numel()) for name, group in groups_of(network).items()]
-    whole = [(group, size) for group, size in sizes if group not in optimizer.elementwise]
-    state, whole_state = (
-        sum(optimizer.state_tensors(group) * size for group, size in each) for each in (sizes, whole)
-    )
-    return Update(
-        state - whole_state, sum(size for _, size in whole), whole_state, optimizer.flops(network.matrices())
-    )
+    sharded_state = 0
+    whole_weights = 0
+    whole_state = 0
+    for name, group in groups_of(network).items():
+        size = network.get_parameter(name).numel()
+        if group in optimizer.elementwise:
+            sharded_state += optimizer.state_tensors(group) * size
+        else:
+            whole_weights += size
+            whole_state += optimizer.state_tensors(group) * size
+    matrices = [matrix for matrix in network.matrices() if matrix.requires_grad]
+    return Update(sharded_state, whole_weights, whole_state, optimizer.flops(matrices))
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A recipe on some number of workers. Its network is on the meta device."""
+
     recipe: Recipe
     vocabulary: int
     layout: Layout
@@ -96,7 +111,7 @@ class Workload:
     usable_bytes: int | None = None
 
     def on(self, workers: int) -> "Workload":
-        """The same work on another number of workers."""
+        """Returns the same work on another number of workers."""
         if workers == self.layout.workers:
             return self
         other = replace(self, layout=replace(self.layout, workers=workers))
@@ -113,8 +128,14 @@ class Workload:
         }
         return replace(self, recipe=self.recipe.model_copy(update=changes))
 
+    def settings(self, distilling: bool) -> Optimization:
+        return self.recipe.distill if distilling and self.recipe.distill else self.recipe.train
+
     def batch(self, distilling: bool) -> int:
-        return (self.recipe.distill if distilling and self.recipe.distill else self.recipe.train).batch
+        return self.settings(distilling).batch
+
+    def has_frozen_teacher(self, distilling: bool) -> bool:
+        return distilling and self.recipe.distill is not None and self.recipe.distill.teacher_mode == "frozen"
 
     def for_stage(self, distilling: bool) -> "Workload":
         """A stage asks for no more workers than its batch has rows."""
@@ -126,8 +147,9 @@ class Workload:
 
     @property
     def precision(self) -> str:
-        asked = self.recipe.resources.precision
-        return asked if asked != "auto" else "bfloat16" if self.device == "cuda" else "float32"
+        if self.recipe.resources.precision != "auto":
+            return self.recipe.resources.precision
+        return "bfloat16" if self.device == "cuda" else "float32"
 
     @property
     def rows_at_once(self) -> int:
@@ -162,7 +184,8 @@ class Workload:
         return self.network.flops_of(cost, self.length, self.padded_vocabulary)
 
     def sampling_cost(self, sampler: Sampler, batch: SampleBatch) -> Cost:
-        cost, network = sampler.cost(batch), self.network
+        cost = sampler.cost(batch)
+        network = self.network
         if not isinstance(sampler, LeftToRight) or network.new_caches(batch.length):
             return cost
         # With no cache, each call reads all the text so far.
@@ -171,31 +194,50 @@ class Workload:
 
     @functools.cached_property
     def units(self) -> list[Unit]:
-        """What lies outside the network's units comes first, and the output layer last."""
-        parts = [
-            [weight for module in group for weight in module.parameters()]
-            for group in self.network.fsdp_groups()
-        ]
-        inside = {each for part in parts for each in part}
-        return [_unit(each for each in self.network.parameters() if each not in inside), *map(_unit, parts)]
+        """What lies outside the network's units comes first, and the output layer last.
+
+        A tied output layer counts with the embeddings, and the last unit is then empty.
+        """
+        groups = [parameters_of(group) for group in gathered_groups(self.network)]
+        if self.has_tied_output:
+            groups.append([])
+        inside = {weight for group in groups for weight in group}
+        outside = [weight for weight in self.network.parameters() if weight not in inside]
+        return [Unit(weights) for weights in (outside, *groups)]
+
+    @functools.cached_property
+    def has_tied_output(self) -> bool:
+        return has_tied_output(self.network)
 
     def update(self, distilling: bool) -> Update:
         return self._updates[distilling]
 
     @functools.cached_property
     def _updates(self) -> list[Update]:
-        stages = self.recipe.train, self.recipe.distill or self.recipe.train
-        return [_update(build(Optimizer, stage.optimizer), self.network) for stage in stages]
+        optimizers = [build(Optimizer, self.settings(distilling).optimizer) for distilling in (False, True)]
+        return [_update(optimizer, self.network) for optimizer in optimizers]
 
     def checkpoint_bytes(self, distilling: bool) -> int:
-        """Counts the EMA, and each trained network's weights and optimiser state."""
+        """Counts any EMA, and each trained network's weights and optimiser state. Nothing frozen is in it."""
         update = self.update(distilling)
-        trained = self.parameters + update.sharded_state + update.whole_state
-        return 4 * (self.parameters + self.trained_networks(distilling) * trained)
+        one_network = self.trained_parameters + update.sharded_state + update.whole_state
+        average = self.trained_parameters if self.settings(distilling).ema else 0
+        return FLOAT_BYTES * (average + self.trained_networks(distilling) * one_network)
+
+    @property
+    def final_weight_bytes(self) -> int:
+        """A finished run holds its frozen weights, and the others as one file if they are not too many."""
+        trained = FLOAT_BYTES * self.trained_parameters
+        frozen = FLOAT_BYTES * self.parameters - trained
+        return frozen + trained if fits_on_host(trained) else frozen
 
     @property
     def parameters(self) -> int:
         return sum(unit.parameters for unit in self.units)
+
+    @property
+    def trained_parameters(self) -> int:
+        return sum(unit.trained.parameters for unit in self.units)
 
     @functools.cached_property
     def _least_sigma(self) -> float:
@@ -204,7 +246,7 @@ class Workload:
         return GaussianWindow(curriculum.window, self.vocabulary).least_sigma
 
     def _top_k(self, step: int) -> int | None:
-        """How many the curriculum keeps for a token at `step`, or None for the dense softmax."""
+        """Returns how many ids the curriculum keeps for a token at `step`, or None for the dense softmax."""
         curriculum = self.recipe.curriculum
         tau = temperature(curriculum, step) if curriculum else 0
         return top_k_needed(tau, self._least_sigma, self.vocabulary) if tau else 1
@@ -226,6 +268,8 @@ class Workload:
 
     @functools.cached_property
     def largest_top_k(self) -> int:
-        steps, dense = self._curriculum_steps, self.dense_steps
+        """τ moves one way, so the most ids are kept at one end of the steps that are not dense."""
+        steps = self._curriculum_steps
+        dense = self.dense_steps
         ends = 0, len(steps) - 1, dense.start - 1, dense.stop
         return max((self._top_k(step) or 0 for step in ends if step in steps), default=1)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 
+import torch
 from torch import Tensor
 
 from duo_scale.config.recipe import Recipe
@@ -15,15 +16,16 @@ from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.components import build, method_of
 from duo_scale.registry.hf_model import RECORD, HfModel
 from duo_scale.registry.records import HfRecord
+from duo_scale.runtime.scratch import room_for
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store
-from duo_scale.tasks.networks import parameter_shapes
+from duo_scale.tasks.networks import meta_network
 
 log = logging.getLogger(__name__)
 
 
 def pretrained_in(recipe: Recipe) -> Pretrained | None:
-    """The recipe's network, if the run starts from its published weights and not from another run."""
+    """Returns the recipe's network, if the run starts from its published weights and not from a run."""
     network = build(Architecture, recipe.model)
     return network if isinstance(network, Pretrained) and not recipe.parent else None
 
@@ -37,8 +39,9 @@ def has_copy(network: Pretrained, root: Store) -> bool:
 
 
 def copy_into_root(network: Pretrained, recipe: Recipe, train: Dataset, root: Store) -> None:
-    """Also refuses a model that does not fit the recipe, before any worker starts."""
-    store, source = _store(network, root), network.source
+    """Copies the model, and refuses one that does not fit the recipe, before any worker starts."""
+    store = _store(network, root)
+    source = network.source
     # A folder may have changed since it was copied.
     if os.path.exists(os.path.expanduser(source)) or not has_copy(network, root):
         log.info("Copying %s into the root.", source)
@@ -48,17 +51,25 @@ def copy_into_root(network: Pretrained, recipe: Recipe, train: Dataset, root: St
     require_same_tokenizer(train, record.tokenizer, source)
     if train.length > record.context:
         raise UserError(f"{source} reads at most {record.context} tokens; lower data.length")
-    found = {name: each.shape for name, each in starting_weights(network, root).items()}
-    wanted = parameter_shapes(method_of(recipe, record.tokenizer))
-    if odd := [name for name in found | wanted if found.get(name) != wanted.get(name)]:
-        raise UserError(f"the weights of {source} do not fit the network {network.kind}: {odd[0]} differs")
+    found = {name: weight.shape for name, weight in starting_weights(network, root).items()}
+    empty = meta_network(method_of(recipe, record.tokenizer))
+    # A tied weight is needed under its first name, and allowed under the others.
+    misfits = [name for name, weight in empty.named_parameters() if found.get(name) != weight.shape]
+    misfits += sorted(found.keys() - empty.state_dict().keys())
+    if misfits:
+        raise UserError(
+            f"the weights of {source} do not fit the network {network.kind}: {misfits[0]} differs"
+        )
 
 
 def starting_weights(network: Pretrained, root: Store) -> dict[str, Tensor]:
+    """Returns the network's parameters. Those of a large model lie in temporary files."""
     store = _store(network, root)
     copy = HfModel(store, HfRecord.read(store, RECORD))
-    weights = {name: each.float() for name, each in copy.weights().items()}
-    try:
-        return network.convert(json.loads(copy.record.config), weights)
-    except ValueError as error:
-        raise UserError(f"the network {network.kind} cannot start from {network.source}: {error}") from None
+    with room_for(copy.record.parameters * torch.float32.itemsize):
+        weights = {name: weight.to(torch.float32, copy=True) for name, weight in copy.stream_weights()}
+        try:
+            return network.convert(json.loads(copy.record.config), weights)
+        except ValueError as error:
+            message = f"the network {network.kind} cannot start from {network.source}: {error}"
+            raise UserError(message) from None

@@ -17,6 +17,7 @@ from duo_scale.registry.records import DataPin, Dropped, Parent, RunRecord, Weig
 from duo_scale.registry.retention import damage_in_checkpoint
 from duo_scale.registry.run import Run
 from duo_scale.storage.records import now
+from duo_scale.tasks.advice import lower_rate_advice
 from duo_scale.tasks.conditioning import require_conditional
 from duo_scale.tasks.networks import parameter_shapes
 from duo_scale.tasks.specs import TrainTask
@@ -110,21 +111,6 @@ def _require_fit_to_teach(teacher: Entry, recipe: Recipe, registry: Registry) ->
             f"{teacher.ref} learnt rows of {record.recipe.data.length} tokens, and cannot teach rows of "
             f"{recipe.data.length}; add --set data.length={record.recipe.data.length}"
         )
-
-
-def lower_rate_advice(record: RunRecord, registry: Registry) -> str:
-    """How to start a diverged run over. Under `reproduce`, a new name would train a round's teacher again."""
-    if not record.round or record.recipe.distill is None:
-        return (
-            f"Start again with --name NEW --set train.lr={record.recipe.train.lr / 10:.3g}, or another rate"
-        )
-    first = record
-    while first.parent and (first.round or 0) > 1:
-        first = registry.get(first.parent.run).record
-    return (
-        f"Start the rounds again with `duo-scale distill RECIPE --teacher {first.parent} --name NEW "
-        f"--set distill.lr={record.recipe.distill.lr / 10:.3g}`, or another rate"
-    )
 
 
 def require_same_network(recipe: Recipe, parent: Entry) -> None:

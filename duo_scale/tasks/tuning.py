@@ -10,18 +10,17 @@ from duo_scale.registry.run import Run
 from duo_scale.runtime.gpus import usable_bytes_of
 from duo_scale.runtime.hardware import Numerics, fastest_precision
 from duo_scale.runtime.world import World
-from duo_scale.sizing.memory import training_share
 from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.specs import TrainTask
-from duo_scale.training.batches import Share
 
 log = logging.getLogger(__name__)
 
 
 def training_numerics(task: TrainTask, run: Run, context: Context) -> Numerics:
     """A new experiment takes the fastest precision that all workers have, and keeps it."""
-    resources, world = task.recipe.resources, context.world
+    resources = task.recipe.resources
+    world = context.world
     precision: str = resources.precision
     if precision == "auto":
         fastest = "float32" if "float32" in world.gather(fastest_precision(world.device)) else "bfloat16"
@@ -37,40 +36,40 @@ def training_numerics(task: TrainTask, run: Run, context: Context) -> Numerics:
 
 
 def _earlier_precision(run: Run, context: Context) -> str | None:
-    """The last one used on this kind of device by the run, its parent, or a run that it is compared with."""
+    """Returns the precision that the run, or a relative of it, last used on this kind of device."""
     on_cpu = context.world.device.type == "cpu"
-    for each in _relatives(run, context):
-        if each.record.last_step:
-            for launch in reversed(each.launches):
+    for relative in _relatives(run, context):
+        if relative.record.last_step:
+            for launch in reversed(relative.launches):
                 if (launch.device == "cpu") == on_cpu:
                     return launch.precision
     return None
 
 
 def _relatives(run: Run, context: Context) -> Iterator[Run]:
+    """Yields the run, its parent, and the other runs of its launch, with which it will be compared."""
     yield run
     registry = context.registry
     names = [run.record.parent.run] if run.record.parent else []
     if context.launch:
-        names += sorted({*Launch.open(registry.root, context.launch).record.runs} & {*registry.names()})
+        launched = Launch.open(registry.root, context.launch).record.runs
+        names += sorted(set(launched) & set(registry.names()))
     yield from filter(None, map(registry.find, names))
 
 
-def worker_share(task: TrainTask, run: Run, world: World, numerics: Numerics) -> Share:
-    """This worker's rows of the batch. On GPUs, its micro-batches are the largest that `plan` says fit."""
-    recipe, usable = task.recipe, usable_bytes(world)
-    resources = recipe.resources.model_copy(update={"precision": numerics.precision})
-    layout = Layout(world.size, world.hosts.count(world.hosts[0]))
-    work = Workload(
-        recipe.model_copy(update={"resources": resources}),
+def workload_of(task: TrainTask, run: Run, world: World, numerics: Numerics) -> Workload:
+    """Describes the run as `plan` would on these workers, so that both make the same choices."""
+    resources = task.recipe.resources.model_copy(update={"precision": numerics.precision})
+    return Workload(
+        task.recipe.model_copy(update={"resources": resources}),
         run.record.tokenizer.size,
-        layout,
-        usable_bytes=usable,
+        Layout(world.size, world.hosts.count(world.hosts[0])),
+        usable_bytes=usable_bytes(world),
     )
-    return Share.of(task.batch, world.rank, world.size, training_share(work, bool(task.round)).micro_rows)
 
 
 def usable_bytes(world: World) -> int | None:
+    """Returns what tensors may take of the fullest GPU, or None on a CPU."""
     if world.device.type != "cuda":
         return None
     free, _ = torch.cuda.mem_get_info(world.device)

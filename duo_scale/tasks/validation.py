@@ -26,6 +26,7 @@ _SAMPLING_STEPS = 32
 
 
 def _padding(data: Dataset) -> float:
+    """Returns the positions that a bound pays for, padding included, for each token that is counted."""
     if not data.has_pairs:
         return 1.0
     marked = data.read(0, data.rows)
@@ -34,6 +35,8 @@ def _padding(data: Dataset) -> float:
 
 @dataclass(frozen=True)
 class Validation:
+    """Calling it returns the figures and the sample texts of the run as it stands."""
+
     run: Run
     recipe: Recipe
     state: TrainState
@@ -57,10 +60,11 @@ class Validation:
         return self._bound(network)[VALIDATION_METRIC]
 
     def _bound(self, model: Network) -> dict[str, float]:
-        """At τ = 0 with no window, on the same rows and noise for every run, so that runs can be compared."""
+        """Scores at τ = 0 with no window, on the same rows and noise in every run, so that runs compare."""
         settings = Scoring(rows=self.recipe.cadence.validation_rows)
         bound = method_in(self.run.record).bound("paper")
-        data, record = self.validation, self.run.record
+        data = self.validation
+        record = self.run.record
         scored = [part.sample(settings.rows) for part in data.parts]
         scores = [
             estimate_bound(model, bound, rows, settings, self._rows_at_once, self.world) for rows in scored
@@ -80,26 +84,37 @@ class Validation:
         return figures
 
     def _callback_figures(self) -> dict[str, float]:
-        state = self.state
         view = TrainingView(
-            self.run.name, state.step, self.world.device, state.ema, self._gradients, state.squared_norm
+            run=self.run.name,
+            step=self.state.step,
+            device=self.world.device,
+            ema=self.state.ema,
+            gradients=self._gradients,
+            squared_norm=self.state.layout.squared_norm,
         )
-        figures = {
-            name: float(value) for each in self.callbacks for name, value in each.on_validation(view).items()
-        }
+        figures: dict[str, float] = {}
+        for callback in self.callbacks:
+            figures |= {name: float(value) for name, value in callback.on_validation(view).items()}
         # A record is JSON, which has no other numbers.
         return {name: value for name, value in figures.items() if math.isfinite(value)}
 
     def _gradients(self, count: int) -> Iterator[list[Tensor]]:
-        """Under the τ and window of the step just taken, on rows that are the same for every run."""
-        share, step = self.share, self.state.step - 1
+        """Yields gradients under the last step's τ and window, on rows that are the same in every run."""
+        share = self.share
+        step = self.state.step - 1
         with RowStream(self.train, share.batch, derive_seed(0, "variance"), share.lanes, 0) as stream:
             for number, rows in enumerate(itertools.islice(stream, count)):
                 batches = share.split(rows, derive_seed(0, "variance", number), step, self.world.device)
                 yield self.state.peek_gradients(self.objective, batches, number + 1)
 
     def _texts(self) -> list[str]:
-        if not (count := self.recipe.cadence.sample_texts):
+        count = self.recipe.cadence.sample_texts
+        if not count:
             return []
         settings = Sampling(steps=_SAMPLING_STEPS, count=count)
-        return draw(self.state.ema, self.run, settings, self._rows_at_once, self.world).texts
+        world = self.world
+        if self.state.layout.frees_gathered:
+            # Every call of the network then needs all workers, and samples differ in how many calls they
+            # take. So each worker draws all the samples.
+            world = World(world.device.type, alone=True)
+        return draw(self.state.ema, self.run, settings, self._rows_at_once, world).texts

@@ -1,13 +1,22 @@
 """Callbacks: code that watches a run, and changes nothing in it."""
 
-from collections.abc import Callable, Iterator, Mapping
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from duo_scale.config.components import Component, register, setting
+from duo_scale.config.environment import redact
 from duo_scale.models.network import Network
+
+log = logging.getLogger(__name__)
+
+# A run is paused at the step that was asked for, and stopped by a signal, a cancellation or a newer launch.
+Outcome = Literal["finished", "paused", "stopped", "failed"]
 
 
 @dataclass(frozen=True)
@@ -18,28 +27,48 @@ class TrainingView:
     step: int
     device: torch.device
     ema: Network
-    # This worker's shards of the gradient, on so many batches that are the same for every run.
+    # Yields this worker's shards of the gradient, on so many batches that are the same for every run.
     gradients: Callable[[int], Iterator[list[Tensor]]]
-    # Of the whole tensors that such shards belong to.
+    # Returns the squared norm of the whole tensors that such shards belong to.
     squared_norm: Callable[[list[Tensor]], Tensor]
 
 
 class Callback(Component):
-    """Chosen with `cadence.callbacks`."""
+    """Watches a run. A recipe chooses callbacks with `cadence.callbacks`.
+
+    All but `on_validation` are called only on the first worker. Their errors are logged, and the run goes on.
+    """
 
     role = "callback"
 
+    def on_start(self, run: str, step: int, recipe: Mapping[str, Any]) -> None:
+        """Is called whenever a launch starts or resumes the run, with the number of steps already taken."""
+
     def on_validation(self, training: TrainingView) -> Mapping[str, float]:
-        """Called on every worker. The figures go into the run's history and to TensorBoard."""
+        """Is called on every worker. The figures go into the run's history and to TensorBoard."""
         return {}
 
     def on_log(self, run: str, row: Mapping[str, float]) -> None:
-        """Called on the first worker with each logged row. An error here is logged, and training goes on."""
+        """Is called with each logged row."""
+
+    def on_end(self, run: str, step: int, outcome: Outcome) -> None:
+        """Is called once after each `on_start`, unless the process is killed."""
+
+
+def notify(callbacks: Sequence[Callback], step: int, call: Callable[[Callback], None]) -> None:
+    """Makes the call on each callback, and only logs its failure."""
+    for callback in callbacks:
+        try:
+            call(callback)
+        except Exception:
+            # A tracker's error may quote its key.
+            cause = redact(traceback.format_exc().rstrip())
+            log.warning("The callback %s failed at step %d.\n%s", callback.kind, step, cause)
 
 
 @register("gradient-variance")
 class GradientVariance(Callback):
-    """How much the gradient varies from batch to batch, measured at fixed weights.
+    """Measures how much the gradient varies from batch to batch, at fixed weights.
 
     Differences between successive steps would be free, but they also hold the movement of the weights.
     """
@@ -47,11 +76,12 @@ class GradientVariance(Callback):
     batches: int = setting(8, ge=2)
 
     def on_validation(self, training: TrainingView) -> Mapping[str, float]:
-        """The variance summed over all weights, and its ratio to the squared mean, which has no scale."""
+        """Returns the variance summed over all weights, and its ratio to the squared mean."""
         means: list[Tensor] = []
         scatter = 0.0
         for count, gradients in enumerate(training.gradients(self.batches), 1):
-            means = means or [torch.zeros_like(each) for each in gradients]
+            if not means:
+                means = [torch.zeros_like(gradient) for gradient in gradients]
             # Welford's update, on this worker's shards.
             torch._foreach_sub_(gradients, means)
             torch._foreach_add_(means, gradients, alpha=1 / count)
@@ -59,4 +89,7 @@ class GradientVariance(Callback):
         variance = scatter / (self.batches - 1)
         # A mean of noisy gradients is itself longer than the true one.
         signal = float(training.squared_norm(means)) - variance / self.batches
-        return {"grad_variance": variance, **({"grad_noise_ratio": variance / signal} if signal > 0 else {})}
+        figures = {"grad_variance": variance}
+        if signal > 0:
+            figures["grad_noise_ratio"] = variance / signal
+        return figures

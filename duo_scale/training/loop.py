@@ -19,6 +19,8 @@ from duo_scale.training.state import TrainingLoss, TrainState
 
 @dataclass(frozen=True)
 class Loop:
+    """Takes steps, and logs, validates and saves between them."""
+
     state: TrainState
     objective: TrainingLoss
     settings: Optimization
@@ -31,19 +33,20 @@ class Loop:
     should_stop: Callable[[], bool]
 
     def run(self, batches: Iterator[list[Batch]], last_step: int) -> None:
-        """Train to `last_step`. Asked to stop sooner, it saves within a few steps and raises StoppedError."""
+        """Trains to `last_step`. Asked to stop sooner, it saves in a few steps and raises StoppedError."""
         try:
             self.monitor.show(self.state.step, now=True)
             # The same command, run again, must not train on where it was stopped for this.
             self._stop_if_diverged()
-            saved_at, agreement = time.monotonic(), Agreement(self.world)
+            saved_at = time.monotonic()
+            agreement = Agreement(self.world)
             while self.state.step < last_step:
                 self.monitor.expect("a step")
                 self.monitor.add_step(self.state.update(self.objective, next(batches)))
                 is_last = self.state.step == last_step
-                is_asked, is_due = self._agree(agreement, time.monotonic() - saved_at)
-                stopping = is_asked and not is_last
-                if self._record(is_last, stopping, is_due):
+                is_asked_to_stop, is_save_due = self._agree(agreement, time.monotonic() - saved_at)
+                stopping = is_asked_to_stop and not is_last
+                if self._record(is_last, stopping, is_save_due):
                     saved_at = time.monotonic()
                 if stopping:
                     # A worker that left before the commit would take the saving ones with it.
@@ -58,7 +61,7 @@ class Loop:
             self.monitor.close()
 
     def _agree(self, agreement: Agreement, unsaved_seconds: float) -> tuple[bool, bool]:
-        """Whether to stop, and whether to save. A failure in the background reaches every worker here."""
+        """Returns whether to stop and whether to save. A background failure reaches every worker here."""
         minutes = self.cadence.checkpoint_minutes
         is_late = unsaved_seconds >= 60 * (minutes or math.inf)
         flags = [self.should_stop(), is_late, self.checkpointer.has_failed, self.monitor.failure is not None]
@@ -66,18 +69,20 @@ class Loop:
         if save_failed or superseded:
             self.checkpointer.wait()
             raise next(error for error in self.world.gather(self.monitor.failure) if error)
-        return stop, is_late if minutes else self.state.step % self.cadence.checkpoint_every == 0
+        is_save_due = is_late if minutes else self.state.step % self.cadence.checkpoint_every == 0
+        return stop, is_save_due
 
-    def _record(self, is_last: bool, stopping: bool, is_due: bool) -> bool:
-        """Logs, validates and saves, as far as each is due. True if it saved."""
-        step, cadence = self.state.step, self.cadence
+    def _record(self, is_last: bool, stopping: bool, is_save_due: bool) -> bool:
+        """Logs, validates and saves, as far as each is due. Returns whether it saved."""
+        step = self.state.step
+        cadence = self.cadence
         validating = is_last or (step % cadence.validate_every == 0 and not stopping)
         milestone = step % cadence.keep_every == 0
         # Every validated step is saved, so that the best one can always be loaded.
-        saving = validating or milestone or stopping or is_due
+        saving = validating or milestone or stopping or is_save_due
         # The clock adds no row to the log, so that runs log the same steps and can be compared at each.
-        is_due_by_step = is_due and not cadence.checkpoint_minutes
-        if validating or milestone or stopping or is_due_by_step or step % cadence.log_every == 0:
+        is_save_due_by_step = is_save_due and not cadence.checkpoint_minutes
+        if validating or milestone or stopping or is_save_due_by_step or step % cadence.log_every == 0:
             if validating:
                 self.monitor.expect("a validation")
             rate = self.settings.lr * self.state.rate_factor(step - 1)
@@ -86,6 +91,8 @@ class Loop:
         if saving:
             if not self.state.is_finite():
                 raise self.monitor.non_finite("network", step)
+            if not self.checkpointer.saves_in_background(self.state):
+                self.monitor.expect("a checkpoint")
             self.checkpointer.save(self.state, self.monitor.take_rows(), milestone)
         self.monitor.show(step, now=is_last or stopping)
         if validating:

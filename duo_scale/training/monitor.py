@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
@@ -11,20 +10,19 @@ from multiprocessing.pool import ThreadPool
 import torch
 from torch import Tensor
 
-from duo_scale.config.environment import redact
 from duo_scale.errors import DuoScaleError, NonFiniteError, SupersededError
 from duo_scale.registry.blow_ups import blow_up_in
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.runtime.watchdog import Watchdog
 from duo_scale.runtime.world import World
-from duo_scale.training.callbacks import Callback
+from duo_scale.training.callbacks import Callback, notify
 from duo_scale.training.tensorboard_logger import TensorBoardLogger
 from duo_scale.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
-# Figures, and sample texts.
+# Runs a validation, and returns its figures and its sample texts.
 Validate = Callable[[], tuple[dict[str, float], list[str]]]
 
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -46,8 +44,12 @@ class Monitor:
         auxiliary_networks: Sequence[str] = (),
     ) -> None:
         self._auxiliary_networks = auxiliary_networks
-        self._run, self._world, self._throughput, self._report = run, world, throughput, report
-        self._logger, self._watchdog = logger, watchdog
+        self._run = run
+        self._world = world
+        self._throughput = throughput
+        self._report = report
+        self._logger = logger
+        self._watchdog = watchdog
         self._callbacks = callbacks if world.is_leader else ()
         # The store may be slow or away, and training must not wait for a log.
         self._publisher = ThreadPool(1)
@@ -60,6 +62,7 @@ class Monitor:
         self.failure: SupersededError | None = None
 
     def expect(self, work: str) -> None:
+        """Tells the watchdog what kind of work begins now."""
         self._watchdog.expect(f"{work} of {self._run.name}")
 
     def add_step(self, loss_and_norm: Tensor) -> None:
@@ -70,13 +73,16 @@ class Monitor:
         # Each has a row for each step, and a column for each trained network.
         all_losses, all_norms = self._world.total(torch.stack(self._steps)).chunk(2, dim=1)
         losses = all_losses[:, 0]
-        speed = self._throughput.figures(len(self._steps), max(self._world.gather(self._throughput.waited)))
+        longest_wait = max(self._world.gather(self._throughput.waited))
+        speed = self._throughput.figures(len(self._steps), longest_wait)
         for what, values in (("loss", all_losses), ("gradient", all_norms)):
-            if len(bad := (~values.isfinite().all(dim=1)).nonzero()):
-                raise self.non_finite(what, step - len(values) + 1 + int(bad[0]))
+            bad_rows = (~values.isfinite().all(dim=1)).nonzero()
+            if len(bad_rows):
+                first_step = step - len(values) + 1
+                raise self.non_finite(what, first_step + int(bad_rows[0]))
         figures, texts = validate() if validate else ({}, [])
         if len(losses) > 1:
-            # From successive differences, which the loss's slow descent hardly enters.
+            # It is taken from successive differences, which the loss's slow descent hardly enters.
             figures["loss_variance"] = float(losses.diff().square().mean()) / 2
         row = {
             "step": step,
@@ -100,13 +106,7 @@ class Monitor:
         if self._logger:
             self._unpublished.append((row, texts))
             self._publisher.apply_async(self._publish, [self._logger])
-        for callback in self._callbacks:
-            try:
-                callback.on_log(self._run.name, dict(row))
-            except Exception:
-                # A tracker's error may quote its key.
-                cause = redact(traceback.format_exc().rstrip())
-                log.warning("The callback %s failed at step %d.\n%s", callback.kind, step, cause)
+        notify(self._callbacks, step, lambda callback: callback.on_log(self._run.name, dict(row)))
         self._steps = []
         self._throughput.restart()
         return row
@@ -128,11 +128,13 @@ class Monitor:
         return NonFiniteError(f"the {what} of run {self._run.name} is not finite at step {step}")
 
     def take_rows(self) -> list[dict[str, float]]:
-        """The rows that no checkpoint holds yet."""
-        rows, self._unsaved = self._unsaved, []
+        """Returns the rows that no checkpoint holds yet, and forgets them."""
+        rows = self._unsaved
+        self._unsaved = []
         return rows
 
     def show(self, step: int, now: bool = False) -> None:
+        """Reports progress, if it is asked for `now` or the last report is old enough."""
         if now or time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
             self._reported = time.monotonic()
             record = self._run.record

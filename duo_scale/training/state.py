@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.methods.base import Batch
 from duo_scale.models.network import Network
-from duo_scale.runtime.world import World
+from duo_scale.models.parameters import WeightStream, move_parameters_to_meta
+from duo_scale.training.layout import PlacedNetwork, WeightLayout
 from duo_scale.training.optimizers import Optimizer
 from duo_scale.training.schedules import Schedule
 from duo_scale.training.sharded_optimizer import ShardedOptimizer
-from duo_scale.training.sharding import local, mesh_of, shard, sharded_modules
 
 if TYPE_CHECKING:
     from duo_scale.config.training import Optimization
@@ -33,61 +33,44 @@ class TrainingLoss(Protocol):
 
 
 def ema_decay(settings: Optimization, update: int) -> float:
+    """Returns the EMA's decay, which is lower at first so that the starting weights are soon forgotten."""
     return min(settings.ema, (1 + update) / (10 + update))
 
 
 class TrainedNetwork:
-    """One sharded network and its optimiser."""
+    """One network, the weights of it that are not frozen, and their optimiser."""
 
     def __init__(
-        self, network: Network, settings: Optimization, optimizer: Optimizer, world: World, dtype: torch.dtype
+        self, placed: PlacedNetwork, settings: Optimization, optimizer: Optimizer, layout: WeightLayout
     ) -> None:
-        mesh = mesh_of(world)
-        self.network = network.train()
-        shard(network, mesh, dtype)
-        self._modules = sharded_modules(network)
-        self._shard_group = mesh.get_group("shard")
+        self.placed = placed
+        self.weights = {name: weight for name, weight in placed.weights.items() if weight.requires_grad}
+        self.shards = [placed.shards[name] for name in self.weights]
+        self.optimizer = ShardedOptimizer(optimizer, placed, settings, layout)
+        self._layout = layout
         self._clip_norm = settings.clip
-        self.weights = dict(network.named_parameters())
-        self.shards = [local(weight).detach() for weight in self.weights.values()]
-        self._trainable = [weight for weight in self.weights.values() if weight.requires_grad]
-        self.optimizer = ShardedOptimizer(optimizer, network, settings)
 
     def tensors(self) -> dict[str, Tensor]:
         weights = {f"model.{name}": weight.detach() for name, weight in self.weights.items()}
         return weights | self.optimizer.tensors()
 
-    def begin_micro_batch(self, is_last: bool) -> None:
-        """Weights stay gathered, and gradients unreduced, until the step's last micro-batch."""
-        for module in self._modules:
-            module.set_requires_gradient_sync(is_last, recurse=False)
-            module.set_reshard_after_backward(is_last, recurse=False)
-
     def gradients(self) -> list[Tensor]:
         """Returns this worker's shards of the gradient. A weight that the loss did not use gets zeros."""
-        for weight in self._trainable:
+        shards = []
+        for weight in self.weights.values():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        return [local(weight.grad) for weight in self._trainable]
+            shards.append(self._layout.shard_of(weight.grad))
+        return shards
 
     def drop_gradients(self) -> None:
-        for weight in self._trainable:
+        for weight in self.weights.values():
             weight.grad = None
-
-    def squared_norm(self, shards: list[Tensor]) -> Tensor:
-        """Returns the squared norm of the whole tensors of these shards. Every worker must call it."""
-        squared = torch.nn.utils.get_total_norm(shards, foreach=True).square()
-        torch.distributed.all_reduce(squared, group=self._shard_group)
-        return squared
 
     def apply_gradients(self, rate_factor: float) -> Tensor:
         """Clips the gradient and takes an optimiser step. Returns the norm before clipping."""
-        # A network that was called with no backward pass after it is still gathered, and would go stale.
-        for module in self._modules:
-            module.reshard()
-        gradients = self.gradients()
-        norm = self.squared_norm(gradients).sqrt()
-        torch._foreach_mul_(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1))
+        self.placed.release()
+        norm = self._layout.clip(self.gradients(), self._clip_norm)
         self.optimizer.step(rate_factor)
         self.drop_gradients()
         return norm
@@ -96,7 +79,8 @@ class TrainedNetwork:
 class TrainState:
     """The model, its EMA, and any auxiliary networks that a distiller trains beside it.
 
-    The EMA is a sharded network of its own, so it can be validated, or teach, as it stands.
+    The EMA is a network of its own, so it can be validated, or teach, as it stands. All the networks share
+    the memory of the frozen weights. With `ema: 0`, the EMA shares that of all the model's weights.
     """
 
     def __init__(
@@ -105,34 +89,56 @@ class TrainState:
         settings: Optimization,
         optimizer: Optimizer,
         schedule: Schedule,
-        world: World,
-        dtype: torch.dtype,
+        layout: WeightLayout,
         seed: int,
-        auxiliary: Mapping[str, Network] | None = None,
+        auxiliary: Sequence[str] = (),
     ) -> None:
+        """Takes the network over. If it is on the meta device, `start_from` or a checkpoint must fill it."""
         self.step = 0
-        self.model = network
-        self.auxiliary = dict(auxiliary or {})
+        self.layout = layout
         self._settings = settings
         self._schedule = schedule
-        self._world = world
         self._seed = seed
 
+        given = {name: weight.detach() for name, weight in network.named_parameters() if not weight.is_meta}
+        move_parameters_to_meta(network)
+        self.model = network.train()
+        self.auxiliary = {name: copy.deepcopy(network) for name in auxiliary}
         self.ema = copy.deepcopy(network).eval().requires_grad_(False)
-        shard(self.ema, mesh_of(world), dtype)
-        self._ema_modules = sharded_modules(self.ema)
-        self._averages = dict(self.ema.named_parameters())
-        self._average_shards = [local(average).detach() for average in self._averages.values()]
 
-        self.trained = [
-            TrainedNetwork(each, settings, optimizer, world, dtype)
-            for each in (network, *self.auxiliary.values())
-        ]
+        model = layout.place(network, {})
+        self.frozen = {name: weight for name, weight in model.weights.items() if not weight.requires_grad}
+        frozen_memory = {name: model.memory[name] for name in self.frozen}
+        others = [layout.place(other, frozen_memory) for other in self.auxiliary.values()]
+        self.trained = [TrainedNetwork(placed, settings, optimizer, layout) for placed in (model, *others)]
+        self._average = layout.place(self.ema, frozen_memory if settings.ema else model.memory)
+        self._averaged_names = list(self.trained[0].weights) if settings.ema else []
+        self._average_shards = [self._average.shards[name] for name in self._averaged_names]
+        if given:
+            self.start_from(iter(given.items()))
+
+    def start_from(self, weights: WeightStream) -> None:
+        """Gives every network these weights. Only the first worker reads them."""
+        model, *auxiliary = self.trained
+        self.layout.fill(model.placed, weights, model.placed.weights)
+        for trained in auxiliary:
+            torch._foreach_copy_(trained.shards, model.shards)
+        self.restart_average()
+        self.resume_at(0)
+
+    def fill_frozen(self, weights: WeightStream) -> None:
+        self.layout.fill(self.trained[0].placed, weights, self.frozen)
+
+    def restart_average(self) -> None:
+        """Sets the EMA to the model's weights."""
+        if self._average_shards:
+            torch._foreach_copy_(self._average_shards, self.trained[0].shards)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Returns what a checkpoint holds. Loading into these in place, then `resume_at`, restores it."""
+        """Returns all that changes. Loading into these tensors in place, then `resume_at`, restores it."""
         model, *auxiliary = self.trained
-        tensors = model.tensors() | {f"ema.{name}": each.detach() for name, each in self._averages.items()}
+        tensors = model.tensors()
+        tensors |= {f"ema.{name}": self._average.weights[name].detach() for name in self._averaged_names}
         for prefix, trained in zip(self.auxiliary, auxiliary, strict=True):
             tensors |= {f"{prefix}-{name}": tensor for name, tensor in trained.tensors().items()}
         return tensors
@@ -161,23 +167,24 @@ class TrainState:
     def is_finite(self) -> bool:
         shards = [shard for trained in self.trained for shard in trained.shards]
         is_finite_here = torch.stack([shard.isfinite().all() for shard in shards]).all()
-        return all(self._world.gather(bool(is_finite_here)))
+        return all(self.layout.world.gather(bool(is_finite_here)))
 
     def update(self, objective: TrainingLoss, batches: Sequence[Batch]) -> Tensor:
         """Takes one optimiser step with every trained network.
 
         Returns this worker's share of each network's loss, and then each gradient's norm, on the device.
         """
+        if self.frozen or not self._settings.ema:
+            # What a validation has gathered would be a second copy of weights that are meant to have none.
+            self._average.release()
         losses = self._accumulate_gradients(objective, batches, self._seed)
         rate_factor = self.rate_factor(self.step)
         norms = torch.stack([trained.apply_gradients(rate_factor) for trained in self.trained])
         self.step += 1
-        # Gathered copies would otherwise be used again after the shards have changed.
-        for module in self._ema_modules:
-            module.reshard()
-        torch._foreach_lerp_(
-            self._average_shards, self.trained[0].shards, 1 - ema_decay(self._settings, self.step)
-        )
+        self._average.release()
+        if self._average_shards:
+            decay = ema_decay(self._settings, self.step)
+            torch._foreach_lerp_(self._average_shards, self.trained[0].shards, 1 - decay)
         return torch.cat([losses, norms.to(losses.dtype)])
 
     def peek_gradients(self, objective: TrainingLoss, batches: Sequence[Batch], draw: int) -> list[Tensor]:
@@ -188,24 +195,21 @@ class TrainState:
             trained.drop_gradients()
         return gradients
 
-    def squared_norm(self, shards: list[Tensor]) -> Tensor:
-        return self.trained[0].squared_norm(shards)
-
     def _accumulate_gradients(self, objective: TrainingLoss, batches: Sequence[Batch], seed: int) -> Tensor:
         losses = []
         for number, batch in enumerate(batches):
             for trained in self.trained:
-                trained.begin_micro_batch(is_last=number == len(batches) - 1)
+                trained.placed.begin_micro_batch(is_last=number == len(batches) - 1)
             self._seed_dropout(seed, number)
             loss, _ = objective.loss(self.model, batch)
             # FSDP averages over workers, and the rows' weights already add up to one.
-            (loss.sum() * self._world.size).backward()
+            (loss.sum() * self.layout.world.size).backward()
             losses.append(loss.detach().reshape(-1))
         return torch.stack(losses).sum(0)
 
     def _seed_dropout(self, seed: int, micro_batch: int) -> None:
-        device = self._world.device
-        generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
-        generator.manual_seed(derive_seed(seed, "dropout", self.step, self._world.rank, micro_batch))
+        device = self.layout.world.device
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        generator.manual_seed(derive_seed(seed, "dropout", self.step, self.layout.world.rank, micro_batch))

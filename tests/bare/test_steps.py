@@ -26,9 +26,11 @@ from duo_scale.sampling.psi import Psi, Remdm
 from duo_scale.sampling.uniform import UniformSampler, UniformScoreSampler
 from duo_scale.tools.bench import dense_forms, fast_forms
 from duo_scale.tools.bench.setup import CURRICULUM, LEVELS, OPTIMIZATION, Setup
+from duo_scale.training.layout import Unsharded
 from duo_scale.training.muon import Muon
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
+from duo_scale.training.sharding import Sharded
 from duo_scale.training.state import TrainState
 from tests.bare.conftest import ON_GPU
 
@@ -83,19 +85,19 @@ OBJECTIVES = {
 }
 
 
-def prepared(name, world, numerics):
+def prepared(name, world, numerics, layout=Unsharded):
     """The state, the objective and a batch."""
     architecture, objective = OBJECTIVES[name]
     network = network_of(architecture)
     network.tune(numerics)
     optimizer = Muon() if name == "fast" else AdamW()
-    state = TrainState(network, OPTIMIZATION, optimizer, Constant(), world, numerics.dtype, seed=0)
+    state = TrainState(network, OPTIMIZATION, optimizer, Constant(), layout(world, numerics.dtype), seed=0)
     batch = replace(SMALL, device_type=world.device.type).batch(0)
     return state, objective(frozen(DiT, world.device, numerics)), batch
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_a_sharded_step_has_the_plain_cpus_loss_and_gradient(name, world, caplog):
+def test_a_step_has_the_plain_cpus_loss_and_gradient(name, world, caplog):
     architecture, objective = OBJECTIVES[name]
     plain = network_of(architecture)
     loss, _ = objective(frozen(DiT, "cpu", Numerics())).loss(plain, SMALL.batch(0))
@@ -107,6 +109,24 @@ def test_a_sharded_step_has_the_plain_cpus_loss_and_gradient(name, world, caplog
         assert state.update(objective, [batch])[0].item() == pytest.approx(loss.item(), rel=tolerance)
         assert (found - expected).norm() < tolerance * expected.norm()
     assert "slower" not in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["curriculum", "fast", "dcd", "ar"])
+def test_one_worker_does_the_arithmetic_of_fsdp(name, dtype, world):
+    def trained(layout):
+        state, objective, batch = prepared(name, world, Numerics(dtype), layout)
+        for _ in range(2):
+            state.update(objective, [batch, replace(batch, tokens=batch.tokens.flip(1))])
+        return {
+            name: state.layout.gather([tensor])[0]
+            for name, tensor in state.tensors().items()
+            if "momentum" not in name
+        }
+
+    # A GPU adds some gradients up in no fixed order.
+    exact = {"rtol": 0, "atol": 0} if world.device.type == "cpu" else {"rtol": 0.02, "atol": 1e-4}
+    torch.testing.assert_close(trained(Unsharded), trained(Sharded), **exact)
 
 
 def test_attention_has_a_fused_kernel_and_a_growing_cache_avoids_cudnn(device):
@@ -138,9 +158,9 @@ class HostReads(TorchFunctionMode):
         return function(*arguments, **(keywords or {}))
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
-def test_a_step_never_waits_for_the_device(name, world):
-    state, objective, batch = prepared(name, world, Numerics())
+@pytest.mark.parametrize(("name", "layout"), [*((name, Unsharded) for name in OBJECTIVES), ("fast", Sharded)])
+def test_a_step_never_waits_for_the_device(name, layout, world):
+    state, objective, batch = prepared(name, world, Numerics(), layout)
     state.update(objective, [batch, batch])
     strict = world.device.type == "cuda"
     try:
@@ -173,8 +193,9 @@ def graphs(monkeypatch):
     torch._dynamo.reset()
 
 
-def test_nothing_is_compiled_again_when_tau_changes_or_the_curriculum_ends(world, graphs):
-    state, _, batch = prepared("curriculum", world, Numerics(torch.float32, True, True))
+@pytest.mark.parametrize(("layout", "dtype"), [(Sharded, torch.float32), (Unsharded, torch.bfloat16)])
+def test_nothing_is_compiled_again_when_tau_changes_or_the_curriculum_ends(layout, dtype, world, graphs):
+    state, _, batch = prepared("curriculum", world, Numerics(dtype, True, True), layout)
     objective, taus = curriculum(steps=4, schedule="log-linear", tau=0.5, final_tau=1e-4), set()
     for step in range(6):
         state.update(objective, [replace(batch, step=step)] * 2)

@@ -89,6 +89,44 @@ def test_a_schedule_sets_the_rate_and_a_callback_changes_nothing(bench, caplog):
     assert log.read_text().splitlines() == [f"tiny {step}" for step in range(2, 13, 2)]
 
 
+def test_a_callback_hears_of_each_start_and_how_it_ended(bench):
+    named = plugin(bench.folder, """
+        from duo_scale.errors import StoppedError
+
+        @ext.register("tracker")
+        class Tracker(ext.Callback):
+            file: str
+            ending: str = ""
+
+            def note(self, *words):
+                with open(self.file, "a") as file:
+                    print(*words, file=file)
+
+            def on_start(self, run, step, recipe):
+                self.note(run, step, recipe["train"]["batch"])
+                raise ConnectionError
+
+            def on_validation(self, training):
+                if self.ending:
+                    raise {"stop": StoppedError, "fail": torch.OutOfMemoryError}[self.ending]
+                return {}
+
+            def on_end(self, run, step, outcome):
+                self.note(run, step, outcome)
+    """)  # fmt: skip
+    log = bench.folder / "log"
+    for ending, until in (("", 3), ("stop", 12), ("fail", 12), ("", 12)):
+        tracker = json.dumps({"kind": "tracker", "file": str(log), "ending": ending})
+        asked = "--set", named, "--until", until, *settings(cadence__callbacks=tracker)
+        bench.run("train", bench.recipe, "--on", "local", *asked)
+    assert log.read_text().splitlines() == [
+        *("tiny 0 7", "tiny 3 paused"),
+        *("tiny 3 7", "tiny 8 stopped"),
+        *("tiny 4 7", "tiny 8 failed"),
+        *("tiny 4 7", "tiny 12 finished"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [
@@ -149,7 +187,14 @@ NETWORK = """
         (
             NETWORK.format("torch.nn.BatchNorm1d(4)"),
             ["model=net"],
-            "other.num_batches_tracked, a tied weight or",
+            "other.num_batches_tracked, a persistent buffer",
+        ),
+        (
+            NETWORK.format("torch.nn.Linear(4, 4)\n            self.units = lambda: [self.other]").replace(
+                "return Net()", "net = Net(); net.mine = net.other.weight; return net"
+            ),
+            ["model=net"],
+            "shares mine between a unit and another part",
         ),
         (NETWORK.format("None"), ["model=net", "objective=ar"], "has no causal form"),
         (NETWORK.format("None"), ["model=net", "objective=plaid"], "Plaid needs the network dit"),

@@ -24,9 +24,11 @@ from duo_scale.runtime.world import World
 from duo_scale.sizing import memory
 from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.tasks.drawing import sample_batch
+from duo_scale.tasks.networks import meta_network
 from duo_scale.training.batches import Share
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
+from duo_scale.training.sharding import choose_layout
 from duo_scale.training.state import TrainState
 
 CPU = torch.device("cpu")
@@ -77,15 +79,25 @@ def frozen_network(work):
     return network.for_inference(network.state_dict(), CPU, numerics(work))
 
 
+def frozen_teacher(work, layout):
+    if not layout.frees_gathered:
+        return frozen_network(work)
+    network = meta_network(work.method).eval().requires_grad_(False)
+    network.tune(numerics(work))
+    return layout.place(network, {}).network
+
+
 def training(work, world, share, distilling):
     recipe = work.recipe
     network = work.method.network()
     network.tune(numerics(work), recipe.resources.activation_checkpointing)
-    state = TrainState(network, recipe.train, AdamW(), Constant(), world, numerics(work).dtype, seed=0)
+    layout = choose_layout(world, numerics(work).dtype, memory.frees_gathered(work, distilling))
+    auxiliary = work.distiller.auxiliary_networks if distilling else ()
+    state = TrainState(network, work.settings(distilling), AdamW(), Constant(), layout, 0, auxiliary)
     state.make_optimizer_state()
     objective = work.method
     if distilling:
-        teacher = frozen_network(work) if recipe.distill.teacher_mode == "frozen" else state.ema
+        teacher = frozen_teacher(work, layout) if work.has_frozen_teacher(True) else state.ema
         objective = DistillationLoss(work.distiller, teacher, state.auxiliary)
     rows = np.random.default_rng(0).integers(work.vocabulary, size=(len(share.lanes), work.length))
     batches = share.split(rows, 0, 0, CPU)

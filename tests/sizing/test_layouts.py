@@ -11,7 +11,7 @@ from duo_scale.tools.plan.fit import fit
 from duo_scale.training.batches import Share
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
-from duo_scale.training.sharding import mesh_shape
+from duo_scale.training.sharding import choose_layout, mesh_shape
 from duo_scale.training.state import TrainState
 from tests.sizing.peaks import fake_world
 
@@ -28,10 +28,9 @@ def test_a_rank_holds_the_shards_that_the_plan_counts(workers, per_node, rank, m
         network = work.method.network()
     assert sum(weight.numel() for weight in network.parameters()) == work.parameters == 169_627_218
     with fake_world(work.layout, rank) as world:
-        state = TrainState(network, OWT.train, AdamW(), Constant(), world, torch.bfloat16, seed=0)
-        # Adam's fused kernel has no form for the meta device.
-        for optimizer in state.trained[0].optimizer._optimizers:
-            optimizer.param_groups[0]["fused"] = False
+        state = TrainState(
+            network, OWT.train, AdamW(), Constant(), choose_layout(world, torch.bfloat16), seed=0
+        )
         state.make_optimizer_state()
         tensors = state.tensors()
     assert {tuple(tensor.device_mesh.shape) for tensor in tensors.values()} == {mesh} == {work.layout.mesh}

@@ -1,17 +1,21 @@
 """The estimates of memory and FLOPs, against the real code on a CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group as fsdp_group
 from torch.utils.flop_counter import FlopCounterMode
 
 from duo_scale.config.recipe import BASELINES, Sampling
-from duo_scale.models import head
+from duo_scale.models import dit, head
 from duo_scale.recipes.load import load_recipe
 from duo_scale.sizing import memory
 from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.tools.plan import compute
 from duo_scale.training.batches import Share
 from tests.sizing import peaks
+from tests.training.test_weight_layouts import PLUGIN
 
 BFLOAT16 = "resources.precision=bfloat16"
 CHECKPOINTED = "resources.activation_checkpointing=true"
@@ -19,6 +23,7 @@ WARM = "objective.curriculum.tau=0.5"
 # Vocabulary, length, width, blocks and logits in a chunk. In each, something else takes most of the memory.
 LOGITS, ACTIVATIONS = (4000, 64, 16, 1, 2**19), (300, 64, 64, 3, 2**17)
 WEIGHTS, LATENTS = (8000, 8, 128, 1, 2**25), (4000, 256, 16, 1, 2**17)
+BLOCKS = (500, 16, 128, 6, 2**25)
 
 
 def workload(sizes, workers, changes, monkeypatch):
@@ -50,6 +55,47 @@ def test_the_estimate_is_just_above_the_allocators_peak(
     assert bool(work.dense_steps) == (WARM in changes)
     estimate, measured = peaks.estimated_and_measured(stage, work, rows, micro_batches)
     assert 1 <= estimate / measured < 1.2
+
+
+@pytest.mark.parametrize(
+    ("stage", "workers", "is_large", "rows", "micro_batches", "changes"),
+    [
+        ("train", 1, False, 1, 2, [BFLOAT16]),
+        ("train", 1, False, 4, 1, ["train.ema=0"]),
+        ("train", 3, False, 1, 2, []),
+        ("train", 3, True, 1, 2, [BFLOAT16]),
+        ("train", 3, True, 4, 1, []),
+        ("distill", 3, True, 1, 1, []),
+        ("distill", 3, False, 4, 1, [PLUGIN, "distill.kind=critic"]),
+        ("train", 3, True, 1, 1, [PLUGIN, "model={kind: adapted, frozen: all, hidden: 2048}"]),
+        ("train", 1, False, 1, 1, [PLUGIN, "model={kind: adapted, frozen: blocks, hidden: 2048}"]),
+    ],
+)
+def test_the_estimate_holds_on_every_layout(
+    stage, workers, is_large, rows, micro_batches, changes, monkeypatch
+):
+    if is_large:
+        monkeypatch.setattr(memory, "_ASSUMED_USABLE_BYTES", 0)
+    # As in a large network, each block is a group of its own.
+    monkeypatch.setattr(dit, "_GROUP_PARAMETERS", 1)
+    work = workload(BLOCKS, workers, changes, monkeypatch)
+    assert memory.frees_gathered(work, stage == "distill") == is_large
+    estimate, measured = peaks.estimated_and_measured(stage, work, rows, micro_batches)
+    assert 1 <= estimate / measured < 1.15
+
+
+@pytest.mark.parametrize(("large", "reductions"), [(False, 3), (True, 3 * 4)])
+def test_gradients_are_reduced_once_a_step_unless_the_network_is_large(large, reductions, monkeypatch):
+    if large:
+        monkeypatch.setattr(memory, "_ASSUMED_USABLE_BYTES", 0)
+    work = workload(ACTIVATIONS, 2, [], monkeypatch)
+    with (
+        peaks.fake_world(work.layout) as world,
+        mock.patch.object(fsdp_group, "foreach_reduce", wraps=fsdp_group.foreach_reduce) as reduce,
+    ):
+        peaks.training(work, world, Share.of(8, 0, 2, 1), distilling=False)()
+    # There are four micro-batches. The groups are the blocks, the output layer and the embeddings.
+    assert reduce.call_count == reductions
 
 
 @pytest.mark.parametrize(("stage", "kind"), [*(("train", kind) for kind in BASELINES), ("distill", "mdlm")])

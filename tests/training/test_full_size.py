@@ -1,6 +1,5 @@
 """The paper's network and recipe, without the gigabytes of checkpoints that a whole run would write."""
 
-import gc
 import math
 
 import numpy as np
@@ -16,6 +15,7 @@ from duo_scale.sampling.base import Vocabulary
 from duo_scale.training.batches import Share
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
+from duo_scale.training.sharding import choose_layout
 from duo_scale.training.state import TrainState
 from tests.oracles import GPT2
 
@@ -25,14 +25,11 @@ def world():
     join_on_loopback(torch.distributed.HashStore(), 0, 1, "cpu")
     yield World("cpu")
     torch.distributed.destroy_process_group()
-    # FSDP's modules refer to each other, and hold gigabytes.
-    gc.collect()
 
 
 def sums(state):
     return {
-        name: each.to_local().view(torch.int32).sum(dtype=torch.int32).item()
-        for name, each in state.tensors().items()
+        name: each.view(torch.int32).sum(dtype=torch.int32).item() for name, each in state.tensors().items()
     }
 
 
@@ -48,7 +45,7 @@ def test_the_papers_network_takes_curriculum_and_distillation_steps_at_length_10
     for parameter in network.parameters():
         if not parameter.any():
             torch.nn.init.uniform_(parameter, -0.02, 0.02)
-    state = TrainState(network, recipe.train, AdamW(), Constant(), world, torch.float32, 0)
+    state = TrainState(network, recipe.train, AdamW(), Constant(), choose_layout(world, torch.float32), 0)
     assert curriculum.describe(0)["tau"] == 0.001
 
     rows, before = np.random.default_rng(0).integers(GPT2, size=(1, 1024)), sums(state)

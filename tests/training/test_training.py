@@ -3,7 +3,6 @@
 import copy
 import json
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -128,9 +127,9 @@ def test_two_nodes_under_torchrun_replicate_and_resume_on_one_worker(one_worker,
     script.write_text(
         "import os, socket\n"
         "socket.gethostname = lambda: f\"node{int(os.environ['RANK']) // 2}\"\n"
-        "from duo_scale.training import state\n"
-        "build = state.mesh_of\n"
-        "state.mesh_of = lambda *given: print(f'mesh {(mesh := build(*given)).shape}') or mesh\n"
+        "from duo_scale.training import sharding\n"
+        "build = sharding.mesh_of\n"
+        "sharding.mesh_of = lambda *given: print(f'mesh {(mesh := build(*given)).shape}') or mesh\n"
         "from duo_scale.cli.main import main\n"
         "main()\n"
     )
@@ -158,15 +157,6 @@ def test_two_nodes_under_torchrun_replicate_and_resume_on_one_worker(one_worker,
     assert sorted(file.name.split("-")[-2] for file in files) == ["0"] * 4 + ["1"] * 4
     bench.train(*NO_DROPOUT)
     assert_same_weights(bench.weights("tiny"), one_worker.weights("tiny"))
-
-
-def test_accumulation_syncs_gradients_once_a_step(bench):
-    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as group
-
-    with mock.patch.object(group, "foreach_reduce", wraps=group.foreach_reduce) as reduce:
-        bench.train("--until", 3, *settings(resources__micro_batch=2))
-    # Four micro-batches a step. The groups are the blocks, the output layer and the embeddings.
-    assert reduce.call_count == 3 * 3
 
 
 def test_bfloat16_follows_float32(one_worker, bench):

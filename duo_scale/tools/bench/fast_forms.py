@@ -14,6 +14,7 @@ from duo_scale.sampling.uniform import UniformSampler
 from duo_scale.tools.bench.setup import DISTILLATION, LEVELS, OPTIMIZATION, Setup
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
+from duo_scale.training.sharding import choose_layout
 from duo_scale.training.state import TrainingLoss, TrainState
 
 Action = Callable[[], Any]
@@ -24,9 +25,8 @@ def _training(setup: Setup, objective: TrainingLoss) -> Action:
         join_on_loopback(torch.distributed.HashStore(), 0, 1, setup.device_type)
     network = setup.network()
     network.tune(setup.numerics)
-    state = TrainState(
-        network, OPTIMIZATION, AdamW(), Constant(), World(setup.device_type), setup.numerics.dtype, seed=0
-    )
+    layout = choose_layout(World(setup.device_type), setup.numerics.dtype)
+    state = TrainState(network, OPTIMIZATION, AdamW(), Constant(), layout, seed=0)
     return lambda: state.update(objective, [setup.batch(state.step)])
 
 

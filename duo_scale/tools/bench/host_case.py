@@ -22,6 +22,7 @@ from duo_scale.tools.bench.setup import CURRICULUM, OPTIMIZATION
 from duo_scale.training.batches import Share
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
+from duo_scale.training.sharding import Sharded
 from duo_scale.training.state import TrainState
 
 _RANKS, _RANKS_A_NODE, _BATCH, _LENGTH, _VOCABULARY, _STEPS = 64, 8, 512, 4, 256, 200
@@ -69,7 +70,8 @@ def host_time() -> Figures:
     world.size, world.hosts = _RANKS, [str(rank // _RANKS_A_NODE) for rank in range(_RANKS)]
     # torch warns that a fake group has no time-out.
     with warnings.catch_warnings(action="ignore"):
-        state = TrainState(_Miniature(), OPTIMIZATION, AdamW(), Constant(), world, torch.bfloat16, seed=0)
+        layout = Sharded(world, torch.bfloat16)
+        state = TrainState(_Miniature(), OPTIMIZATION, AdamW(), Constant(), layout, seed=0)
     method, share = (
         Duo(curriculum=CURRICULUM, vocabulary=Vocabulary(_VOCABULARY)),
         Share.of(_BATCH, 0, _RANKS, _BATCH),

@@ -37,6 +37,7 @@ from duo_scale.tools.gpu_check.record import Kernel, Speed, Timing
 from duo_scale.training.batches import Share
 from duo_scale.training.optimizers import Optimizer
 from duo_scale.training.schedules import Schedule
+from duo_scale.training.sharding import choose_layout
 from duo_scale.training.state import TrainState
 
 _WARM_UP_STEPS = {"cuda": 3, "cpu": 1}
@@ -128,7 +129,8 @@ def _training_step(work: Workload, share: Share, world: World, numerics: Numeric
     network.tune(numerics)
     optimizer = build(Optimizer, settings.optimizer)
     schedule = build(Schedule, settings.schedule)
-    state = TrainState(network, settings, optimizer, schedule, world, numerics.dtype, seed=0)
+    layout = choose_layout(world, numerics.dtype, memory.frees_gathered(work, distilling=False))
+    state = TrainState(network, settings, optimizer, schedule, layout, seed=0)
     tokens = torch.randint(VOCABULARY, (len(share.lanes), work.length))
     return lambda: state.update(work.method, share.split(tokens, 0, state.step, world.device))
 

@@ -44,11 +44,13 @@ def training(work: Workload, steps: range, distilling: bool) -> Flops:
     recipe = work.recipe
     rows = rows_a_step(work, distilling)
     row = work.flops_of(work.step_cost(distilling))
-    row += recipe.resources.activation_checkpointing * work.network.flops(work.length)
+    networks = work.trained_networks(distilling)
+    if recipe.resources.activation_checkpointing:
+        row += networks * work.network.flops(work.length)
     warm = range(0) if distilling else work.dense_steps
     dense = len(range(max(steps.start, warm.start), min(steps.stop, warm.stop)))
     return Flops(
-        len(steps) * (rows * row + work.layout.workers * work.update(distilling).flops),
+        len(steps) * (rows * row + work.layout.workers * networks * work.update(distilling).flops),
         dense * rows * 4 * work.length * work.network.width * work.vocabulary,
     )
 

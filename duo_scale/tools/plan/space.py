@@ -59,7 +59,7 @@ def storage(
     shards = row * sum(item.rows or 0 for item in inventory.items if inventory.in_root(item))
     runs = [task for task in tasks if isinstance(task, TrainTask)]
     works = [replace(work, recipe=run.recipe) for run in runs]
-    sizes = [4 * each.parameters for each in works]
+    sizes = [each.final_weight_bytes for each in works]
     kept = [checkpoints_kept(*run.steps, work.recipe.cadence) for run in runs]
     saved = sum(sizes) + sum(
         count * each.checkpoint_bytes(bool(run.round))

@@ -6,7 +6,7 @@ The constants are assumptions. None has been measured on a GPU.
 from dataclasses import dataclass
 
 from duo_scale.runtime.gpus import Gpu
-from duo_scale.sizing.memory import training_share
+from duo_scale.sizing.memory import frees_gathered, training_share
 from duo_scale.sizing.workload import Workload
 from duo_scale.tools.plan import compute
 
@@ -25,21 +25,38 @@ def _seconds_a_sharded_byte(work: Workload) -> float:
     return (1 - 1 / shards) / (_INSIDE_A_NODE if shards <= work.layout.gpus_per_node else _BETWEEN_NODES)
 
 
-def communication_seconds(work: Workload) -> float:
-    """Gathering the weights in 16 bits and reducing the gradients in 32, each around a ring."""
+def communication_seconds(work: Workload, distilling: bool) -> float:
+    """Returns a step's time to gather weights in 16 bits and reduce gradients in 32, each around a ring."""
     shards = work.layout.shards
-    replicas, sharding = work.layout.workers // shards, 6 * work.parameters * _seconds_a_sharded_byte(work)
-    return sharding + 2 * 4 * work.parameters / shards * (1 - 1 / replicas) / _BETWEEN_NODES
+    replicas = work.layout.workers // shards
+    networks = work.trained_networks(distilling)
+    gathers = networks
+    reductions = networks
+    if frees_gathered(work, distilling):
+        # Each micro-batch gathers for its forward pass, again for its backward pass, and for any teacher.
+        passes = training_share(work, distilling).micro_batches
+        gathers = passes * (2 * networks + 1 if distilling else 2)
+        reductions = passes * networks
+    gradient_bytes = 4 * reductions * work.trained_parameters
+    sharding = (2 * gathers * work.parameters + gradient_bytes) * _seconds_a_sharded_byte(work)
+    return sharding + 2 * gradient_bytes / shards * (1 - 1 / replicas) / _BETWEEN_NODES
 
 
 def step_seconds(work: Workload, computing: float, distilling: bool) -> float:
-    """A step in which each GPU computes for `computing` seconds. The host queues work while the GPU runs."""
-    passes, talking = training_share(work, distilling).micro_batches, communication_seconds(work)
-    exposed = max(_NEVER_HIDDEN * talking, talking - _BACKWARD_SHARE * computing / passes)
+    """Returns the time of a step in which each GPU computes for `computing` seconds."""
+    passes = training_share(work, distilling).micro_batches
+    networks = work.trained_networks(distilling)
+    talking = communication_seconds(work, distilling)
+    if frees_gathered(work, distilling):
+        # One group's weights and gradients travel while another group computes, all through the step.
+        exposed = max(talking / len(work.units), talking - computing)
+    else:
+        exposed = max(_NEVER_HIDDEN * talking, talking - _BACKWARD_SHARE * computing / passes)
     # The gradients that an optimiser needs whole are gathered after the backward pass.
-    exposed += 4 * work.update(distilling).whole_weights * _seconds_a_sharded_byte(work)
-    host = _HOST_STEP_SECONDS + _HOST_PASS_SECONDS * (2 + distilling) * passes * len(work.network.units())
-    return max(computing + exposed, host)
+    exposed += 4 * networks * work.update(distilling).whole_weights * _seconds_a_sharded_byte(work)
+    # The host queues work while the GPU runs: two passes for each trained network, and one for a teacher.
+    block_passes = passes * len(work.network.units()) * (2 * networks + 1 if distilling else 2)
+    return max(computing + exposed, _HOST_STEP_SECONDS + _HOST_PASS_SECONDS * block_passes)
 
 
 def gpu_seconds(work: Workload, steps: range, distilling: bool, gpu: Gpu, utilisation: float) -> float:
