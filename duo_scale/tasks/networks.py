@@ -102,8 +102,7 @@ def inference_network(
     for name, weight in weights:
         digest.add(name, weight)
         dtype = numerics.dtype if name in low_precision else weight.dtype
-        # A CPU's rounding can depend on a tensor's alignment, which only a copy makes the same every time.
-        on_device[name] = weight.to(device, dtype, copy=True)
+        on_device[name] = weight.to(device, dtype)
     return network.for_inference(on_device, device, numerics), digest.sha256
 
 

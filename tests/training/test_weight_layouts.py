@@ -29,7 +29,7 @@ def adapted(frozen):
 # The tied embeddings train in the first, and only the adapters and the last norm in the second.
 TIED = adapted("blocks")
 LORA = adapted("all")
-CRITIC = settings(distill__kind="critic")
+CRITIC = settings(distill="{kind: critic, rounds: 2, lr: 0.003}")
 
 
 @pytest.fixture(scope="module")

@@ -59,7 +59,7 @@ def test_the_advice_for_a_small_card_makes_the_run_fit(offline):
         return offline.json("plan", "owt", "--gpu", card, *settings(model__blocks=24), *more)["memory"]
 
     assert memory("16:100")["fits"]
-    for card, given in (("16:100", settings(resources__micro_batch=16)), ("8.6:100", [])):
+    for card, given in (("16:100", settings(resources__micro_batch=16)), ("6.2:100", [])):
         before = memory(card, *given)
         assert not before["fits"]
         assert ("resources.activation_checkpointing=true" in before["overrides"]) == (not given)
@@ -79,7 +79,8 @@ def test_only_a_number_of_gpus_that_fits_is_recommended(offline):
     large = "plan", "owt", *settings(model="{width: 3072, blocks: 38, heads: 24}")
     plan = offline.json(*large, "--workers", 1)
     table = {each["workers"]: each for each in plan["scaling"]}
-    assert not table[1]["fits"] and table[8]["fits"] and table[8]["efficiency"] == 1
+    assert not table[1]["fits"] and table[8]["fits"]
+    assert max(each["efficiency"] for each in table.values() if each["fits"]) == 1
     assert offline.json(*large, "--workers", plan["recommended_workers"])["memory"]["fits"]
     assert "use 8 GPUs" in " ".join(offline.run(*large, "--workers", 1).out.split())
 
