@@ -1,7 +1,7 @@
 """What to tell the user of a run that has blown up."""
 
+from duo_scale.registry.blow_ups import blow_up, blow_up_in
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.cautions import blow_up, blow_up_in
 from duo_scale.registry.records import RunRecord
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 

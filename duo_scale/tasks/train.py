@@ -28,7 +28,6 @@ from duo_scale.models.network import Network
 from duo_scale.models.parameters import WeightStream
 from duo_scale.recipes.components import build, distiller_of
 from duo_scale.registry import retention
-from duo_scale.registry.blow_ups import blow_up, blow_up_in
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.links import parent_of
 from duo_scale.registry.records import Launched
