@@ -80,7 +80,7 @@ def sweep(
 
 
 def _ranking_text(ranking: "Ranking") -> str:
-    from duo_scale.config.trial import format_label
+    from duo_scale.registry.sweeps import format_label
 
     rows = [
         (

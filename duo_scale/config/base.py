@@ -16,18 +16,19 @@ STORED = "stored"
 
 
 def is_stored(info: ValidationInfo) -> bool:
+    """Says whether the value being validated comes from a stored record, and not from a user."""
     return info.context == STORED
 
 
 class Settings(BaseModel):
-    """Frozen, and refusing unknown keys: a typing mistake must not cost a run."""
+    """The base of all settings. They are frozen and refuse unknown keys, so a typo cannot cost a run."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
     @field_validator("*", mode="before")
     @classmethod
     def _truth_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """YAML reads `on`, `off`, `yes` and `no` as truth values, which would pass for 1 and 0."""
+        """Refuses YAML's `on`, `off`, `yes` and `no` where they would pass for 1 and 0."""
         wanted = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and wanted not in (bool, bool | None):
             choices = ", ".join(map(str, get_args(wanted))) if get_origin(wanted) is Literal else None
@@ -41,7 +42,7 @@ def has_credentials(url: str) -> bool:
 
 
 def without_credentials(url: str) -> str:
-    """URLs end up in manifests and logs, so they may not carry secrets."""
+    """Refuses a URL that carries a secret, as URLs end up in manifests and logs."""
     if has_credentials(url):
         raise ValueError(
             "the URL holds a password, token or signature, which would be written to manifests and logs; "

@@ -14,11 +14,15 @@ PluginRef = Annotated[str, Field(pattern=rf"^{PLUGIN_REF.pattern}$")]
 
 
 def omit_if_default(default: Any) -> Any:
-    """A setting that is newer than the first release. While it has its default, records and keys omit it."""
+    """Declares a setting that records and keys omit while it has its default.
+
+    A setting that is added to a released format needs this, so that stored runs keep their identity.
+    """
     return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def shortened(ref: str) -> str:
+    """Returns a plug-in's ref with only the first 12 digits of its hash."""
     return ref[: ref.index("@") + 13]
 
 
@@ -28,7 +32,7 @@ class Choice(Settings):
     model_config = ConfigDict(extra="allow")
 
     kind: str
-    # Filled in when the recipe is loaded. None for a built-in kind.
+    # This is filled in when the recipe is loaded. It is None for a built-in kind.
     plugin: PluginRef | None = omit_if_default(None)
 
     @property
@@ -48,8 +52,12 @@ class Choice(Settings):
 
 
 class MethodChoice(Choice):
+    """A recipe's `objective` section."""
+
     kind: str = "duo"
 
 
 class NetworkChoice(Choice):
+    """A recipe's `model` section."""
+
     kind: str = omit_if_default("dit")

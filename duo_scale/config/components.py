@@ -12,29 +12,33 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 C = TypeVar("C", bound="type[Component]")
 
-# In the order of registration.
+# All components, in the order of registration.
 REGISTERED: list["type[Component]"] = []
 # Marks a field that the kit fills in, and a recipe cannot.
 NOT_A_SETTING = {"is_setting": False}
 
 
 def setting(default: Any, **limits: float) -> Any:
-    """A setting with limits, such as `setting(0.9, ge=0, lt=1)`. It takes gt, ge, lt and le."""
+    """Declares a setting with limits, such as `setting(0.9, ge=0, lt=1)`. It takes gt, ge, lt and le."""
     return dataclasses.field(default=default, metadata=limits)
 
 
 def added_setting(default: Any, **limits: float) -> Any:
-    """One that the first release lacks. While it has its default, records and keys omit it."""
-    return dataclasses.field(default=default, metadata={**limits, "exclude_if": lambda each: each == default})
+    """Declares a setting added to a released component. Records and keys omit it while it has its default."""
+    metadata = {**limits, "exclude_if": lambda value: value == default}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Component(ABC):
-    """A subclass's annotated attributes are its settings. `__post_init__` may raise ValueError on them."""
+    """The base of all components.
+
+    A subclass's annotated attributes are its settings. `__post_init__` may raise ValueError on them.
+    """
 
     role: ClassVar[str]
     kind: ClassVar[str]
-    # For tables and figures. It is the kind, unless the class itself says otherwise.
+    # The name in tables and figures. It is the kind, unless the class itself says otherwise.
     title: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
@@ -43,7 +47,7 @@ class Component(ABC):
 
 
 def register(kind: str) -> Callable[[C], C]:
-    """A class decorator that lets a recipe choose the class by the name `kind`."""
+    """Returns a class decorator that lets a recipe choose the class by the name `kind`."""
     if not isinstance(kind, str) or not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", kind):
         raise ValueError('write @register("kind"), with up to 40 lower-case letters, digits, - and _')
 
@@ -52,7 +56,8 @@ def register(kind: str) -> Callable[[C], C]:
             raise TypeError(f"{component.__name__} must extend a component, such as Method or Sampler")
         if inspect.isabstract(component):
             raise TypeError(f"{component.__name__} lacks {', '.join(sorted(component.__abstractmethods__))}")
-        component.kind, component.title = kind, vars(component).get("title", kind)
+        component.kind = kind
+        component.title = vars(component).get("title", kind)
         REGISTERED.append(component)
         return component
 

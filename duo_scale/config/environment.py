@@ -18,6 +18,7 @@ _NOTED_SECRETS: set[str] = set()
 
 
 def number(variable: str, default: float, unit: str) -> float:
+    """Reads a number that may not be negative from an environment variable."""
     try:
         value = float(os.environ.get(variable) or default)
     except ValueError:
@@ -28,12 +29,12 @@ def number(variable: str, default: float, unit: str) -> float:
 
 
 def store_patience() -> float:
-    """How many seconds a store may stay away before the work gives up."""
+    """Returns for how many seconds a store may be unreachable before the work gives up."""
     return number(PATIENCE_VARIABLE, 1200, "seconds")
 
 
 def stall_seconds() -> float:
-    """How long work must stand still, at the least, before its workers are given up. 0 never gives up."""
+    """Returns the least time that work must stand still before its workers are given up. 0 means never."""
     return number(STALL_VARIABLE, 180, "seconds")
 
 
@@ -43,14 +44,14 @@ def note_secret(value: str) -> None:
 
 
 def secret_values() -> list[str]:
-    """The longest come first, as one may hold another."""
+    """Lists the secrets that this process knows. The longest come first, as one may hold another."""
     names = (name for name in os.environ if SECRET_NAME.search(name) or name.startswith(SECRET_PREFIX))
     secrets = _NOTED_SECRETS | {os.environ[name] for name in names}
     return sorted((value for value in secrets if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 
 def redact(text: str) -> str:
-    """For text that is stored: a library's error message may quote what it was given."""
+    """Takes secrets out of text that is to be stored. A library's error may quote what it was given."""
     for value in secret_values():
         text = text.replace(value, "[secret]")
     return text

@@ -20,7 +20,7 @@ MOST_CHARACTERS_OF_PROMPTS = 50_000_000
 
 
 def at_most(limit: int) -> AfterValidator:
-    """A stored record is not held to the limit, as a release that had none may have written it."""
+    """Returns a check of an upper limit. It spares stored records, which may be older than the limit."""
 
     def check(value: int, info: ValidationInfo) -> int:
         if value > limit and not is_stored(info):

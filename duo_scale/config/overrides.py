@@ -20,6 +20,7 @@ DEFAULT_KINDS = {
 
 
 def apply_overrides(tree: Tree, overrides: Iterable[str | Tree]) -> Tree:
+    """Returns the tree with each override, `a.b=value` or a nested mapping, applied in order."""
     for override in overrides:
         tree = merge(tree, _parse_override(override) if isinstance(override, str) else override)
     return tree
@@ -35,30 +36,42 @@ def _parse_override(override: str) -> Tree:
 
 
 def nest(key: str, value: Any) -> Tree:
-    """{a: {b: value}} for the key a.b."""
+    """Returns {a: {b: value}} for the key a.b."""
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
 
 
 def merge(base: Tree, changes: Tree, path: tuple[str, ...] = ()) -> Tree:
+    """Returns `base` with the changes. Sections are merged key by key, and other values replaced."""
     merged = dict(base)
     for key, value in changes.items():
-        old, place = merged.get(key), (*path, str(key))
+        old = merged.get(key)
+        place = (*path, str(key))
         # A variation is a set of changes to the recipe, with the same keys.
         name = ".".join(place[2:] if place[0] == "variations" else place)
         if name in DEFAULT_KINDS:
-            old, value = ({"kind": each} if isinstance(each, str) else each for each in (old, value))
+            old = _as_section(old)
+            value = _as_section(value)
         if name == "distill.also" and value:
-            old, value = distillers_by_kind(old), distillers_by_kind(value)
+            old = distillers_by_kind(old)
+            value = distillers_by_kind(value)
         if isinstance(value, dict) and isinstance(old, dict):
             value = merge(_inherited(name, old, value), value, place)
         merged[key] = value
     return merged
 
 
+def _as_section(choice: Any) -> Any:
+    """Expands a component's bare name into a section."""
+    return {"kind": choice} if isinstance(choice, str) else choice
+
+
 def _inherited(name: str, old: Tree, new: Tree) -> Tree:
-    """A window in another unit, or another kind, inherits nothing. Another network keeps what it can use."""
+    """Returns what a changed section keeps of its old settings.
+
+    A window in another unit, or another kind, keeps nothing. Another network keeps what it can use.
+    """
     if name == "distill" and "kind" in new:
         return _inherited_by_distiller(old, new["kind"])
     if name in DEFAULT_KINDS and "kind" in new and new["kind"] != old.get("kind", DEFAULT_KINDS[name]):
@@ -67,7 +80,7 @@ def _inherited(name: str, old: Tree, new: Tree) -> Tree:
 
 
 def _inherited_by_distiller(old: Tree, kind: Any) -> Tree:
-    """Another distiller keeps the budget, and the settings that `also` had for it."""
+    """Returns what another distiller keeps: the budget, and the settings that `also` had for it."""
     if kind == old.get("kind") or (kind in _PAPERS_DISTILLERS and old.get("kind") in _PAPERS_DISTILLERS):
         return old
     budget = {key: old[key] for key in DISTILLATION_BUDGET if key in old}

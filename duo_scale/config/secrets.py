@@ -31,15 +31,17 @@ _SHORTEST_KEY = 16
 # A smaller number under a secret's name is a count.
 _LEAST_SECRET_NUMBER = 1000
 
-# The secrets that earlier releases wrote into records, by variable. They stay in this process.
+# The secrets that were found written out in stored records, by variable. They stay in this process.
 _FOUND_IN_RECORDS: dict[str, str] = {}
 
 
 def is_reference(value: Any) -> bool:
+    """Says whether a setting has the form env:NAME."""
     return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
 
 
 def _is_secret(name: str, value: str, path: tuple[str, ...], info: ValidationInfo) -> bool:
+    """Says whether a setting is a secret. Where a wrong guess would do harm, it refuses a doubtful one."""
     if not value or is_reference(value):
         return False
     if _ALWAYS_SECRET.search(name) or has_credentials(value):
@@ -65,7 +67,7 @@ def without_secrets(tree: Any, path: tuple[str, ...], info: ValidationInfo, name
         names = {key: name if is_under_secret or key == "values" else str(key) for key in tree}
         return {key: without_secrets(tree[key], (*path, str(key)), info, names[key]) for key in tree}
     if isinstance(tree, list | tuple):
-        items = (without_secrets(each, (*path, str(at)), info, name) for at, each in enumerate(tree))
+        items = (without_secrets(item, (*path, str(index)), info, name) for index, item in enumerate(tree))
         return type(tree)(items)
     # YAML reads a password of digits as a number.
     if is_under_secret and isinstance(tree, int) and tree >= _LEAST_SECRET_NUMBER:

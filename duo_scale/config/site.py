@@ -45,7 +45,7 @@ def _option_name(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z-]+", name):
         raise ValueError("name a long option of sbatch, such as exclusive or mail-user")
     # sbatch takes any start of an option's name for the option.
-    if reserved := next((each for each in _RESERVED_OPTIONS if each.startswith(name)), None):
+    if reserved := next((option for option in _RESERVED_OPTIONS if option.startswith(name)), None):
         raise ValueError(
             f"duo-scale sets --{reserved} itself; see the profile's own keys in docs/clusters.md"
         )
@@ -69,6 +69,8 @@ Options = dict[Annotated[str, AfterValidator(_option_name)], StrictBool | Strict
 
 
 class RaySite(Settings):
+    """How to reach a Ray cluster, and how long to bear with it."""
+
     # HOST:PORT of the cluster that this machine is part of, or http://HOST:PORT of a job server.
     address: Url | None = None
     wait_minutes: NonNegativeFloat = 30
@@ -90,13 +92,15 @@ class Queue(Settings):
 
 
 class CpuJobs(Queue):
-    """For preparing the data and writing the report."""
+    """What the jobs that prepare the data and write the report ask for."""
 
     cpus: PositiveInt | None = None
     memory_gb: PositiveInt | None = None
 
 
 class SlurmSite(Queue):
+    """What the jobs that train and evaluate ask of SLURM."""
+
     gpus_per_node: NonNegativeInt | None = None
     gpu_type: Directive | None = None
     workers_per_node: PositiveInt | None = None
@@ -117,18 +121,20 @@ class SlurmSite(Queue):
 
 
 class Site(Settings):
+    """A whole site profile."""
+
     version: Literal[1] = 1
     ray: RaySite | None = None
     slurm: SlurmSite | None = None
 
 
 def load_site(path: str | None, overrides: Iterable[str] = ()) -> Site:
-    """The profile at `path` or DUO_SCALE_SITE, if any, with those of the overrides that begin `site.`."""
+    """Reads the profile at `path` or DUO_SCALE_SITE, if any, and applies the overrides under `site.`."""
     path = path or os.environ.get(SITE_VARIABLE)
     tree = read_mapping(Path(path).expanduser(), "a site profile", "ray and slurm") if path else {}
     # A bare `slurm:` says that the site has one, and that the defaults will do.
     tree = {key: {} if value is None else value for key, value in tree.items()}
-    ours = (each.strip().removeprefix(OVERRIDE_PREFIX) for each in overrides if is_for_site(each))
+    ours = [override.strip().removeprefix(OVERRIDE_PREFIX) for override in overrides if is_for_site(override)]
     return validate(Site, apply_overrides(tree, ours), f"site {path}" if path else "--set site")
 
 

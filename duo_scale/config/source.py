@@ -73,21 +73,26 @@ class Source(Settings):
     revision: str | None = None
     prompt_column: Columns = omit_if_default(None)
     response_column: str | StrictInt | None = omit_if_default(None)
-    # Of the token ids in a .bin file.
+    # The type of the token ids in a .bin file.
     dtype: Dtype | None = omit_if_default(None)
     # Whether quotes enclose a table's fields, or are text.
     quoting: bool | None = omit_if_default(None)
-    # The lines above a table.
+    # How many lines stand above a table.
     skip_lines: NonNegativeInt = omit_if_default(0)
     weight: PositiveFloat | None = omit_if_default(None)
     hold_out: HoldOut | None = omit_if_default(None)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The columns asked for, as a command line would spell them. A response's comes last."""
-        named = (getattr(self, name) for name in _COLUMN_OPTIONS)
-        groups = (each if isinstance(each, tuple) else (each,) for each in named if each is not None)
-        return tuple(str(column) for group in groups for column in group)
+        """The columns asked for, as a command line would give them. The response's column comes last."""
+        columns: list[str | int] = []
+        for option in _COLUMN_OPTIONS:
+            named = getattr(self, option)
+            if isinstance(named, tuple):
+                columns += named
+            elif named is not None:
+                columns.append(named)
+        return tuple(map(str, columns))
 
     @model_validator(mode="before")
     @classmethod
@@ -97,7 +102,7 @@ class Source(Settings):
     @field_validator("column", "prompt_column")
     @classmethod
     def _unwrap_short_list(cls, column: Any) -> Any:
-        """A repeatable flag arrives as a list; it must equal what a recipe says with a bare name."""
+        """Makes the list that a repeatable flag gives equal to the bare name that a recipe would have."""
         if isinstance(column, tuple) and len(column) <= 1:
             return column[0] if column else None
         return column
@@ -126,32 +131,40 @@ class Source(Settings):
     def _options_apply(self) -> Self:
         foreign: tuple[str, ...]
         if self.url.startswith(HUB):
-            kind, foreign = "a hub data set", _FILE_OPTIONS
+            kind = "a hub data set"
+            foreign = _FILE_OPTIONS
         elif self.url.startswith(BUILTIN):
-            kind, foreign = "a built-in corpus", (*_FILE_OPTIONS, *_HUB_OPTIONS, *_COLUMN_OPTIONS, "split")
+            kind = "a built-in corpus"
+            foreign = (*_FILE_OPTIONS, *_HUB_OPTIONS, *_COLUMN_OPTIONS, "split")
         else:
-            kind, foreign = "files, only to `hub:ORG/NAME`", _HUB_OPTIONS
+            kind = "files, only to `hub:ORG/NAME`"
+            foreign = _HUB_OPTIONS
         for name in foreign:
             if getattr(self, name) != Source.model_fields[name].default:
                 flag = name.replace("_", "-")
                 raise ValueError(f"`--{flag}` (recipe key `{name}`) does not apply to {kind}; leave it out")
-        given = tuple(getattr(self, name) is not None for name in _COLUMN_OPTIONS)
-        if any(given[1:]) and given != (False, True, True):
+        given = {name for name in _COLUMN_OPTIONS if getattr(self, name) is not None}
+        if given not in (set(), {"column"}, {"prompt_column", "response_column"}):
             raise ValueError("pairs need both `prompt_column` and `response_column`, in place of `column`")
         return self
 
 
 class PromptSource(Source):
+    """A source of prompts to answer."""
+
     holds_prompts: ClassVar[bool] = True
 
 
 class ScoredSource(Source):
+    """A source of items to score."""
+
     holds_items: ClassVar[bool] = True
 
 
 def portable(name: str) -> str:
-    """A public name as it is, and of any other only the last part: the rest describes someone's machine."""
+    """Returns a public name as it is, and only the last part of any other, which is someone's path."""
     is_on_hub = re.fullmatch(rf"({HUB})?\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name) and not os.path.exists(name)
     if is_on_hub or name.startswith(BUILTIN):
         return name
-    return PurePosixPath(name.partition("?")[0] if "://" in name else os.path.abspath(name)).name or "/"
+    path = name.partition("?")[0] if "://" in name else os.path.abspath(name)
+    return PurePosixPath(path).name or "/"

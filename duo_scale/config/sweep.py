@@ -21,6 +21,7 @@ class Axis(Settings):
 
     @property
     def span(self) -> tuple[float, float] | None:
+        """The two ends of a range, or None if the values are listed."""
         return self.uniform or self.log_uniform or self.integers
 
     @model_validator(mode="before")
@@ -44,12 +45,14 @@ class Axis(Settings):
 class Asha(Settings):
     """At each rung, a setting goes on only if it is in the best 1/reduction of those that came before."""
 
-    # Steps. By default two, placed between the end of the longest curriculum and the end of training.
+    # The steps at which to compare. By default, two lie between the longest curriculum and the last step.
     rungs: tuple[PositiveInt, ...] = ()
     reduction: float = Field(default=2, gt=1)
 
 
 class Budget(Settings):
+    """Limits on a sweep as a whole. Raising one and running the sweep again goes on with it."""
+
     trials: PositiveInt | None = None
     worker_hours: PositiveFloat | None = None
 
@@ -60,7 +63,7 @@ class Rank(Settings):
     by: Literal["bound", "bound-at-equal-compute", "generative-perplexity", "metric"] = "metric"
     metric: Choice | None = None
     best: Literal["lowest", "highest"] = "lowest"
-    # By default the fewest of `evaluate.sample_steps`.
+    # By default this is the fewest of `evaluate.sample_steps`.
     sample_steps: SampleSteps | None = None
 
     @property
@@ -69,6 +72,7 @@ class Rank(Settings):
 
     @property
     def sign(self) -> int:
+        """The factor that makes a lower score the better one."""
         return 1 if self.best == "lowest" else -1
 
     @property
@@ -84,7 +88,8 @@ class Rank(Settings):
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
-        if (self.by == "metric") != (self.metric is not None) or (self.sign < 0 and not self.metric):
+        has_metric = self.metric is not None
+        if has_metric != (self.by == "metric") or (self.best == "highest" and not has_metric):
             raise ValueError("rank by a metric as {metric: KIND, best: highest}; the others take no `best`")
         if self.sample_steps and not self.needs_samples:
             raise ValueError("a bound needs no sample_steps")
@@ -92,6 +97,8 @@ class Rank(Settings):
 
 
 class Sweep(Settings):
+    """The settings to try, how to search among them, and how to rank them."""
+
     space: dict[str, Axis]
     search: Literal["grid", "random", "optuna"] = "grid"
     # How many settings a search other than a grid tries.
@@ -110,13 +117,13 @@ class Sweep(Settings):
 
     @property
     def ranking(self) -> Rank:
-        """Distillation gives up some of the bound for better samples, so the bound would mislead there."""
+        """What the trials are ranked by. Distillation trades bound for samples, so samples rank it."""
         return self.rank or Rank(by="generative-perplexity" if self.distils else "bound")
 
     @field_validator("space", mode="before")
     @classmethod
     def _dotted(cls, space: Any) -> Any:
-        """Keys may be nested, as --set makes them. null takes one out."""
+        """Flattens nested keys, as --set makes them, and drops those that are null."""
         if not isinstance(space, dict):
             return space
         return {key: axis for key, axis in dict(_flatten(space, "")).items() if axis is not None}

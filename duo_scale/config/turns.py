@@ -12,14 +12,17 @@ Tool = dict[str, Any]
 
 
 class Turns(str):
-    """As a string, this is the turns in the plain layout. A chat template reads `messages` and `tools`."""
+    """Some turns of a chat.
+
+    As a string, this is the turns in the plain layout. A chat template reads `messages` and `tools`.
+    """
 
     messages: list[Message]
     tools: list[Tool]
 
     @classmethod
     def of(cls, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Self:
-        turns = [with_calls_as_text(with_reasoning_as_text(each)) for each in messages]
+        turns = [with_calls_as_text(with_reasoning_as_text(message)) for message in messages]
         turns = with_tools_as_text(turns, tools)
         # A lone question has no label, so that --prompt asks a chat model as it was trained.
         if [turn["role"] for turn in turns] == ["user"]:
@@ -39,17 +42,19 @@ class Turns(str):
 
 
 def as_prompt(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-    """A user's lone question is a plain string, as it would be in a column of prompts."""
+    """Returns turns as a prompt. A user's lone question is a plain string, as in a column of prompts."""
     turns = Turns.of(messages, tools)
     is_plain = not tools and list(messages) in ([], [{"role": "user", "content": turns}])
     return str(turns) if is_plain else turns
 
 
 def as_response(message: Message) -> str:
+    """Returns a turn as a response, which is a plain string unless it has reasoning or tool calls."""
     return message["content"] if message.keys() == {"role", "content"} else Turns.of_answer(message)
 
 
 def with_reasoning_as_text(message: Message) -> Message:
+    """Moves a turn's reasoning to the start of its content, between <think> tags."""
     rest = dict(message)
     if reasoning := rest.pop("reasoning_content", None):
         rest["content"] = f"<think>\n{reasoning}\n</think>\n{rest['content']}"
@@ -57,7 +62,7 @@ def with_reasoning_as_text(message: Message) -> Message:
 
 
 def with_calls_as_text(message: Message) -> Message:
-    """The tags are those of Hermes and Qwen."""
+    """Moves a turn's tool calls to the end of its content, between the tags of Hermes and Qwen."""
     rest = dict(message)
     calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in rest.pop("tool_calls", ())]
     rest["content"] = "\n".join(filter(None, [rest["content"], *calls]))

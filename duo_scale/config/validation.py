@@ -25,9 +25,8 @@ def validate(
         details = error.errors()
         # A list whose only item is wrong is also reported as too short, which would mislead.
         causes = [detail for detail in details if detail["type"] != "too_short"] or details
-        raise UserError(
-            f"{subject}: " + "; ".join(_explain(schema, cause, within, siblings) for cause in causes)
-        ) from None
+        mistakes = "; ".join(_explain(schema, cause, within, siblings) for cause in causes)
+        raise UserError(f"{subject}: {mistakes}") from None
 
 
 def _explain(schema: type[BaseModel], cause: Any, within: tuple[str, ...], siblings: Sequence[str]) -> str:
@@ -40,13 +39,15 @@ def _explain(schema: type[BaseModel], cause: Any, within: tuple[str, ...], sibli
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known) or 'none'}"
         return f"unknown key {location} ({hint})"
     if cause["type"] == "missing":
-        hint = " (name your text with --data, or with DATA= for make)" * (location == "data.train")
-        return f"{location} is missing{hint}"
+        if location == "data.train":
+            return "data.train is missing (name your text with --data, or with DATA= for make)"
+        return f"{location} is missing"
     message = cause["msg"].removeprefix("Value error, ")
     return f"{location}: {message}" if location else message
 
 
 def _keys_at(schema: type[BaseModel], location: Sequence[str | int]) -> list[str]:
+    """Lists the keys that the section at `location` may have."""
     for part in location:
         if isinstance(part, str) and part in schema.model_fields:
             schema = next(_schemas_in(schema.model_fields[part].annotation), schema)

@@ -7,7 +7,7 @@ import yaml
 
 from duo_scale.errors import UserError
 
-# Of a recipe, a site profile or an override, with every alias written out.
+# These limit a recipe, a site profile or an override, with every alias written out.
 MAX_BYTES = 2**20
 MAX_VALUES = 50_000
 MAX_DEPTH = 50
@@ -16,6 +16,7 @@ Tree = dict[str, Any]
 
 
 def read_mapping(path: Path, kind: str, usual_keys: str) -> Tree:
+    """Reads a YAML file that must hold a mapping. `kind` and `usual_keys` describe it in an error."""
     try:
         with path.open("rb") as file:
             tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
@@ -27,13 +28,15 @@ def read_mapping(path: Path, kind: str, usual_keys: str) -> Tree:
 
 
 class _LimitError(yaml.MarkedYAMLError):
-    """Valid YAML, but too much of it."""
+    """The YAML is valid, but there is too much of it."""
 
 
 class _Loader(yaml.SafeLoader):
     """Keeps to the limits, and gives every mistake its line."""
 
-    depth = values = characters = 0
+    depth = 0
+    values = 0
+    characters = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
@@ -49,7 +52,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _count(self, value: Any, depth: int, mark: yaml.Mark) -> None:
-        """Count a node's value, with all that it holds."""
+        """Counts a node's value, with all that it holds, and refuses it if it is over a limit."""
         self.values += 1
         self.characters += len(value) if isinstance(value, str) else 0
         if depth > MAX_DEPTH:
@@ -59,8 +62,12 @@ class _Loader(yaml.SafeLoader):
         if self.values > MAX_VALUES or self.characters > MAX_BYTES:
             limit = f"{MAX_VALUES:,} values or {MAX_BYTES:,} characters"
             raise _LimitError(problem=f"over the limit of {limit}, counting aliases", problem_mark=mark)
-        for item in value if isinstance(value, list) else ():
-            for node in item if isinstance(item, tuple) else [item]:
+        if not isinstance(value, list):
+            return
+        for item in value:
+            # A mapping holds pairs of nodes, and a sequence single ones.
+            nodes = item if isinstance(item, tuple) else [item]
+            for node in nodes:
                 self._count(node.value, depth + 1, mark)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
@@ -73,7 +80,8 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         # YAML lets the last of two equal keys win without a word.
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        for key, _ in pairs:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from duo_scale.config.recipe import Data, Recipe
 from duo_scale.config.source import HUB, Source, portable
-from duo_scale.config.trial import Choices
 from duo_scale.data.encoding import Pool, ProcessPool
 from duo_scale.data.packing_v1 import packed_as_v1, sources_as_v1
 from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
@@ -18,7 +17,7 @@ from duo_scale.evaluation.hf_model import copy_model
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import HfModel, hf_key, hf_store, is_hf_model
 from duo_scale.registry.records import DataPin, RunRecord
-from duo_scale.registry.sweeps import SweepFolder
+from duo_scale.registry.sweeps import Choices, SweepFolder
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.storage.store import Store
 

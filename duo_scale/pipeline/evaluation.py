@@ -217,17 +217,16 @@ class JudgeRequest(_RequestWithText):
 
 
 class ItemsRequest(EvaluationRequest):
-    """Asks for the score of share response, given its prompt."""
+    """Asks for the score of each response, given its prompt."""
 
     kind: Literal["score"] = "score"
     items: list[Item]
     settings: ItemScoring
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        shares = (
-            self.items[at : at + _PROMPTS_PER_TASK] for at in range(0, len(self.items), _PROMPTS_PER_TASK)
-        )
+        starts = range(0, len(self.items), _PROMPTS_PER_TASK)
+        chunks = [self.items[start : start + _PROMPTS_PER_TASK] for start in starts]
         return [
-            ItemsTask(ref=self.ref, items=share, settings=self.settings, resources=self.resources)
-            for share in shares
+            ItemsTask(ref=self.ref, items=chunk, settings=self.settings, resources=self.resources)
+            for chunk in chunks
         ]

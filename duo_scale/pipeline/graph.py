@@ -38,7 +38,7 @@ class Given(Part):
 
 
 def judge_for(recipe: Recipe) -> Recipe:
-    """The run that `builtin:ar` stands for."""
+    """Returns the recipe of the run that `builtin:ar` stands for."""
     baseline = baseline_of(recipe, "ar")
     if not (steps := recipe.evaluate.judge_steps):
         return baseline
@@ -47,6 +47,7 @@ def judge_for(recipe: Recipe) -> Recipe:
 
 
 def _own_judge(recipe: Recipe, given: Given | None) -> Recipe | None:
+    """Returns the recipe of the judge that this reproduction trains, if it trains one."""
     if recipe.evaluate.judge != OWN_JUDGE or not recipe.evaluate.sample_steps:
         return None
     is_own_judge = traits_of(recipe).is_causal and not (given or recipe.evaluate.judge_steps)
@@ -57,18 +58,19 @@ def _groups(recipe: Recipe, given: Given | None, judge: Recipe | None) -> list[l
     """Lists the main model with its own judge, then each baseline and variation. They end in turn."""
     main = given.recipe if given else recipe
     first = [main, judge] if judge and judge is not main else [main]
+    # A judge with a length of its own cannot also serve as the autoregressive baseline.
     taken = [
-        each.objective.kind
-        for each in _to_train(first, given)
-        if each is main or not each.evaluate.judge_steps
+        member.objective.kind
+        for member in _to_train(first, given)
+        if member is main or not member.evaluate.judge_steps
     ]
     others = [baseline_of(recipe, kind) for kind in dict.fromkeys(recipe.baselines) if kind not in taken]
     others += variations_of(recipe)
-    return [first, *([each] for each in others)]
+    return [first, *([other] for other in others)]
 
 
 def _to_train(group: list[Recipe], given: Given | None) -> list[Recipe]:
-    return [each for each in group if not (given and each is given.recipe)]
+    return [member for member in group if not (given and member is given.recipe)]
 
 
 def distillation(recipe: Recipe, data: Splits, teacher: str) -> list[TrainTask]:
@@ -89,36 +91,44 @@ def reproduction(
     is_sampled: bool = True,
     text: DataRef | None = None,
 ) -> list[Reproducing]:
-    """`judge` is as in JudgeTask, unless the recipe trains its own. Samples are compared with `text`."""
+    """Returns all the tasks of `reproduce`.
 
-    def base_of(member: Recipe) -> str:
+    `judge` is as in JudgeTask, unless the recipe trains its own. Samples are compared with `text`.
+    """
+
+    def ref_of(member: Recipe) -> str:
         return given.ref if given and member is given.recipe else f"{member.name}@{member.train.steps}"
 
     # A judge that is also a baseline keeps its stage, as jobs may be submitted before the data is known.
     is_baseline = "ar" in recipe.baselines and not recipe.evaluate.judge_steps
-    if own := _own_judge(recipe, given) if is_sampled or is_baseline else None:
-        judge = base_of(own)
+    own_judge = _own_judge(recipe, given) if is_sampled or is_baseline else None
+    if own_judge:
+        judge = ref_of(own_judge)
     real = RealText(data=text, count=recipe.evaluate.samples, judge=judge) if judge and text else None
     tasks: list[Reproducing] = []
-    for number, group in enumerate(_groups(recipe, given, own)):
-        students = distillation(group[0], data, base_of(group[0]))
-        sampled = [(each, base_of(each)) for each in group] + [
-            (group[0], task.final_ref) for task in students
-        ]
-        samples = [task for member, ref in sampled for task in _samples(member, ref) if is_sampled]
-        own_tasks: list[Reproducing] = [
-            *(TrainTask(run=each.name, recipe=each, data=data) for each in _to_train(group, given)),
-            *students,
-            *(task for each in group for task in _bounds(each, base_of(each), data.validation, zero_shot)),
-            *samples,
-            *(JudgeTask(samples=task, judge=judge) for task in samples if judge),
-            *measurements(samples, recipe.evaluate.metrics, real),
-        ]
-        if real and samples and recipe.evaluate.frontier and not number:
-            own_tasks.append(JudgeRealTask(ref=base_of(group[0]), real=real))
-        tasks += [
-            task.model_copy(update={"baseline": group[0].name if number else None}) for task in own_tasks
-        ]
+    for number, group in enumerate(_groups(recipe, given, own_judge)):
+        model = group[0]
+        is_main = number == 0
+        students = distillation(model, data, ref_of(model))
+        samples: list[SampleTask] = []
+        if is_sampled:
+            samples += [task for member in group for task in _samples(member, ref_of(member))]
+            samples += [task for student in students for task in _samples(model, student.final_ref)]
+
+        own_tasks: list[Reproducing] = []
+        for member in _to_train(group, given):
+            own_tasks.append(TrainTask(run=member.name, recipe=member, data=data))
+        own_tasks += students
+        for member in group:
+            own_tasks += _bounds(member, ref_of(member), data.validation, zero_shot)
+        own_tasks += samples
+        if judge:
+            own_tasks += [JudgeTask(samples=task, judge=judge) for task in samples]
+        own_tasks += measurements(samples, recipe.evaluate.metrics, real)
+        if is_main and real and samples and recipe.evaluate.frontier:
+            own_tasks.append(JudgeRealTask(ref=ref_of(model), real=real))
+        baseline = None if is_main else model.name
+        tasks += [task.model_copy(update={"baseline": baseline}) for task in own_tasks]
     names = Counter(task.run for task in tasks if isinstance(task, TrainTask))
     if twice := [name for name, count in names.items() if count > 1]:
         raise UserError(f"two runs would both be called {min(twice)}; give the variation another name")
@@ -128,7 +138,10 @@ def reproduction(
 def measurements(
     samples: list[SampleTask], metrics: Sequence[Choice], real: RealText | None
 ) -> list[MetricTask]:
-    """Without real text and a judge, the metrics that need them are left out."""
+    """Returns a task for each metric on each set of samples.
+
+    Without real text and a judge, the metrics that need them are left out.
+    """
     return [
         MetricTask(samples=task, metric=metric, real=real if compares(metric) else None)
         for task in samples
@@ -140,33 +153,45 @@ def measurements(
 def _bounds(
     recipe: Recipe, ref: str, held_out: DataRef, zero_shot: dict[str, DataRef]
 ) -> Iterator[EvaluateTask]:
-    paper, strict = (
-        Scoring(protocol=protocol, draws=recipe.evaluate.draws) for protocol in ("paper", "strict")
-    )
+    """Yields the scoring of held-out rows by both protocols, and of sources and zero-shot sets by one."""
+    paper = Scoring(protocol="paper", draws=recipe.evaluate.draws)
+    strict = Scoring(protocol="strict", draws=recipe.evaluate.draws)
     scored: list[tuple[str | None, DataRef, Scoring]] = [
-        (HELD_OUT, held_out, each) for each in (paper, strict)
+        (HELD_OUT, held_out, paper),
+        (HELD_OUT, held_out, strict),
     ]
     scored += [(None, part.ref, paper) for part in held_out.mixture]
-    for label, rows, settings in [*scored, *((name, rows, paper) for name, rows in zero_shot.items())]:
+    scored += [(name, rows, paper) for name, rows in zero_shot.items()]
+    for label, rows, settings in scored:
         yield EvaluateTask(ref=ref, data=rows, label=label, settings=settings, resources=recipe.resources)
 
 
 def _samples(recipe: Recipe, ref: str) -> list[SampleTask]:
+    """Returns a task for each of the recipe's sampling settings, with each sampler that suits it."""
+    named = [choose_sampler(choice, recipe) for choice in recipe.evaluate.samplers if suits(choice, recipe)]
+    tasks = []
+    # None stands for the method's own sampler.
+    for sampler in dict.fromkeys([None, *named]):
+        for draw in _draws(recipe):
+            settings = draw.model_copy(update={"sampler": sampler})
+            tasks.append(SampleTask(ref=ref, settings=settings, resources=recipe.resources))
+    return tasks
+
+
+def _draws(recipe: Recipe) -> list[Sampling]:
+    """Returns the distinct settings with which a recipe's models are sampled, its frontier's included."""
     plan = recipe.evaluate
-    draws = [Sampling(steps=steps, count=plan.samples) for steps in plan.sample_steps]
-    if is_causal := draws and traits_of(recipe).is_causal:
+    if not plan.sample_steps:
+        return []
+    if traits_of(recipe).is_causal:
         draws = [Sampling(steps=1, count=plan.samples, top_p=top_p) for top_p in (1, _NUCLEUS)]
-    if draws and plan.frontier:
-        for steps in (1,) if is_causal else plan.frontier.sample_steps or plan.sample_steps:
-            draws += [
-                Sampling.model_validate({"steps": steps, "count": plan.samples, **each})
-                for each in plan.frontier.points
-            ]
-    samplers = dict.fromkeys(
-        [None, *(choose_sampler(each, recipe) for each in plan.samplers if suits(each, recipe))]
-    )
-    return [
-        SampleTask(ref=ref, settings=each.model_copy(update={"sampler": sampler}), resources=recipe.resources)
-        for sampler in samplers
-        for each in dict.fromkeys(draws)
-    ]
+        frontier_steps: Sequence[int] = [1]
+    else:
+        draws = [Sampling(steps=steps, count=plan.samples) for steps in plan.sample_steps]
+        own_steps = plan.frontier.sample_steps if plan.frontier else None
+        frontier_steps = own_steps or plan.sample_steps
+    if plan.frontier:
+        for steps in frontier_steps:
+            for point in plan.frontier.points:
+                draws.append(Sampling.model_validate({"steps": steps, "count": plan.samples, **point}))
+    return list(dict.fromkeys(draws))

@@ -13,6 +13,7 @@ from duo_scale.tasks.specs import Task, TrialTask
 
 
 def require_enough_samples(request: Request) -> None:
+    """Refuses a request that draws fewer samples than one of its metrics needs."""
     if isinstance(request, JudgeRequest):
         metrics = request.metrics
         count = min(settings.rows for settings in request.draws)

@@ -22,7 +22,6 @@ from duo_scale.pipeline.evaluation import (
 )
 from duo_scale.pipeline.metric_samples import require_enough_real_text, require_enough_samples
 from duo_scale.pipeline.requests import DistillRequest, ReproduceRequest, Request, SweepRequest, runs_in
-from duo_scale.pipeline.sweep_decisions import SweepDecisions
 from duo_scale.recipes.components import distiller_of, method_of, suits, traits_of
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry, run_of
@@ -40,7 +39,7 @@ from duo_scale.tasks.evaluation_specs import EvaluateTask
 from duo_scale.tasks.items import require_scorable
 from duo_scale.tasks.pretrained import copy_into_root, has_copy, pretrained_in
 from duo_scale.tasks.register import register, require_same_network
-from duo_scale.tasks.specs import Task, TrainTask, TrialTask
+from duo_scale.tasks.specs import Task, TrainTask, TrialTask, whole_trials
 
 log = logging.getLogger(__name__)
 
@@ -65,19 +64,12 @@ def check_request(request: Request, registry: Registry) -> None:
             _check_distillable(request.recipe)
         if isinstance(request, ReproduceRequest):
             _require_samplers_used(request)
-        for name, task in request.runs.items():
-            if existing := registry.find(name):
-                require_same_settings(existing.record, task.recipe, task.round)
-                _require_parent(existing, request, registry)
+        _require_same_runs(request.runs, request, registry)
     for task in request.runs.values():
         if task.recipe.init_from and task.parent and not task.round:
             require_same_network(task.recipe, registry.resolve(task.parent))
-    if (
-        isinstance(request, ReproduceRequest | SweepRequest | JudgeRequest)
-        and request.judge
-        and not is_hf_model(request.judge)
-    ):
-        judge = judging_run(request.judge, registry)
+    if judge_ref := _judge_ref(request):
+        judge = judging_run(judge_ref, registry)
         if not isinstance(request, JudgeRequest):
             _require_lasting(judge)
     if isinstance(request, ReproduceRequest) and request.given:
@@ -87,39 +79,49 @@ def check_request(request: Request, registry: Registry) -> None:
             _require_text(given.run)
 
 
+def _judge_ref(request: Request) -> str | None:
+    """Returns the request's judge if that is a run that it names, and not a Hugging Face model."""
+    if not isinstance(request, ReproduceRequest | SweepRequest | JudgeRequest):
+        return None
+    return request.judge if request.judge and not is_hf_model(request.judge) else None
+
+
 def plugins_needed(request: Request, registry: Registry) -> list[str]:
     """Lists the plug-ins that the request names, and those of the runs whose networks it loads."""
-    recipes, refs, choices = list[Recipe](), list[str | None](), list[Choice | None]()
-    if isinstance(request, EvaluationRequest):
-        refs.append(None if isinstance(request, EvaluateHfRequest) else request.ref)
-    else:
-        recipes += [request.recipe, *(task.recipe for task in request.runs.values())]
-        refs += [each.parent for each in recipes]
-        choices += [
-            *request.recipe.evaluate.samplers,
-            *request.recipe.evaluate.metrics,
-            *request.recipe.cadence.callbacks,
-        ]
+    recipes: list[Recipe] = []
+    refs = [_judge_ref(request)]
+    choices: list[Choice | None] = []
+    if not isinstance(request, EvaluationRequest):
+        own = request.recipe
+        recipes += [own, *(task.recipe for task in request.runs.values())]
+        refs += [recipe.parent for recipe in recipes]
+        choices += [*own.evaluate.samplers, *own.evaluate.metrics, *own.cadence.callbacks]
+    elif not isinstance(request, EvaluateHfRequest):
+        refs.append(request.ref)
     if isinstance(request, ReproduceRequest) and request.given:
         refs.append(request.given.ref)
-    if (
-        isinstance(request, ReproduceRequest | SweepRequest | JudgeRequest)
-        and request.judge
-        and not is_hf_model(request.judge)
-    ):
-        refs.append(request.judge)
     if isinstance(request, SampleRequest):
         choices.append(request.settings.sampler)
     if isinstance(request, JudgeRequest):
-        choices += [*request.metrics, *(each.sampler for each in request.draws)]
-    for run in filter(None, (registry.find(run_of(ref)) for ref in refs if ref)):
-        choices += [run.record.recipe.objective, run.record.recipe.model]
-    needed = {ref for each in recipes for ref in (*each.plugins, *each.weight_plugins)}
-    return sorted(map(load_plugin, needed | {each.plugin for each in choices if each and each.plugin}))
+        choices += [*request.metrics, *(settings.sampler for settings in request.draws)]
+    for ref in refs:
+        if ref and (run := registry.find(run_of(ref))):
+            choices += [run.record.recipe.objective, run.record.recipe.model]
+    needed = {plugin for recipe in recipes for plugin in (*recipe.plugins, *recipe.weight_plugins)}
+    needed |= {choice.plugin for choice in choices if choice and choice.plugin}
+    return sorted(map(load_plugin, needed))
+
+
+def _require_same_runs(runs: dict[str, TrainTask], request: Request, registry: Registry) -> None:
+    """Refuses to go on with a stored run whose settings differ, or whose parent is gone."""
+    for name, task in runs.items():
+        if existing := registry.find(name):
+            require_same_settings(existing.record, task.recipe, task.round)
+            _require_parent(existing, request, registry)
 
 
 def _require_parent(run: Run, request: Request, registry: Registry) -> None:
-    """A teacher that is trained anew would stand beside rounds that never learnt from it."""
+    """Refuses a run whose parent is gone. One trained anew would not be what the run learnt from."""
     try:
         parent_of(registry, run)
     except BrokenLinkError as error:
@@ -153,6 +155,7 @@ def _require_text(run: Run) -> None:
 
 
 def _require_lasting(entry: Entry) -> None:
+    """Refuses a checkpoint that may be pruned."""
     if not (entry.finished or entry.checkpoint.milestone):
         raise UserError(
             f"{entry.ref} may be pruned before it is needed; name a finished run, or a milestone as RUN@STEP"
@@ -170,18 +173,20 @@ def _check_distillable(recipe: Recipe) -> None:
 
 
 def _check_sweep(request: SweepRequest, registry: Registry) -> None:
-    trials = request.trials(artifacts := Artifacts(registry))
-    for name, task in runs_in(request.tasks(Placeholders(chosen=artifacts.chosen(request.subject)))).items():
-        if existing := registry.find(name):
-            require_same_settings(existing.record, task.recipe, task.round)
-            _require_parent(existing, request, registry)
+    artifacts = Artifacts(registry)
+    trials = request.trials(artifacts)
+    tasks = request.tasks(Placeholders(chosen=artifacts.chosen(request.subject)))
+    _require_same_runs(runs_in(tasks), request, registry)
     if len({(trial.recipe.data.tokenizer, trial.recipe.data.length) for trial in trials}) > 1:
         _refuse_incomparable(
             request, registry, "have different tokenizers or row lengths", "Give each a sweep of its own"
         )
     for trial in trials:
-        cadence = (existing.record if (existing := registry.find(trial.run)) else trial).recipe.cadence
-        if (rows := cadence.validation_rows) != trial.recipe.cadence.validation_rows:
+        existing = registry.find(trial.run)
+        if existing is None:
+            continue
+        rows = existing.record.recipe.cadence.validation_rows
+        if rows != trial.recipe.cadence.validation_rows:
             raise UserError(
                 f"trial {trial.run} was scored on {rows} rows, and the others must be too; set "
                 "cadence.validation_rows back, or give the sweep another --name"
@@ -191,7 +196,7 @@ def _check_sweep(request: SweepRequest, registry: Registry) -> None:
 
 
 def _refuse_incomparable(request: SweepRequest, registry: Registry, cause: str, advice: str) -> None:
-    """An earlier release let such a sweep begin. That one may go on, as long as it compares nothing."""
+    """Refuses a sweep whose scores would not compare, unless it has begun and ASHA is off."""
     record = SweepFolder(registry.root, request.subject).find_record()
     stored = {trial.recipe.data for trial in record.trials} if record else set()
     wanted = {task.recipe.data for task in request.runs.values()}
@@ -235,7 +240,7 @@ def scheduled_launch(request: Request, registry: Registry, backends: list[str]) 
 
 
 def _is_same(stored: dict[str, Any], request: Request) -> bool:
-    """An earlier release stored its requests without the settings that have been added since."""
+    """Compares a stored request with this one. It is parsed first, as it may lack newer settings."""
     try:
         return type(request).model_validate(stored).model_dump() == request.model_dump()
     except (ValueError, UserError):
@@ -243,32 +248,21 @@ def _is_same(stored: dict[str, Any], request: Request) -> bool:
 
 
 def _copy_pretrained(tasks: Sequence[Task], registry: Registry) -> None:
+    """Copies the pretrained networks that unfinished runs start from into the root."""
     left = [task for task in runs_in(tasks).values() if not (task.round or task.is_done(registry))]
-    for task in {(each.recipe.model, each.data.train): each for each in left}.values():
+    distinct = {(task.recipe.model, task.data.train): task for task in left}
+    for task in distinct.values():
         network = pretrained_in(task.recipe)
         if network and not (registry.find(task.run) and has_copy(network, registry.root)):
             copy_into_root(network, task.recipe, Dataset.open(registry.root, task.data.train), registry.root)
 
 
 def check_and_register(request: Request, tasks: Sequence[Task], registry: Registry) -> None:
+    """Refuses what only the prepared data can show to be wrong, and registers the sweep or the first run."""
     require_enough_real_text(tasks, registry)
     _copy_pretrained(tasks, registry)
     if isinstance(request, SweepRequest):
-        trials = [task for task in tasks if isinstance(task, TrialTask) and not task.followers]
-        _require_same_held_out(request, trials, registry)
-        # Registering a trial pins its teacher, but one that is yet to be chosen cannot be registered.
-        if (teacher := request.sweep.teacher) and request.sweep.search == "optuna":
-            _require_lasting(registry.resolve(teacher))
-            teacher = None
-        _check_trials(list(runs_in(tasks).values()), teacher, registry)
-        SweepDecisions(tasks, registry).revise()
-        record = SweepRecord(
-            recipe=request.recipe,
-            trials=[task.trial for task in trials],
-            rungs=request.rungs,
-            judge=trials[0].real.judge if trials[0].real else None,
-        )
-        SweepFolder(registry.root, request.subject).define(record)
+        _register_sweep(request, tasks, registry)
     if isinstance(request, ReproduceRequest) and request.given:
         scored = next(task for task in tasks if isinstance(task, EvaluateTask))
         tokenizer = registry.resolve(request.given.ref).run.record.tokenizer
@@ -289,7 +283,39 @@ def check_and_register(request: Request, tasks: Sequence[Task], registry: Regist
     register(runs[0], registry)
 
 
+def has_outdated_verdicts(tasks: Sequence[Task], registry: Registry) -> bool:
+    """Says whether the tasks are those of a sweep that has been edited since ASHA gave its verdicts."""
+    trial_tasks = whole_trials(tasks)
+    if not trial_tasks:
+        return False
+    trials = [task.trial for task in trial_tasks]
+    return bool(trial_tasks[0].early_stopping(registry).outdated_rungs(trials))
+
+
+def _register_sweep(request: SweepRequest, tasks: Sequence[Task], registry: Registry) -> None:
+    """Checks a sweep's trials, revises what was decided before it was edited, and stores its record."""
+    trial_tasks = whole_trials(tasks)
+    _require_same_held_out(request, trial_tasks, registry)
+    # Registering a trial pins its teacher, but one that is yet to be chosen cannot be registered.
+    teacher = request.sweep.teacher
+    if teacher and request.sweep.search == "optuna":
+        _require_lasting(registry.resolve(teacher))
+        teacher = None
+    _check_trials(list(runs_in(tasks).values()), teacher, registry)
+
+    first = trial_tasks[0]
+    folder = first.folder(registry)
+    trials = [task.trial for task in trial_tasks]
+    first.early_stopping(registry).revise(trials)
+    # A point with no run may have been chosen from scores that are gone.
+    for setting in {trial.setting for trial in trials if trial.is_open} & folder.points().keys():
+        folder.forget_point(setting)
+    judge = first.real.judge if first.real else None
+    folder.define(SweepRecord(recipe=request.recipe, trials=trials, rungs=request.rungs, judge=judge))
+
+
 def _check_trials(trials: list[TrainTask], teacher: str | None, registry: Registry) -> None:
+    first_round = next((task for task in trials if task.round), None)
     vocabulary = functools.cache(lambda ref: Dataset.open(registry.root, ref).manifest.tokenizer.size)
     for task in trials:
         try:
@@ -298,11 +324,12 @@ def _check_trials(trials: list[TrainTask], teacher: str | None, registry: Regist
             raise UserError(f"the sweep's trial {task.run} is impossible: {error}") from None
         # A trial that never starts leaves no run behind, so only those that exist are held to their data.
         # The first pins a given teacher, which might otherwise be pruned.
-        if registry.find(task.run) or (teacher and task is next(each for each in trials if each.round)):
+        if registry.find(task.run) or (teacher and task is first_round):
             register(task, registry)
 
 
 def _check_window(task: TrainTask, vocabulary: int) -> None:
+    """Refuses a curriculum or a distiller whose settings do not suit a vocabulary of this size."""
     if task.round:
         distiller_of(task.recipe, method_of(task.recipe, Vocabulary(vocabulary)), task.round).check()
     elif curriculum := task.recipe.curriculum:

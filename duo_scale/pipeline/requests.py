@@ -11,7 +11,6 @@ from pydantic import Field, PositiveInt, TypeAdapter
 
 from duo_scale.config.recipe import OWN_JUDGE, Data, Recipe, Resources
 from duo_scale.config.sweep import Asha, Sweep
-from duo_scale.config.trial import Trial, rungs_of
 from duo_scale.config.validation import validate
 from duo_scale.data.splits import Splits
 from duo_scale.errors import UserError
@@ -29,8 +28,9 @@ from duo_scale.recipes.plugins import load_published
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
 from duo_scale.registry.launches import Launch
-from duo_scale.registry.sweeps import scoring_key
+from duo_scale.registry.sweeps import Trial, scoring_key
 from duo_scale.storage.records import Part
+from duo_scale.sweeps.early_stopping import rungs_of
 from duo_scale.sweeps.shared_steps import followers_of
 from duo_scale.sweeps.space import teacher_of, trials_of
 from duo_scale.tasks.evaluation_specs import RealText
@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 
 
 class _Training(Part):
+    """The base of the requests that train from a recipe."""
+
     recipe: Recipe
 
     @abc.abstractmethod
@@ -70,12 +72,16 @@ class _Training(Part):
     @property
     def inputs(self) -> list[str]:
         """The paths and URLs that preparing reads."""
-        data, others = self.recipe.data, self.recipe.evaluate.zero_shot.values()
-        sources = [*data.train, *data.validation, *(source for each in others for source in each or ())]
+        data = self.recipe.data
+        sources = [*data.train, *data.validation]
+        for zero_shot in self.recipe.evaluate.zero_shot.values():
+            sources += zero_shot or ()
         return [data.tokenizer, *(source.url for source in sources)]
 
 
 class ReproduceRequest(_Training):
+    """Asks for all that a recipe describes: training, distillation, evaluation and baselines."""
+
     kind: Literal["reproduce"] = "reproduce"
     given: graph.Given | None = None
 
@@ -115,6 +121,8 @@ class ReproduceRequest(_Training):
 
 
 class TrainRequest(_Training):
+    """Asks for one run to be trained, to its end or up to step `until`."""
+
     kind: Literal["train"] = "train"
     until: PositiveInt | None = None
 
@@ -124,6 +132,8 @@ class TrainRequest(_Training):
 
 
 class DistillRequest(_Training):
+    """Asks for the rounds of distillation that start from a teacher."""
+
     kind: Literal["distill"] = "distill"
     teacher: str  # RUN@STEP
     until: PositiveInt | None = None
@@ -145,6 +155,8 @@ class DistillRequest(_Training):
 
 
 class SweepRequest(_Training):
+    """Asks for a sweep's trials, and for the teacher and the judge if it trains them."""
+
     kind: Literal["sweep"] = "sweep"
 
     @classmethod
@@ -157,6 +169,7 @@ class SweepRequest(_Training):
 
     @functools.cached_property
     def _unsearched(self) -> list[Trial]:
+        """The trials as they are before a search has chosen any."""
         return trials_of(self.recipe)
 
     def trials(self, artifacts: Artifacts) -> list[Trial]:
@@ -175,7 +188,7 @@ class SweepRequest(_Training):
 
     @property
     def concurrency(self) -> int | None:
-        """A search learns only from trials that have ended, so by default it takes at least four waves."""
+        """The most trials at once. A search learns only from ended trials, so it defaults to four waves."""
         sweep = self.sweep
         return sweep.concurrency or (math.ceil((sweep.points or 1) / 4) if sweep.search == "optuna" else None)
 
@@ -200,17 +213,19 @@ class SweepRequest(_Training):
         return urls + ([self.judge] if self.judge and is_hf_model(self.judge) else [])
 
     def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
-        recipe, sweep, trials, splits = self.recipe, self.sweep, self.trials(artifacts), dict[Data, Splits]()
-        first, judge = self._first_runs(), self.judge and artifacts.judge(self.judge)
-        for own, name in [
-            *((trial.recipe, trial.run) for trial in trials),
-            *((each, each.name) for each in first),
-        ]:
+        recipe = self.recipe
+        sweep = self.sweep
+        trials = self.trials(artifacts)
+        first_runs = self._first_runs()
+        judge = artifacts.judge(self.judge) if self.judge else None
+
+        recipes = [(trial.run, trial.recipe) for trial in trials] + [(run.name, run) for run in first_runs]
+        splits: dict[Data, Splits] = {}
+        for name, own in recipes:
             if own.data not in splits:
-                splits[own.data] = artifacts.splits(
-                    own, run_of(sweep.teacher or name), self._run_names(own.data)
-                )
-        training = [TrainTask(run=each.name, recipe=each, data=splits[each.data]) for each in first]
+                earlier_run = run_of(sweep.teacher or name)
+                splits[own.data] = artifacts.splits(own, earlier_run, self._run_names(own.data))
+        training = [TrainTask(run=run.name, recipe=run, data=splits[run.data]) for run in first_runs]
 
         def real_text(data: Splits) -> RealText:
             if (text := artifacts.text_in(data.validation)) is None:
@@ -219,7 +234,7 @@ class SweepRequest(_Training):
                 )
             return RealText(data=text, count=recipe.evaluate.samples, judge=judge or training[-1].final_ref)
 
-        real = {data: real_text(each) for data, each in splits.items() if self.needs_judge}
+        real = {data: real_text(splits[data]) for data in splits} if self.needs_judge else {}
         whole = [
             TrialTask(
                 sweep=recipe.name,
@@ -234,41 +249,58 @@ class SweepRequest(_Training):
             )
             for trial in trials
         ]
-        # Shared steps come first. Those of later seeds would use up a budget before any trial had finished.
-        sharing = [
-            each for each in trials if not sweep.budget.worker_hours or each.recipe.seed == sweep.seeds[0]
-        ]
-        followers = {} if sweep.search == "optuna" else followers_of(sharing)
-        shared = [
+        return [*training, *self._shared_steps(whole), *whole]
+
+    def _shared_steps(self, tasks: list[TrialTask]) -> list[TrialTask]:
+        """Returns the tasks that train the steps which several trials have in common."""
+        sweep = self.sweep
+        if sweep.search == "optuna":
+            return []
+        trials = [task.trial for task in tasks]
+        if sweep.budget.worker_hours:
+            # Shared steps come first, so those of later seeds would use up the budget before any trial ended.
+            trials = [trial for trial in trials if trial.recipe.seed == sweep.seeds[0]]
+        followers = followers_of(trials)
+        return [
             task.model_copy(update={"followers": followers[task.trial.run]})
-            for task in whole
+            for task in tasks
             if task.trial.run in followers
         ]
-        return [*training, *shared, *whole]
 
     def _first_runs(self) -> list[Recipe]:
-        """The teacher and the judge, where the sweep has to train them."""
-        sweep, plan = self.sweep, self.recipe.evaluate
+        """Returns the recipes of the teacher and the judge, where the sweep has to train them."""
+        sweep = self.sweep
+        plan = self.recipe.evaluate
         if sweep.ranking.needs_samples and not (sweep.ranking.sample_steps or plan.sample_steps):
             raise UserError(f"ranking by {sweep.ranking.title} needs sweep.rank.sample_steps")
         if self.needs_judge and plan.judge is None:
             raise UserError(f"ranking by {sweep.ranking.title} needs evaluate.judge; or set sweep.rank")
-        teacher = [teacher_of(self.recipe)] if sweep.distils and not sweep.teacher else []
-        return teacher + ([graph.judge_for(self.recipe)] if self.needs_judge and not self.judge else [])
+        recipes = []
+        if sweep.distils and not sweep.teacher:
+            recipes.append(teacher_of(self.recipe))
+        if self.needs_judge and not self.judge:
+            recipes.append(graph.judge_for(self.recipe))
+        return recipes
 
 
 def runs_in(tasks: Sequence[Task]) -> dict[str, TrainTask]:
-    whole = (task for task in tasks if task.stage != "shared")
-    parts = (part for task in whole for part in (task.trainings if isinstance(task, TrialTask) else [task]))
-    return {part.run: part for part in parts if isinstance(part, TrainTask)}
+    """Maps the name of each run that these tasks train to the task that trains it."""
+    runs = {}
+    for task in tasks:
+        if isinstance(task, TrainTask):
+            runs[task.run] = task
+        elif isinstance(task, TrialTask) and not task.followers:
+            runs.update({training.run: training for training in task.trainings})
+    return runs
 
 
 def _student_recipe(teacher: Entry, recipe: Recipe, name: str | None) -> Recipe:
-    """A student is a copy of its teacher, whatever method and network the recipe describes."""
+    """Returns the recipe with the teacher's method and network, as a student is a copy of its teacher."""
     if name is None:
         # Neither students of an earlier checkpoint nor a rehearsal may take the real ones' names.
         name = teacher.run.name if teacher.finished else teacher.ref.replace("@", "-")
-        name += f"-{recipe.scale}" if recipe.scale not in (None, teacher.run.record.recipe.scale) else ""
+        if recipe.scale not in (None, teacher.run.record.recipe.scale):
+            name += f"-{recipe.scale}"
     trained = teacher.run.record.recipe
     if recipe.data.length < trained.data.length:
         log.warning(

@@ -18,7 +18,6 @@ from duo_scale.errors import RayUnavailableError, StoreOutageError, UserError, W
 from duo_scale.pipeline import preflight, stages
 from duo_scale.pipeline.artifacts import Artifacts, NotPreparedError
 from duo_scale.pipeline.requests import Request
-from duo_scale.pipeline.sweep_decisions import SweepDecisions
 from duo_scale.recipes.plugins import publish
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.launches import Launch, LaunchRecord
@@ -72,7 +71,7 @@ class Pipeline:
             self._draft(kind, request).check(request.resources)
         while True:
             tasks = self._known_tasks(request)
-            if tasks and SweepDecisions(tasks, self.registry).outdated_rungs():
+            if tasks and preflight.has_outdated_verdicts(tasks, self.registry):
                 # What is left of a sweep depends on its verdicts, and this revises them.
                 preflight.check_and_register(request, tasks, self.registry)
             work = stages.work_left(request, tasks, self.registry)

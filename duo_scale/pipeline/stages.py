@@ -23,7 +23,7 @@ from duo_scale.runtime.processes import available_cores
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.sweeps.ranking import rank
 from duo_scale.tasks.run import tasks_of
-from duo_scale.tasks.specs import Task, TaskList, TrialTask
+from duo_scale.tasks.specs import Task, TaskList, TrialTask, whole_trials
 
 # All rounds of distillation share a stage: on SLURM each would otherwise wait in the queue again.
 _STAGES = ("prepare", "train", "distill", "evaluate", "baselines", "shared", "trials", "report")
@@ -110,15 +110,16 @@ def conclude(request: Request, registry: Registry) -> None:
 def run_slurm_job(job: JobSpec) -> None:
     """Prepares or concludes, as the first or the last job of a chain."""
     with supervising_job(job) as (launch, report, stop):
-        request, registry = request_of(launch), Registry(launch.root)
+        request = request_of(launch)
+        registry = Registry(launch.root)
         if job.stage.name == "prepare":
             prepare(launch, request, report, stop)
             return
         conclude(request, registry)
         # This job follows a sweep's array however that ended, even by scancel.
-        for task in tasks_of(launch):
-            if isinstance(task, TrialTask) and not (task.followers or task.is_done(registry)):
-                failure = SweepFolder(launch.root, task.sweep).failure(task.trial.run)
+        for task in whole_trials(tasks_of(launch)):
+            if not task.is_done(registry):
+                failure = task.folder(registry).failure(task.trial.run)
                 if failure is None or failure.launch != launch.id:
                     launch.end(StoppedError(f"the job of trial {task.trial.run} ended before the trial did"))
 

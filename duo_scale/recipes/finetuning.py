@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def under_init_from(tree: Tree) -> Tree:
-    """A recipe for training from scratch gives up its network, tokenizer and length to a later init_from."""
+    """Returns a recipe without its network, tokenizer and length, which a later init_from decides."""
     if not _names_tokenizer(tree):
         return tree
     data = {key: value for key, value in tree["data"].items() if key not in ("tokenizer", "length")}
@@ -24,39 +24,54 @@ def under_init_from(tree: Tree) -> Tree:
 
 def inherit(tree: Tree, open_registry: Callable[[], Registry], teacher: str | None) -> Tree:
     """Fills in what the recipe leaves open from init_from or, with no tokenizer, from the teacher."""
-    ref = tree.get("init_from") or (None if _names_tokenizer(tree) else teacher)
-    if not ref:
-        if isinstance(data := tree.get("data"), dict) and not data.keys() & {"tokenizer", "length"}:
+    init_from = tree.get("init_from")
+    if init_from:
+        parent = _parent(str(init_from), str(tree.get("name")), open_registry())
+        tree = tree | {"init_from": parent.ref}
+    elif teacher and not _names_tokenizer(tree):
+        parent = open_registry().resolve(teacher)
+    else:
+        data = tree.get("data")
+        if isinstance(data, dict) and not data.keys() & {"tokenizer", "length"}:
             raise UserError(
                 "the recipe has no data.tokenizer and no data.length. Give them or, to fine-tune a model, "
                 "add --set init_from=REF"
             )
         return tree
-    parent = _parent(str(ref), str(tree.get("name")) if tree.get("init_from") else "", open_registry())
-    record, tokenizer = parent.run.record, RUN_TOKENIZER_PREFIX + parent.run.name
+    record = parent.run.record
     inherited = record.recipe.model_dump(
         include={"model": True, "objective": True, "data": {"length"}}, exclude={"objective": {"curriculum"}}
     )
-    # What suits a network depends on its size. An import has the paper's.
+    # The rate that suits a network depends on its size. An imported model has the paper's.
     inherited["train"] = {
         "lr": record.recipe.train.lr,
         "optimizer": record.recipe.train.optimizer.model_dump(),
     }
     # Otherwise a copy of the parent's recipe would train its bpe:N anew, on the new text.
     if not _names_tokenizer(tree) or tree["data"]["tokenizer"] == record.tokenizer.name:
-        tree = merge(tree, {"data": {"tokenizer": tokenizer}})
-    return merge(inherited, tree | ({"init_from": parent.ref} if tree.get("init_from") else {}))
+        tree = merge(tree, {"data": {"tokenizer": RUN_TOKENIZER_PREFIX + parent.run.name}})
+    return merge(inherited, tree)
 
 
 def _names_tokenizer(tree: Tree) -> bool:
     return isinstance(tree.get("data"), dict) and "tokenizer" in tree["data"]
 
 
-def _parent(ref: str, name: str, registry: Registry) -> Entry:
-    """RUN and RUN@best move on as that run trains, and the same command must still resume its work."""
-    entry, run = registry.resolve(ref), registry.find(name)
+def _stored_init_from(name: str, registry: Registry) -> str | None:
+    """Returns the checkpoint that the run or the sweep of this name began from, if there is one."""
+    if run := registry.find(name):
+        return run.record.recipe.init_from
     trials = SweepFolder(registry.root, name).trials() if RUN_NAME.fullmatch(name) else []
-    pinned = run.record.recipe.init_from if run else trials[0].recipe.init_from if trials else None
+    return trials[0].recipe.init_from if trials else None
+
+
+def _parent(ref: str, name: str, registry: Registry) -> Entry:
+    """Resolves init_from. If the run or sweep `name` has begun, it keeps the checkpoint that it began from.
+
+    RUN and RUN@best move on as that run trains, and the same command must still resume its work.
+    """
+    entry = registry.resolve(ref)
+    pinned = _stored_init_from(name, registry)
     if not pinned or pinned == entry.ref or ref not in (run_of(pinned), f"{run_of(pinned)}@best"):
         return entry
     log.warning(

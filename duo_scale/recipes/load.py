@@ -28,7 +28,10 @@ def load_recipe(
     copy: Path | None = None,
     complete: Callable[[Tree], Tree] = dict,
 ) -> Recipe:
-    """Overrides are `a.b=value` strings or nested mappings, applied in order. A URL needs a local `copy`."""
+    """Reads and checks a recipe. A URL needs a local `copy`.
+
+    Overrides are `a.b=value` strings or nested mappings, applied in order. `complete` then fills in gaps.
+    """
     tree = _read(copy, seen=()) if copy else _find(name_or_path, Path(), seen=())
     overrides = list(overrides)
     if apply_overrides({}, overrides).get("init_from"):
@@ -44,22 +47,25 @@ def load_recipe(
 def _default_minutes(recipe: Recipe) -> float | None:
     """Returns the time between the checkpoints of a recipe that does not space them. None means by steps."""
     rows = recipe.train.steps * recipe.train.batch
-    for distill in recipe.distill.sections if recipe.distill else ():
-        rows += distill.rounds * distill.steps * distill.batch
+    if recipe.distill:
+        rows += sum(distill.rounds * distill.steps * distill.batch for distill in recipe.distill.sections)
     return _CHECKPOINT_MINUTES if rows * recipe.data.length >= _LARGE_RECIPE_TOKENS else None
 
 
 def baseline_of(recipe: Recipe, kind: Baseline) -> Recipe:
-    """The same data, network and budget, given to another method."""
+    """Returns the recipe that gives the same data, network and budget to another method."""
     return resolve(_as_baseline(recipe.model_dump(), kind), f"the baseline {kind}")
 
 
 def variations_of(recipe: Recipe) -> list[Recipe]:
-    tree, varied = recipe.model_dump(exclude={"baselines", "variations"}), []
+    """Returns a recipe for each of this one's variations."""
+    tree = recipe.model_dump(exclude={"baselines", "variations"})
+    varied = []
     for key, changes in recipe.variations.items():
         named = set(changes)
         if isinstance(evaluate := changes.get("evaluate"), dict):
-            named = named - {"evaluate"} | {f"evaluate.{each}" for each in evaluate}
+            named.remove("evaluate")
+            named.update(f"evaluate.{name}" for name in evaluate)
         if others := named.difference(_VARIABLE):
             raise UserError(
                 f"variations.{key} changes {min(others)}; it may change only {', '.join(_VARIABLE)}"
@@ -71,12 +77,13 @@ def variations_of(recipe: Recipe) -> list[Recipe]:
 def _as_baseline(tree: Tree, kind: Baseline) -> Tree:
     # The baselines of owt-mdlm are those of owt.
     family = str(tree["name"]).removesuffix(f"-{tree.get('objective', {}).get('kind')}")
-    own: Tree = {"name": f"{family}-{kind}", "start_from": None, "sweep": None, "baselines": []}
-    own |= {"variations": None, "init_from": None}
+    cleared = dict.fromkeys(("start_from", "init_from", "sweep", "variations"))
+    own: Tree = {"name": f"{family}-{kind}", "baselines": [], **cleared}
     return merge(tree, own | read_mapping(PACKAGED / "baselines" / f"{kind}.yaml", "a recipe", "objective"))
 
 
 def _find(name_or_path: str, base: Path, seen: tuple[Path, ...]) -> Tree:
+    """Reads a packaged recipe, a file relative to `base`, or a packaged recipe's baseline."""
     packaged = {path.stem: path for path in sorted(PACKAGED.glob("*.yaml"))}
     path = packaged.get(name_or_path) or base / os.path.expanduser(name_or_path)
     if os.path.isfile(path):
@@ -91,6 +98,7 @@ def _find(name_or_path: str, base: Path, seen: tuple[Path, ...]) -> Tree:
 
 
 def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
+    """Reads a recipe's file, merged with what it extends. `seen` holds the files that extend this one."""
     if path.resolve() in seen:
         raise UserError(f"{path} extends itself")
     if len(seen) > MAX_DEPTH:
@@ -103,28 +111,29 @@ def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
     if tree.get("init_from"):
         base = under_init_from(base)
     # Plug-ins add to the inherited ones, and take the place of one with the same name.
-    plugins = [*base.get("plugins", ()), *(_beside(path, each) for each in plugins_named(tree, str(path)))]
-    by_name = {os.path.basename(each).partition("@")[0]: each for each in plugins}
+    own_plugins = [_beside(path, plugin) for plugin in plugins_named(tree, str(path))]
+    plugins = [*base.get("plugins", ()), *own_plugins]
+    by_name = {os.path.basename(plugin).partition("@")[0]: plugin for plugin in plugins}
     return merge(base, tree | {"plugins": list(by_name.values())})
 
 
 def _beside(recipe: Path, plugin: str) -> str:
-    """A file or folder is relative to the recipe that names it. Anything else is a module or a ref."""
+    """Resolves a plug-in's path against the recipe that names it. A module or a ref stays as it is."""
     path = recipe.absolute().parent / os.path.expanduser(plugin)
-    return (
-        str(path)
-        if plugin.endswith(".py") or "/" in plugin or os.path.isfile(path / "__init__.py")
-        else plugin
-    )
+    is_path = plugin.endswith(".py") or "/" in plugin or os.path.isfile(path / "__init__.py")
+    return str(path) if is_path else plugin
 
 
 def as_written(recipe: Recipe) -> Tree:
-    """The recipe as a file would give it. Only `plugins` names its code, so an edited file can take over."""
+    """Returns a recipe as a file would give it.
+
+    Only `plugins` names the code of its components, so that an edited plug-in can take over.
+    """
 
     def unpinned(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: unpinned(each) for key, each in value.items() if key != "plugin"}
-        return [unpinned(each) for each in value] if isinstance(value, list) else value
+            return {key: unpinned(item) for key, item in value.items() if key != "plugin"}
+        return [unpinned(item) for item in value] if isinstance(value, list) else value
 
     tree: Tree = unpinned(recipe.model_dump(mode="json", exclude_defaults=True))
     cadence = tree.get("cadence", {})

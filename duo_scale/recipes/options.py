@@ -26,7 +26,7 @@ from duo_scale.storage.store import open_root, open_store
 def _load_recipe(
     recipe: str, changes: list[str | dict[str, Any]], complete: Callable[[Tree], Tree]
 ) -> Recipe:
-    """A sweep leaves its winner in the root, which may be in S3."""
+    """Loads a recipe that may also be in S3, as a sweep leaves its winner in the root."""
     if not recipe.lower().startswith("s3://"):
         return load_recipe(recipe, changes, None, complete)
     store = open_store(recipe)
@@ -51,29 +51,31 @@ def resolve_recipe(
     root: str | os.PathLike[str] | None = None,
     teacher: str | None = None,
 ) -> Recipe:
+    """Loads a recipe with the changes that --set, --data, --scale and the other options make."""
     registry = functools.cache(lambda: Registry(open_root(root)))
     complete = functools.partial(inherit, open_registry=registry, teacher=teacher)
+    own_overrides = _without_site(overrides)
     # Without these, a recipe may not be whole enough to be named or scaled.
     changes: list[str | dict[str, Any]] = [
-        each for each in overrides or [] if re.match(r"\s*(init_from|data\.train)\s*=", each)
+        override for override in own_overrides if re.match(r"\s*(init_from|data\.train)\s*=", override)
     ]
     if data:
         # A name of its own lets the user's text share a root with the recipe's.
         url = validate(Source, data, "--data").url
         stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(url).name.partition(".")[0]).strip("-")
-        own_name = _load_recipe(recipe, [*changes, {"data": {"train": [data]}}], complete).name_with(
-            stem[:40] or "data", 40
-        )
+        unnamed = _load_recipe(recipe, [*changes, {"data": {"train": [data]}}], complete)
+        own_name = unnamed.name_with(stem[:40] or "data", 40)
         changes.append({"name": own_name, "data": {"train": [data], "validation": []}})
     if scale:
         if scale not in get_args(Scale):
             raise UserError(f"there is no scale {scale!r}: choose {' or '.join(get_args(Scale))}")
-        whole = _load_recipe(recipe, [*changes, *[{"baselines": baselines}] * bool(baselines)], complete)
+        with_baselines = [*changes, {"baselines": baselines}] if baselines else changes
+        whole = _load_recipe(recipe, with_baselines, complete)
         changes += scaling(whole, cast(Scale, str(scale)))
         if data:
             # A rehearsal on the user's own text downloads no other.
             changes.append({"evaluate": {"zero_shot": dict.fromkeys(whole.evaluate.zero_shot)}})
-    changes += [each for each in overrides or [] if not is_for_site(each)]
+    changes += own_overrides
     if workers is not None:
         changes.append({"resources": {"workers": workers}})
     if baselines is not None:
@@ -89,9 +91,13 @@ def resolve_resources(overrides: Sequence[str] | None, workers: int | None) -> R
     class Changeable(Settings):
         resources: Resources
 
+    changes = _without_site(overrides)
+    if workers is not None:
+        changes.append(f"resources.workers={workers}")
     # Compiling pays off over a long run, and seldom within one command on a CPU.
-    changes = [each for each in overrides or [] if not is_for_site(each)]
-    changes += [f"resources.workers={workers}"] if workers is not None else []
-    return validate(
-        Changeable, apply_overrides({"resources": {"compile": "none"}}, changes), "--set"
-    ).resources
+    tree = apply_overrides({"resources": {"compile": "none"}}, changes)
+    return validate(Changeable, tree, "--set").resources
+
+
+def _without_site(overrides: Sequence[str] | None) -> list[str]:
+    return [override for override in overrides or [] if not is_for_site(override)]

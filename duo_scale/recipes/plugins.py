@@ -30,15 +30,18 @@ from duo_scale.storage.store import Store, open_store
 
 log = logging.getLogger(__name__)
 
-_MOST_FILES, _MOST_BYTES = 1000, 10 * 2**20
+_MOST_FILES = 1000
+_MOST_BYTES = 10 * 2**20
 
 
 class _Loaded(NamedTuple):
+    """A plug-in that has been imported, with the components that it registered."""
+
     code: PluginCode
     components: list[type[Component]]
 
 
-# By hash, and by the module of a package that was asked for.
+# The key is the code's hash and, in a package, the submodule that was asked for.
 _LOADED: dict[tuple[str, str], _Loaded] = {}
 
 
@@ -81,12 +84,14 @@ def _key(ref: str) -> tuple[str, str]:
 
 
 def _users_copies() -> Store:
+    """Opens the folder that keeps the code of each plug-in that this user has named."""
     return open_store(
         os.path.join(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "duo-scale")
     )
 
 
 def _at_hand(ref: str) -> _Loaded:
+    """Returns a plug-in that is loaded already, or else loads the user's own copy of it."""
     if _key(ref) not in _LOADED:
         try:
             code = PluginCode.read(_users_copies(), ref)
@@ -101,10 +106,12 @@ def _at_hand(ref: str) -> _Loaded:
 
 
 def _find(plugin: str) -> tuple[str, PluginCode]:
-    """A module's whole package is taken, as the module may import any part of it."""
-    path, module = Path(plugin).expanduser(), None
+    """Returns a plug-in's name and code. A module's whole package is taken, as it may import any part."""
+    path = Path(plugin).expanduser()
+    module = None
     if not plugin.endswith(".py") and all(part.isidentifier() for part in plugin.split(".")):
-        module, package = plugin, plugin.partition(".")[0]
+        module = plugin
+        package = plugin.partition(".")[0]
         with _set_aside(package):
             spec = importlib.util.find_spec(package)
         if spec is None or not str(spec.origin).endswith(".py"):
@@ -120,9 +127,9 @@ def _find(plugin: str) -> tuple[str, PluginCode]:
     if not path.is_dir() and path.suffix != ".py":
         raise UserError(f"the plug-in {path} is neither a .py file nor a package's folder")
     try:
-        files = (
-            [each for each in path.rglob("*.py") if _is_importable(each, path)] if path.is_dir() else [path]
-        )
+        files = [path]
+        if path.is_dir():
+            files = [file for file in path.rglob("*.py") if _is_importable(file, path)]
         if len(files) > _MOST_FILES or sum(file.stat().st_size for file in files) > _MOST_BYTES:
             raise UserError(
                 f"the plug-in {path} is over the limit of {_MOST_FILES:,} files or {_MOST_BYTES:,} bytes"
@@ -132,16 +139,17 @@ def _find(plugin: str) -> tuple[str, PluginCode]:
         }
     except OSError as error:
         raise UserError(f"cannot read the plug-in {error.filename}: {error.strerror}") from None
-    return module if module and path.is_dir() else path.name, PluginCode(sources)
+    name = module if module and path.is_dir() else path.name
+    return name, PluginCode(sources)
 
 
 def _is_importable(file: Path, package: Path) -> bool:
-    """Leaves out editors' and notebooks' hidden copies."""
+    """Says whether Python could import the file. Editors' and notebooks' hidden copies fail this."""
     return all(part.isidentifier() for part in file.relative_to(package).with_suffix("").parts)
 
 
 def _as_saved_on_unix(source: bytes) -> bytes:
-    """Line endings and a byte-order mark mean nothing to Python, and must not change the hash."""
+    """Removes carriage returns and a byte-order mark, which must not change the hash."""
     return source.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 
@@ -149,20 +157,21 @@ def _load(ref: str, code: PluginCode) -> None:
     """Imports a private copy, so that what runs is what was hashed, even if the user edits the file."""
     if _key(ref) in _LOADED:
         return
-    folder, (sha256, submodule), known = (
-        Path(tempfile.mkdtemp(prefix="duo-scale-")),
-        _key(ref),
-        len(REGISTERED),
-    )
+    sha256, submodule = _key(ref)
+    registered_before = len(REGISTERED)
+    folder = Path(tempfile.mkdtemp(prefix="duo-scale-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for name, source in code.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(source)
     top = folder / min(code.files).partition("/")[0]
     # A file gets a name that can hide no other module. A package keeps its own, by which it imports itself.
-    module, file = (
-        (top.name, top / "__init__.py") if top.is_dir() else (f"duo_scale_plugin_{sha256[:16]}", top)
-    )
+    if top.is_dir():
+        module = top.name
+        file = top / "__init__.py"
+    else:
+        module = f"duo_scale_plugin_{sha256[:16]}"
+        file = top
     try:
         with _set_aside(module):
             spec = importlib.util.spec_from_file_location(module, file)
@@ -171,16 +180,14 @@ def _load(ref: str, code: PluginCode) -> None:
             spec.loader.exec_module(sys.modules[module])
             importlib.import_module(f"{module}.{submodule}".rstrip("."))
     except Exception as error:
-        own = [
-            each
-            for each in traceback.extract_tb(error.__traceback__)
-            if each.filename.startswith(str(folder))
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename.startswith(str(folder))]
         place = f" at {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
         raise UserError(
             f"the plug-in {ref.partition('@')[0]} failed{place}: {type(error).__name__}: {error}"
         ) from error
-    components = [each for each in REGISTERED[known:] if each.__module__.partition(".")[0] == module]
+    added = REGISTERED[registered_before:]
+    components = [component for component in added if component.__module__.partition(".")[0] == module]
     _LOADED[_key(ref)] = _Loaded(code, components)
 
 

@@ -16,6 +16,8 @@ from duo_scale.recipes.load import baseline_of, variations_of
 
 @dataclass(frozen=True)
 class _Size:
+    """The most that a recipe may have at one scale, and the settings that the scale imposes."""
+
     documents: int
     steps: int
     batch: int
@@ -48,31 +50,24 @@ _SIZES: dict[Scale, _Size] = {
 
 
 def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
-    """The overrides that shrink `recipe`. The curriculum keeps its share of the steps."""
+    """Returns the overrides that shrink a recipe. The curriculum keeps its share of the steps."""
     size = _SIZES[scale]
-    steps, batch = min(size.steps, recipe.train.steps), min(size.batch, recipe.train.batch)
-    share, interval = steps / max(1, recipe.train.steps), max(1, math.ceil(steps / 10))
-
-    def first(sources: tuple[Source, ...] | None, documents: int) -> list[dict[str, Any]] | None:
-        if sources is None:
-            return None
-        return [
-            {**each.model_dump(exclude={"hold_out"}), "limit": min(documents, each.limit or documents)}
-            for each in sources
-        ]
-
+    steps = min(size.steps, recipe.train.steps)
+    batch = min(size.batch, recipe.train.batch)
+    share = steps / max(1, recipe.train.steps)
+    interval = max(1, math.ceil(steps / 10))
     few = size.documents // 10
     changes: Tree = {
         "name": recipe.name_with(scale, 80),
         "scale": scale,
         "data": {
-            "train": first(recipe.data.train, size.documents),
-            "validation": first(recipe.data.validation, few),
+            "train": _limited(recipe.data.train, size.documents),
+            "validation": _limited(recipe.data.validation, few),
             "hold_out": 0.05,
         },
         "train": {"steps": steps, "batch": batch, "warmup": min(recipe.train.warmup, interval)},
         "evaluate": {
-            "zero_shot": {name: first(each, few) for name, each in recipe.evaluate.zero_shot.items()}
+            "zero_shot": {name: _limited(sources, few) for name, sources in recipe.evaluate.zero_shot.items()}
         },
         "cadence": {
             "log_every": math.ceil(interval / 5),
@@ -98,45 +93,60 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
         changes["evaluate"]["frontier"] = {"sample_steps": []}
     if scale == "tiny" and recipe.evaluate.judge:
         changes["evaluate"] |= {"judge": None if is_pretrained(recipe) else OWN_JUDGE, "judge_steps": None}
-    changes["variations"] = {key: _shrink(each, share) for key, each in recipe.variations.items()}
+    changes["variations"] = {key: _shrink(variation, share) for key, variation in recipe.variations.items()}
     if recipe.sweep:
         changes["sweep"] = _scaled_sweep(recipe.sweep, share)
     # A rehearsal has too few samples, and too little real text, for a metric such as MAUVE.
     samples = size.settings["evaluate"]["samples"]
-    metrics = [each for each in recipe.evaluate.metrics if least_samples(each) <= samples]
-    changes["evaluate"]["metrics"] = [each.model_dump() for each in metrics]
+    metrics = [metric for metric in recipe.evaluate.metrics if least_samples(metric) <= samples]
+    changes["evaluate"]["metrics"] = [metric.model_dump() for metric in metrics]
     if recipe.sweep and (metric := recipe.sweep.ranking.metric) and least_samples(metric) > samples:
         changes["sweep"]["rank"] = "bound"
+    return [changes, *_imposed_settings(recipe, size)]
+
+
+def _limited(sources: tuple[Source, ...] | None, documents: int) -> list[Tree] | None:
+    """Returns the sources with each cut to its first documents."""
+    if sources is None:
+        return None
+    return [
+        {**source.model_dump(exclude={"hold_out"}), "limit": min(documents, source.limit or documents)}
+        for source in sources
+    ]
+
+
+def _imposed_settings(recipe: Recipe, size: _Size) -> list[Tree]:
+    """Returns those of the scale's own settings that suit the recipe, as overrides."""
     if recipe.init_from or is_pretrained(recipe):
         # A model that exists keeps its size, and so its rate.
-        return [
-            changes,
-            {key: size.settings[key] for key in ("evaluate", "resources") if key in size.settings},
-        ]
+        return [{key: size.settings[key] for key in ("evaluate", "resources") if key in size.settings}]
     # Another network shrinks by those of the DiT's settings that it has too.
     shape = {
         key: value for key, value in size.settings.get("model", {}).items() if key in recipe.model.settings
     }
-    # Such a tokenizer is there to match a run, or a pretrained baseline.
+    # The tokenizer stays if it is there to match a run, or a pretrained baseline.
     others = [*(baseline_of(recipe, kind) for kind in recipe.baselines), *variations_of(recipe)]
     is_kept = recipe.data.tokenizer.startswith(RUN_TOKENIZER_PREFIX) or any(map(is_pretrained, others))
     kept = {"data": {"tokenizer": recipe.data.tokenizer}} if is_kept else {}
-    return [changes, size.settings | {"model": shape}, kept]
+    return [size.settings | {"model": shape}, kept]
 
 
 def _shrink(value: Any, share: float, is_steps: bool = False) -> Any:
-    """With every count of training steps in it cut to `share`."""
+    """Returns the settings with every count of training steps in them cut to `share`."""
     if isinstance(value, dict):
-        return {
-            key: _shrink(each, share, is_steps or (str(key).endswith(_STEP_KEYS) and key != "sample_steps"))
-            for key, each in value.items()
-        }
+        return {key: _shrink(item, share, is_steps or _counts_steps(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_shrink(each, share, is_steps) for each in value]
+        return [_shrink(item, share, is_steps) for item in value]
     return math.ceil(value * share) if is_steps and isinstance(value, int | float) else value
+
+
+def _counts_steps(key: object) -> bool:
+    return str(key).endswith(_STEP_KEYS) and key != "sample_steps"
 
 
 def _scaled_sweep(sweep: Sweep, share: float) -> Tree:
     space = {key: axis.model_dump(exclude_defaults=True) for key, axis in sweep.space.items()}
     changes = {"space": _shrink(space, share)}
-    return changes | ({"asha": {"rungs": _shrink(sweep.asha.rungs, share, True)}} if sweep.asha else {})
+    if sweep.asha:
+        changes["asha"] = {"rungs": _shrink(sweep.asha.rungs, share, is_steps=True)}
+    return changes

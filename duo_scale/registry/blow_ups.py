@@ -16,7 +16,7 @@ def guessing_nll(row: dict[str, float], record: RunRecord) -> float:
 
 
 def blow_up_in(row: dict[str, float], record: RunRecord) -> str | None:
-    """Says so if the row's validation is clearly worse than guessing uniformly."""
+    """Returns a warning if the row's validation is clearly worse than guessing uniformly."""
     nll = row.get(VALIDATION_METRIC, 0)
     guessing = guessing_nll(row, record)
     # The error grows with the loss, so a blow-up would hide in its own. Take that of a network that guesses.
@@ -30,6 +30,6 @@ def blow_up_in(row: dict[str, float], record: RunRecord) -> str | None:
 
 
 def blow_up(run: Run, step: int) -> str | None:
-    """Goes by the last validation up to that step."""
+    """Returns a warning if the run's last validation up to that step is clearly worse than guessing."""
     rows = [row for row in run.history if VALIDATION_METRIC in row and row["step"] <= step]
     return blow_up_in(rows[-1], run.record) if rows else None

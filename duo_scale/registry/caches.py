@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class CacheRecord(Record):
-    """Its checksum covers the stored bytes, which makes it three times as quick to read as another record."""
+    """A record that is only a cache.
+
+    Its checksum covers the stored bytes, which makes it three times as quick to read as another record.
+    """
 
     @classmethod
     def _header(cls, fields: bytes) -> bytes:

@@ -63,6 +63,8 @@ class Entry:
 
 
 class Registry:
+    """Finds, lists and creates the runs of one root."""
+
     def __init__(self, root: Store) -> None:
         self.root = root
         self._records: dict[str, RunRecord] = {}
@@ -94,12 +96,10 @@ class Registry:
 
     def tokenizer_named(self, name: str) -> StoredTokenizer | None:
         """Finds the tokenizer that run:RUN stands for. Any other name gives None."""
-        run = (
-            self.get(name.removeprefix(RUN_TOKENIZER_PREFIX))
-            if name.startswith(RUN_TOKENIZER_PREFIX)
-            else None
-        )
-        return StoredTokenizer(run.store, run.record.tokenizer) if run else None
+        if not name.startswith(RUN_TOKENIZER_PREFIX):
+            return None
+        run = self.get(name.removeprefix(RUN_TOKENIZER_PREFIX))
+        return StoredTokenizer(run.store, run.record.tokenizer)
 
     def runs(self, names: Sequence[str] | None = None) -> list[Run]:
         """Returns the named runs, or all of them."""
@@ -112,7 +112,8 @@ class Registry:
         runs: list[Run] = []
         for name in self.names():
             try:
-                runs += filter(None, [self.find(name)])
+                if run := self.find(name):
+                    runs.append(run)
             except (DamagedError, UnknownFormatError) as error:
                 log.warning("%s; going on without that run.", error)
         self._cache_parents([run.record for run in runs], self._cached_parents())
@@ -120,26 +121,33 @@ class Registry:
 
     def steps_with_children(self, name: str) -> set[int]:
         """Returns the steps of that run that other runs start from."""
-        cached, marked = self._cached_parents(), self.store_of(name).list_after(_CHILDREN, "")
-        # A name may have gone to another run since it was cached or read here. If to a child, it is marked.
+        cached = self._cached_parents()
+        marked = self.store_of(name).list_after(_CHILDREN, "")
+        # A run that the cache does not know may be a child. So may one whose name has gone to another run
+        # since it was cached, but a new child always leaves a mark in its parent's folder.
         candidates = [other for other in self.names() if cached.get(other, name) == name or other in marked]
-        records, steps = list[RunRecord](), set[int]()
+        records: list[RunRecord] = []
+        steps: set[int] = set()
         for other in candidates:
             try:
-                records += filter(None, [RunRecord.find(self.store_of(other), _RECORD)])
+                if record := RunRecord.find(self.store_of(other), _RECORD):
+                    records.append(record)
             except (DamagedError, UnknownFormatError):
                 steps |= self._steps_before(name, other)
         self._cache_parents(records, cached)
-        return steps | {each.parent.step for each in records if each.parent and each.parent.run == name}
+        parents = [record.parent for record in records if record.parent]
+        return steps | {parent.step for parent in parents if parent.run == name}
 
     def _steps_before(self, name: str, other: str) -> set[int]:
         """Returns the steps of `name` that were saved before `other` began, and so may be its parent."""
         began = Journal.start_time(self.store_of(other).child(JOURNAL)) if other != name else None
-        entries = self.get(name).journal.entries.values() if began else ()
+        if began is None:
+            return set()
+        entries = self.get(name).journal.entries.values()
         return {
             entry.event.step
             for entry in entries
-            if isinstance(entry.event, Checkpoint) and entry.time <= str(began)
+            if isinstance(entry.event, Checkpoint) and entry.time <= began
         }
 
     def _cached_parents(self) -> dict[str, str | None]:
@@ -177,7 +185,7 @@ class Registry:
             if run.best is None:
                 raise UserError(f"run {name} has not been validated yet, so it has no best checkpoint")
             if len(run.bests) > 1:
-                others = ", ".join(f"{name}@{each.step}" for each in run.bests[:-1])
+                others = ", ".join(f"{name}@{best.step}" for best in run.bests[:-1])
                 log.warning(
                     "%s is the best of those validated as the latest was. On other rows it is %s.",
                     ref,

@@ -15,7 +15,10 @@ from duo_scale.storage.store import Store
 
 
 def _settings(recipe: Recipe, round_number: int | None) -> dict[str, Any]:
-    """Resources and cadence are left out. So are the data's names: its fingerprints stand for them."""
+    """Returns the settings that decide a run.
+
+    Resources and cadence are left out. So are the data's names, as its fingerprints stand for them.
+    """
     shared: dict[str, Any] = {"seed": True, "model": True, "data": {"length"}}
     if round_number is None:
         own = dict.fromkeys(("start_from", "init_from", "objective", "train"), True)
@@ -25,13 +28,14 @@ def _settings(recipe: Recipe, round_number: int | None) -> dict[str, Any]:
 
 
 def _inputs(record: RunRecord) -> dict[str, Any]:
+    """Returns short hashes of what a run reads, under the names that a message gives them."""
     parent = record.parent
     return {
         "tokenizer": record.tokenizer.fingerprint[:12],
         "training data": _shortened(record.train_data),
         "validation data": _shortened(record.validation_data),
-        "teacher": parent and str(parent),
-        "the parent's weights": parent and parent.weights_sha256[:12],
+        "teacher": str(parent) if parent else None,
+        "the parent's weights": parent.weights_sha256[:12] if parent else None,
     }
 
 
@@ -40,13 +44,14 @@ def _shortened(data: DataPin | None) -> str | None:
 
 
 def require_same_settings(existing: RunRecord, recipe: Recipe, round_number: int | None) -> None:
-    """The part of the check that needs no data."""
+    """Refuses a recipe that differs from a stored run's. This part of the check needs no data."""
     if existing.imported:
         raise UserError(f"run {existing.name} holds an imported model; choose another --name")
     if existing.round != round_number:
         _refuse(existing, {"distillation round": existing.round}, {"distillation round": round_number})
-    other_way, last = "", f"{existing.name}@{existing.last_step}"
+    other_way = ""
     if round_number is None and recipe.train.steps > existing.last_step:
+        last = f"{existing.name}@{existing.last_step}"
         other_way = f"To train longer, let it finish, and then add --name NEW --set start_from={last}"
     if old := [ref for ref in existing.recipe.weight_plugins if ref not in recipe.weight_plugins]:
         edited = {ref.partition("@")[0] for ref in old}
@@ -57,6 +62,7 @@ def require_same_settings(existing: RunRecord, recipe: Recipe, round_number: int
 
 
 def require_same_run(existing: RunRecord, wanted: RunRecord, root: Store) -> None:
+    """Refuses a run whose settings, data or parent differ from those of the stored run of its name."""
     require_same_settings(existing, wanted.recipe, wanted.round)
     _refuse(existing, _inputs(existing), _inputs(wanted), _stored_rows(existing, wanted, root))
 
@@ -64,46 +70,55 @@ def require_same_run(existing: RunRecord, wanted: RunRecord, root: Store) -> Non
 def require_same_inputs(
     existing: RunRecord, teacher: str | None, train: DataPin, validation: DataPin, root: Store
 ) -> None:
-    """For a round whose teacher may not be trained yet, and so has no weights to compare."""
+    """Refuses other data or another teacher. It compares no weights, as the teacher may not exist yet."""
     wanted = existing.model_copy(update={"train_data": train, "validation_data": validation})
     new = {**_inputs(wanted), "teacher": teacher}
     _refuse(existing, _inputs(existing), new, _stored_rows(existing, wanted, root))
 
 
 def _stored_rows(existing: RunRecord, wanted: RunRecord, root: Store) -> str:
-    """An edit of the text may be beyond undoing, but the run's rows are still there."""
+    """Returns advice on going on with the run's stored rows, as an edit of the text may be past undoing."""
     pins = {"train": existing.train_data, "validation": existing.validation_data}
-    old, new = pins.values(), (wanted.train_data, wanted.validation_data)
+    old = pins.values()
+    new = (wanted.train_data, wanted.validation_data)
     is_same = list(map(_shortened, old)) == list(map(_shortened, new))
     # Flags cannot say how the rows of a mixture's prepared part were divided.
     is_divided = any(part.ref.rows for pin in old if pin for part in pin.ref.mixture)
     if is_same or is_divided or not all(pin and Dataset.find(root, pin.ref) for pin in old):
         return ""
-    flags = [
-        f"--set {shlex.quote(f'data.{side}={json.dumps(_as_sources(pin.ref, root))}')}"
-        for side, pin in pins.items()
-        if pin and not (pin.ref.rows and side == "validation")
-    ]
+    flags = []
+    for side, pin in pins.items():
+        # Rows that were held out of the training data are held out of it again.
+        if pin and not (pin.ref.rows and side == "validation"):
+            setting = f"data.{side}={json.dumps(_as_sources(pin.ref, root))}"
+            flags.append(f"--set {shlex.quote(setting)}")
     return f"To go on with the rows that it has learnt from so far, add {' '.join(flags)}"
 
 
 def _as_sources(ref: DataRef, root: Store) -> str | list[dict[str, Any]]:
-    parts = [{"url": _as_sources(each.ref, root), "weight": each.weight} for each in ref.mixture]
+    """Returns a prepared data set as a recipe would name it."""
+    parts = [{"url": _as_sources(part.ref, root), "weight": part.weight} for part in ref.mixture]
     return parts or Dataset.open(root, ref).store.url
 
 
 def _refuse(existing: RunRecord, old: dict[str, Any], new: dict[str, Any], advice: str = "") -> None:
-    if changes := list(_changes(old, new, "")):
-        other_way = ", or with `duo-scale distill --name` to keep the teacher" if existing.round else ""
-        raise UserError(
-            f"run {existing.name} already exists with a different recipe: {'; '.join(changes)}. "
-            f"Undo the change to go on with that run, or start a new one with --name{other_way}"
-            + f". {advice}"
-            * bool(advice)
-        )
+    """Raises UserError if the two differ, naming each difference."""
+    changes = list(_changes(old, new, ""))
+    if not changes:
+        return
+    message = (
+        f"run {existing.name} already exists with a different recipe: {'; '.join(changes)}. "
+        "Undo the change to go on with that run, or start a new one with --name"
+    )
+    if existing.round:
+        message += ", or with `duo-scale distill --name` to keep the teacher"
+    if advice:
+        message += f". {advice}"
+    raise UserError(message)
 
 
 def _changes(old: Any, new: Any, path: str) -> Iterator[str]:
+    """Yields a phrase for each setting that differs between two trees."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from _changes(old.get(key), new.get(key), f"{path}.{key}" if path else key)

@@ -23,6 +23,8 @@ _TOLERATED_LAG = 2
 
 
 class Journal:
+    """Reads and appends the entries of one run."""
+
     def __init__(
         self,
         store: Store,
@@ -31,7 +33,9 @@ class Journal:
         snapshots: Snapshots | None = None,
     ) -> None:
         """Reads the journal. Entries never change, so readers of one journal may share `known`."""
-        self._store, self._run, self._known = store, run, {} if known is None else known
+        self._store = store
+        self._run = run
+        self._known = {} if known is None else known
         self._snapshots = snapshots
         self._lock = threading.RLock()
         self._next = 0
@@ -43,6 +47,7 @@ class Journal:
         self._catch_up()
 
     def _catch_up(self) -> None:
+        """Reads all entries so far, from the snapshots where that saves requests, and renews stale ones."""
         unknown = self._unknown() if self._known else None
         if unknown is None or len(unknown) > _TOLERATED_LAG:
             if self._snapshots:
@@ -83,6 +88,7 @@ class Journal:
             return error
 
     def _take(self, found: JournalEntry | DamagedError) -> None:
+        """Accepts the next entry, or notes that it cannot be read."""
         if isinstance(found, DamagedError):
             log.warning("%s; going on without it.", found)
             self.unreadable[self._next] = str(found)
@@ -121,6 +127,7 @@ class Journal:
         self._store.write(self._name(number), entry.encode())
 
     def append(self, event: Event) -> None:
+        """Commits an event as the next entry. Raises SupersededError if this launch has lost the run."""
         entry = JournalEntry(time=now(), event=event)
         with self._lock:
             self._require_claim()

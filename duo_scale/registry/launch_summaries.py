@@ -21,6 +21,8 @@ class LaunchSummary(Part):
 
 
 class LaunchSummaries(CacheRecord):
+    """The cache of all launches' summaries, by id."""
+
     FORMAT: ClassVar[str] = "duo-scale/launch-outlines"
     NAME: ClassVar[str] = "launches.json"
 
@@ -32,7 +34,8 @@ def launch_summaries(
 ) -> dict[str, LaunchSummary]:
     """Returns the summaries of the wanted launches by id, newest first."""
     stored = LaunchSummaries.try_read(root, LaunchSummaries.NAME)
-    cached, ids = stored.launches if stored else {}, Launch.ids(root)
+    cached = stored.launches if stored else {}
+    ids = Launch.ids(root)
 
     def current(id: str) -> LaunchSummary | None:
         summary = cached.get(id)
@@ -40,7 +43,8 @@ def launch_summaries(
             return summary
         if (launch := Launch.find(root, id)) is None:
             return None
-        record, ending = launch.record, launch.ending()
+        record = launch.record
+        ending = launch.ending()
         state = ending.state if ending else None
         return LaunchSummary(title=record.title, backend=record.backend, runs=record.runs, ending=state)
 

@@ -44,6 +44,8 @@ _ERRORS: dict[str, type[DuoScaleError]] = {
 
 
 class LaunchRecord(Record):
+    """What a launch was asked to do, and on which backend."""
+
     FORMAT: ClassVar[str] = "duo-scale/launch"
     VERSION: ClassVar[int] = 2
     NAME: ClassVar[str] = "launch.json"
@@ -62,7 +64,7 @@ class LaunchRecord(Record):
 
 
 class Submission(Record):
-    """Where a scheduler has the launch."""
+    """The jobs as which a scheduler knows a launch."""
 
     FORMAT: ClassVar[str] = "duo-scale/submission"
     VERSION: ClassVar[int] = 2
@@ -97,6 +99,8 @@ class HeartbeatRecord(Record):
 
 
 class Ending(Record):
+    """How a launch ended. `cause` names the class of its error, if it had one."""
+
     FORMAT: ClassVar[str] = "duo-scale/ending"
     NAME: ClassVar[str] = "ending.json"
 
@@ -122,16 +126,24 @@ class Stage(Part):
 
     @property
     def attempt(self) -> str:
-        """What a trial's failure is filed under. One in its shared steps must not count against the rest."""
-        return self.launch + "/shared" * (self.name == "shared")
+        """The name under which a trial's failure is filed.
+
+        Shared steps have their own, so that a failure in them does not count against the rest of the trial.
+        """
+        return f"{self.launch}/shared" if self.name == "shared" else self.launch
 
     def open(self) -> "Launch":
         return Launch.open(open_store(self.root), self.launch)
 
 
 class Launch:
+    """Reads and writes the records and the log of one launch."""
+
     def __init__(self, root: Store, id: str, record: LaunchRecord) -> None:
-        self.root, self.id, self.record, self.store = root, id, record, self.store_of(root, id)
+        self.root = root
+        self.id = id
+        self.record = record
+        self.store = self.store_of(root, id)
 
     @staticmethod
     def store_of(root: Store, id: str) -> Store:
@@ -172,7 +184,7 @@ class Launch:
         return (launch for id in cls.ids(root) if (launch := cls.find(root, id)))
 
     def runs_of(self, trial: str) -> list[str]:
-        """A trial of distillation goes by the name of its last round."""
+        """Lists the runs of a sweep's trial. One that distils is named after the last of its rounds."""
         stem = re.match(r".*\.seed[0-9]+-(?=[a-z-]+[0-9]+$)", trial)
         return [name for name in self.record.runs if name.startswith(stem[0])] if stem else [trial]
 
@@ -195,7 +207,7 @@ class Launch:
         return _find(Ending, self.store, Ending.NAME)
 
     def end(self, error: DuoScaleError | None) -> None:
-        """The first ending stands: the others are its echoes."""
+        """Records how the launch ended. The first ending stands, as later ones only follow from it."""
         cause = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), None)
         state: Any = "failed" if error else "finished"
         if cause == "stop":
@@ -219,12 +231,14 @@ class Launch:
 
     @staticmethod
     def new_log_part() -> str:
-        """An object cannot be appended to, so a log is a series of short ones."""
+        """Returns the name of a new part of the log. Objects cannot be appended to, so a log has many."""
         return f"{time.time_ns():020d}.txt"
 
     def write_log(self, part: str, text: str, is_whole: bool) -> None:
-        """An empty line at the end tells readers that the part will not grow."""
-        content = redact(text) + "\n" * is_whole
+        """Writes one part of the log. A whole one ends in an empty line, which says that it will not grow."""
+        content = redact(text)
+        if is_whole:
+            content += "\n"
         self.store.write(f"{_LOG}/{part}", content.encode(errors="backslashreplace"))
 
     def add_to_log(self, text: str) -> None:
@@ -232,7 +246,7 @@ class Launch:
         self.write_log(self.new_log_part(), f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n", is_whole=True)
 
     def log_lines(self, seen: dict[str, int | None]) -> Iterator[str]:
-        """The lines beyond the byte counts in `seen`, which it moves on. None there marks a whole part."""
+        """Yields the lines past the byte counts in `seen`, and updates those. None marks a whole part."""
         for part in self.store.list(_LOG):
             if (start := seen.get(part, 0)) is not None:
                 content = self.store.read(f"{_LOG}/{part}")
@@ -241,7 +255,7 @@ class Launch:
 
 
 def _find(kind: type[R], store: Store, name: str) -> R | None:
-    """No work depends on these records, so one that is damaged or newer must not stand in its way."""
+    """Reads a record, or returns None if it is damaged or too new. No work depends on these records."""
     try:
         return kind.find(store, name)
     except (DamagedError, UnknownFormatError):

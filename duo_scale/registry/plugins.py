@@ -20,11 +20,14 @@ class PluginRecord(Record):
 
 
 def folder_of(ref: str) -> str:
+    """Returns the folder in a root that holds a plug-in's code, given its ref or its hash."""
     return f"plugins/{ref.rpartition('@')[2]}"
 
 
 @dataclass(frozen=True)
 class PluginCode:
+    """The source files of one version of a plug-in."""
+
     # One file, or the files of a package with the package's folder in front.
     files: dict[str, bytes]
 

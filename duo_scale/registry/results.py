@@ -17,6 +17,8 @@ def _folder(kind: type[Record]) -> str:
 
 
 class Results:
+    """The results in one model's folder, which has a subfolder for each kind."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
 

@@ -12,35 +12,43 @@ from duo_scale.registry.caches import CacheRecord
 from duo_scale.registry.records import JournalEntry
 from duo_scale.storage.store import Store
 
-_OLDER, _RECENT = "snapshot-older.json", "snapshot-recent.json"
+_OLDER = "snapshot-older.json"
+_RECENT = "snapshot-recent.json"
 
 
 class Snapshot(CacheRecord):
+    """A copy of consecutive entries of a journal."""
+
     FORMAT: ClassVar[str] = "duo-scale/journal-snapshot"
 
-    # Tells the run from a deleted one of the same name, whose launch may still be writing.
+    # This tells the run from a deleted one of the same name, whose launch may still be writing.
     run_created: str
-    # By number. One that could not be read is left out, and so tried again.
+    # The entries by number. One that could not be read is left out, and so tried again.
     entries: dict[int, JournalEntry]
 
 
 class Snapshots:
+    """Reads and writes the two snapshots of one journal."""
+
     def __init__(self, store: Store, run_created: str) -> None:
-        self._store, self._run_created = store, run_created
+        self._store = store
+        self._run_created = run_created
 
     def read(self, read_entry: Callable[[int], object]) -> dict[int, JournalEntry]:
         """Returns the entries of the snapshots that match the journal. In a copied root one may be ahead."""
         trusted: dict[int, JournalEntry] = {}
-        # Against the order of writing, so that nothing falls between the two.
+        # They are read in the opposite order to that of writing, so that nothing falls between the two.
         for name in (_RECENT, _OLDER):
             snapshot = Snapshot.try_read(self._store, name)
             if snapshot and snapshot.entries and snapshot.run_created == self._run_created:
-                entries, last = snapshot.entries, max(snapshot.entries)
+                entries = snapshot.entries
+                last = max(entries)
                 if entries[last] == (trusted.get(last) or read_entry(last)):
                     trusted = entries | trusted
         return trusted
 
     def write(self, entries: dict[int, JournalEntry], anew: bool = False) -> None:
+        """Brings the snapshots up to the last entry. With `anew`, the older one is rewritten in any case."""
         last = max(entries)
         border = math.isqrt(last) ** 2
         if anew or last == border:

@@ -15,11 +15,15 @@ _IMPORTED: dict[str, Any] = {"name": True, "objective": True, "model": True, "da
 
 
 def summarize_run(run: Run) -> dict[str, Any]:
-    record, best, history, entries = run.record, run.best, run.history, run.journal.entries
+    """Returns a run's row in `registry list` and `status`."""
+    record = run.record
+    best = run.best
+    history = run.history
+    entries = run.journal.entries
     validated = [row[VALIDATION_METRIC] for row in history if VALIDATION_METRIC in row]
     return {
         "run": run.name,
-        "state": "finished" if run.finished else "unfinished" if run.launches else "not started",
+        "state": _state_of(run),
         "step": run.step,
         "last_step": record.last_step,
         "loss": history[-1]["loss"] if history else None,
@@ -32,18 +36,32 @@ def summarize_run(run: Run) -> dict[str, Any]:
     }
 
 
-def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
-    run, record, finished = entry.run, entry.run.record, entry.finished
+def _state_of(run: Run) -> str:
+    if run.finished:
+        return "finished"
+    return "unfinished" if run.launches else "not started"
 
-    def data(pin: DataPin | None) -> dict[str, Any] | None:
-        if pin is None:
-            return None
-        parts = [
-            {"name": each.name, "weight": each.weight, "url": locate_data(root, each.ref).url}
-            for each in pin.ref.mixture
-        ]
-        url = locate_data(root, pin.ref).url
-        return {**pin.model_dump(exclude={"ref"}), "url": url, "amount": pin.amount, "mixture": parts}
+
+def _describe_data(pin: DataPin, root: Store) -> dict[str, Any]:
+    parts = [
+        {"name": part.name, "weight": part.weight, "url": locate_data(root, part.ref).url}
+        for part in pin.ref.mixture
+    ]
+    url = locate_data(root, pin.ref).url
+    return {**pin.model_dump(exclude={"ref"}), "url": url, "amount": pin.amount, "mixture": parts}
+
+
+def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
+    """Returns all that is known of where a checkpoint came from."""
+    run = entry.run
+    record = run.record
+    finished = entry.finished
+    held_out = None
+    if record.validation_data:
+        held_out = _describe_data(record.validation_data, root) | {"sources": held_out_sources(record)}
+    parent_weights = (
+        record.parent.model_dump(include={"weights", "weights_sha256"}) if record.parent else None
+    )
 
     return {
         "ref": entry.ref,
@@ -51,7 +69,7 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
         "method": record.recipe.objective.kind,
         "plugins": record.recipe.weight_plugins,
         "round": record.round,
-        "imported": record.imported and record.imported.model_dump(),
+        "imported": record.imported.model_dump() if record.imported else None,
         "created": record.created,
         "weights_sha256": finished.weights_sha256 if finished else None,
         "safetensors": run.store.url_of(finished.weights.name) if finished and finished.weights else None,
@@ -59,16 +77,15 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
         "metrics": entry.checkpoint.metrics,
         "parent": str(record.parent) if record.parent else None,
         "relation": record.relation if record.parent else None,
-        "parent_weights": record.parent and record.parent.model_dump(include={"weights", "weights_sha256"}),
+        "parent_weights": parent_weights,
         "code_version": record.code_version,
         "launches": [launch.model_dump(exclude={"kind", "nonce"}) for launch in run.launches],
         "tokenizer": {
             **record.tokenizer.model_dump(exclude={"file"}),
             "url": run.store.url_of(record.tokenizer.file.name),
         },
-        "train_data": data(record.train_data),
-        "validation_data": (held_out := data(record.validation_data))
-        and {**held_out, "sources": held_out_sources(record)},
+        "train_data": _describe_data(record.train_data, root) if record.train_data else None,
+        "validation_data": held_out,
         "recipe": record.recipe.model_dump(mode="json", include=_IMPORTED if record.imported else None),
     }
 
@@ -77,4 +94,6 @@ def progress_mark(registry: Registry, names: Sequence[str]) -> str:
     """Returns a string that changes whenever these runs gain a checkpoint or a result."""
     runs = [run for name in names if (run := registry.find(name))]
     results = sum(len(run.result_keys(kind)) for run in runs for kind in RESULT_KINDS)
-    return f"{sum(run.step - run.record.first_step + bool(run.finished) for run in runs)}+{results}"
+    steps = sum(run.step - run.record.first_step for run in runs)
+    finished = [run for run in runs if run.finished]
+    return f"{steps + len(finished)}+{results}"

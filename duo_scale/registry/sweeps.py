@@ -1,12 +1,13 @@
-"""A sweep's folder in the root. Its trials are ordinary runs; this holds what was decided about them."""
+"""A sweep's folder in the root. Its trials are ordinary runs; this lists them, and what was decided."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
+from duo_scale.config.base import Settings
+from duo_scale.config.choice import omit_if_default
 from duo_scale.config.environment import redact
 from duo_scale.config.recipe import RUN_NAME, Recipe
 from duo_scale.config.sweep import Sweep
-from duo_scale.config.trial import Choices, Trial
 from duo_scale.errors import DivergedError, DuoScaleError
 from duo_scale.registry.run import Run
 from duo_scale.storage.records import Record, digest
@@ -15,6 +16,56 @@ from duo_scale.storage.store import Store
 _SWEEPS = "sweeps"
 _RECORD = "sweep.json"
 WINNER = "winner.yaml"
+
+# What tables and run names call one value of a swept key.
+Label = str | float
+# What a search chose for each key of the space: a number in a range, or the label of a listed value.
+Choices = dict[str, Label]
+# The label of a key in a setting where it has no effect.
+UNUSED = "n/a"
+
+
+class Trial(Settings):
+    """One setting of a sweep with one seed."""
+
+    # The name of the setting, which all its seeds share.
+    setting: str
+    labels: dict[str, Label]
+    recipe: Recipe
+    # In a sweep of distillation, these are the teacher's RUN@STEP and the name that the rounds are given.
+    teacher: str | None = omit_if_default(None)
+    distiller: str | None = omit_if_default(None)
+    # Whether the search has yet to choose it. Until then a random draw stands in, for checks and prices.
+    is_open: bool = omit_if_default(False)
+
+    @property
+    def runs(self) -> list[str]:
+        """The names of its runs. A trial that distils has one for each round."""
+        if self.teacher and (distill := self.recipe.distill):
+            return [f"{self.recipe.name}-{self.distiller}{number + 1}" for number in range(distill.rounds)]
+        return [self.recipe.name]
+
+    @property
+    def run(self) -> str:
+        """The name of its last run, by which the trial is known."""
+        return self.runs[-1]
+
+    def with_seed(self, seed: int) -> "Trial":
+        name = f"{self.recipe.name.rpartition('.seed')[0]}.seed{seed}"
+        return self.model_copy(update={"recipe": self.recipe.model_copy(update={"name": name, "seed": seed})})
+
+    @property
+    def curriculum_steps(self) -> int:
+        curriculum = None if self.teacher else self.recipe.curriculum
+        return curriculum.steps if curriculum else 0
+
+
+def format_label(label: Label) -> str:
+    return label if isinstance(label, str) else f"{label:.12g}"
+
+
+def format_labels(labels: dict[str, Label]) -> str:
+    return ", ".join(f"{name} {format_label(label)}" for name, label in labels.items() if label != UNUSED)
 
 
 class SweepRecord(Record):
@@ -25,7 +76,7 @@ class SweepRecord(Record):
 
     recipe: Recipe
     trials: list[Trial]
-    # ASHA's. Version 1 lacks them, and they then follow from the trials.
+    # These are ASHA's rungs. Version 1 lacks them, and they then follow from the trials.
     rungs: list[int] | None = None
     # RUN@STEP or the key of an outside model, if the ranking needs a judge. Earlier versions lack it.
     judge: str | None = None
@@ -37,7 +88,7 @@ class SweepRecord(Record):
 
 
 def scoring_key(recipe: Recipe) -> str | None:
-    """Stands for the settings that decide a trial's score. None if that is the bound in its history."""
+    """Returns a hash of the settings that decide a trial's score, or None if its last bound is the score."""
     if recipe.sweep is None or (rank := recipe.sweep.ranking).by == "bound":
         return None
     used = {"sample_steps", "samples", "judge", "judge_steps", "frontier"} if rank.needs_samples else set()
@@ -77,17 +128,22 @@ class Verdict(Record):
 
 
 class TrialFailure(Record):
+    """The error that ended a trial's latest attempt."""
+
     FORMAT: ClassVar[str] = "duo-scale/trial-failure"
 
     launch: str
     message: str
-    # Running it again would only repeat the step that diverged.
+    # Whether running it again would only repeat the step that diverged.
     is_final: bool
 
 
 class SweepFolder:
+    """Reads and writes the records of one sweep."""
+
     def __init__(self, root: Store, name: str) -> None:
-        self.name, self.store = name, root.child(f"{_SWEEPS}/{name}")
+        self.name = name
+        self.store = root.child(f"{_SWEEPS}/{name}")
 
     @classmethod
     def all(cls, root: Store) -> list[Self]:
@@ -95,6 +151,7 @@ class SweepFolder:
         return [folder for folder in folders if folder.store.exists(_RECORD)]
 
     def define(self, record: SweepRecord) -> None:
+        """Stores the sweep's record, unless it is unchanged."""
         if not self.store.exists(_RECORD) or self.store.read(_RECORD) != record.encode():
             self.store.write(_RECORD, record.encode())
 
@@ -105,21 +162,25 @@ class SweepFolder:
         return SweepRecord.find(self.store, _RECORD)
 
     def trials(self) -> list[Trial]:
-        """Without those that a search has yet to choose."""
+        """Lists the sweep's trials, without those that a search has yet to choose."""
         record = self.find_record()
-        points = self.points() if record and record.sweep.search == "optuna" else {}
-        return [
-            points[each.setting].trial.with_seed(each.recipe.seed) if each.is_open else each
-            for each in (record.trials if record else [])
-            if not each.is_open or each.setting in points
-        ]
+        if record is None:
+            return []
+        points = self.points() if record.sweep.search == "optuna" else {}
+        trials = []
+        for trial in record.trials:
+            if not trial.is_open:
+                trials.append(trial)
+            elif trial.setting in points:
+                trials.append(points[trial.setting].trial.with_seed(trial.recipe.seed))
+        return trials
 
     def points(self) -> dict[str, Point]:
         folder = self.store.child("points")
         return {name.removesuffix(".json"): Point.read(folder, name) for name in folder.list("")}
 
-    def choose(self, point: Point) -> None:
-        """The first to choose a setting decides it."""
+    def add_point(self, point: Point) -> None:
+        """Stores a point, unless another worker has chosen its setting first."""
         self.store.create(f"points/{point.trial.setting}.json", point.encode())
 
     def forget_point(self, setting: str) -> None:
@@ -128,7 +189,7 @@ class SweepFolder:
     def score(self, key: str, run: str) -> TrialScore | None:
         return TrialScore.find(self.store, f"scores/{key}/{run}.json")
 
-    def note_score(self, key: str, run: str, score: TrialScore) -> None:
+    def save_score(self, key: str, run: str, score: TrialScore) -> None:
         self.store.write(f"scores/{key}/{run}.json", score.encode())
 
     def verdict(self, setting: str, rung: int) -> Verdict | None:
@@ -139,7 +200,7 @@ class SweepFolder:
         folder = self.store.child(f"verdicts/{rung}")
         return {name.removesuffix(".json"): Verdict.read(folder, name) for name in folder.list("")}
 
-    def pass_verdict(self, setting: str, rung: int, verdict: Verdict) -> None:
+    def add_verdict(self, setting: str, rung: int, verdict: Verdict) -> None:
         self.store.create(f"verdicts/{rung}/{setting}.json", verdict.encode())
 
     def replace_verdict(self, setting: str, rung: int, verdict: Verdict) -> None:
@@ -148,10 +209,10 @@ class SweepFolder:
     def forget_verdict(self, setting: str, rung: int) -> None:
         self.store.delete(f"verdicts/{rung}/{setting}.json")
 
-    def cut_at(self, setting: str, rungs: list[int]) -> int | None:
-        return next(
-            (rung for rung in rungs if (found := self.verdict(setting, rung)) and not found.goes_on), None
-        )
+    def is_stopped_early(self, setting: str, rungs: Sequence[int]) -> bool:
+        """Says whether ASHA has stopped the setting at one of these rungs."""
+        verdicts = (self.verdict(setting, rung) for rung in rungs)
+        return any(verdict and not verdict.goes_on for verdict in verdicts)
 
     def failure(self, run: str) -> TrialFailure | None:
         return TrialFailure.find(self.store, f"failures/{run}.json")
@@ -172,11 +233,12 @@ def worker_hours(run: Run) -> float:
 
 
 def paces(run: Run) -> Iterator[tuple[float, float]]:
-    """For each logged stretch of training: its steps, and the worker seconds that one of them took."""
-    recipe, workers, step = run.record.recipe, 0, run.record.first_step
-    tokens = (
-        recipe.distill if run.record.round and recipe.distill else recipe.train
-    ).batch * recipe.data.length
+    """Yields the steps of each logged stretch of training, and the worker seconds that one of them took."""
+    recipe = run.record.recipe
+    stage = recipe.distill if run.record.round and recipe.distill else recipe.train
+    tokens = stage.batch * recipe.data.length
+    workers = 0
+    step = run.record.first_step
     for entry in run.journal.entries.values():
         if entry.event.kind == "launched":
             workers = entry.event.workers

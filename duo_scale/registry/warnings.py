@@ -1,4 +1,4 @@
-"""What anyone who reads a run's figures must be told."""
+"""The warnings that anyone who reads a run's figures must be given."""
 
 import glob
 import os
@@ -11,15 +11,20 @@ from duo_scale.registry.run import VALIDATION_METRIC, Run
 
 
 def held_out_sources(record: RunRecord) -> list[str]:
-    """The first release listed every training source, though only the last had rows held out."""
-    data, listed = record.recipe.data, record.validation_data.sources if record.validation_data else []
-    is_untold = record.train_data and record.train_data.sources == listed and not data.validation
-    is_untold = is_untold and not data.train[0].weight and record.packing_version == 1
-    return listed[-1:] if is_untold else listed
+    """Lists the sources of the held-out rows.
+
+    A run of packing version 1 may record every training source, though only the last had rows held out.
+    """
+    data = record.recipe.data
+    listed = record.validation_data.sources if record.validation_data else []
+    if record.packing_version > 1 or data.validation or data.train[0].weight:
+        return listed
+    lists_all_sources = record.train_data is not None and record.train_data.sources == listed
+    return listed[-1:] if lists_all_sources else listed
 
 
 def _is_folder_or_glob(url: str) -> bool:
-    """Asks no other machine, so a remote folder is known by its lack of an extension."""
+    """Says whether a URL names several files. A remote folder is known by its lack of an extension."""
     if url.startswith((HUB, "http://", "https://")):
         return False
     path = os.path.expanduser(url.removeprefix("file://"))
@@ -29,7 +34,7 @@ def _is_folder_or_glob(url: str) -> bool:
 
 
 def lopsided_hold_out(record: RunRecord) -> str | None:
-    """Only a run that an earlier release began has such a split."""
+    """Returns a warning if a run of packing version 1 held out rows from only the last of its files."""
     data = record.recipe.data
     if record.packing_version > 1:
         return None
@@ -53,6 +58,7 @@ def _examples_left_out(record: RunRecord) -> Iterator[str]:
 
 
 def warnings_about(run: Run) -> Iterator[str]:
+    """Yields a sentence for each thing that makes the run's figures misleading."""
     yield from filter(None, (blow_up(run, run.step), lopsided_hold_out(run.record)))
     yield from _examples_left_out(run.record)
     counts = dict.fromkeys(run.rows_validated(row) for row in run.history if VALIDATION_METRIC in row)

@@ -8,9 +8,9 @@ import matplotlib
 import numpy as np
 import pandas as pd
 
-from duo_scale.config.trial import Trial, format_label, format_labels
 from duo_scale.diffusion.schedule import temperature
 from duo_scale.registry.run import VALIDATION_METRIC
+from duo_scale.registry.sweeps import Trial, format_label, format_labels
 from duo_scale.report import drawing
 from duo_scale.report.drawing import COLOURS, DASHES, Picture, new_panels, picture, safe_label
 from duo_scale.report.formatting import format_fixed

@@ -2,9 +2,8 @@
 
 import pandas as pd
 
-from duo_scale.config.trial import Label, Trial, format_label, format_labels
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.sweeps import SweepFolder
+from duo_scale.registry.sweeps import Label, SweepFolder, Trial, format_label, format_labels
 from duo_scale.report.formatting import format_count, format_fixed
 from duo_scale.report.runs import history_of
 from duo_scale.report.table import Cell, Span, Table, TableRow

@@ -1,7 +1,4 @@
-"""Ranks a sweep's settings by their bound or another score, and says how far that order can be trusted.
-
-These are the statistics alone: nothing here depends on the report's tables or its page.
-"""
+"""Ranks a sweep's settings by their bound or another score, and says how far that order can be trusted."""
 
 import math
 import statistics
@@ -11,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from duo_scale.config.sweep import Rank
-from duo_scale.config.trial import Label, Trial, format_labels, rungs_of
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.run import VALIDATION_METRIC, Run
-from duo_scale.registry.sweeps import SweepFolder, worker_hours
-from duo_scale.sweeps.status import has_diverged, trial_scores
+from duo_scale.registry.sweeps import Label, SweepFolder, Trial, format_labels, worker_hours
+from duo_scale.sweeps.early_stopping import rungs_of
+from duo_scale.sweeps.status import has_diverged, scores_of
 
 # The upper end of a two-sided 95% interval.
 UPPER_QUANTILE = 0.975
@@ -84,7 +81,7 @@ def rank(folder: SweepFolder, registry: Registry) -> Ranking:
     """Reads a sweep's trials from the root, and ranks its settings."""
     record = folder.record()
     trials = folder.trials()
-    scores = trial_scores(folder, registry)
+    scores = scores_of(folder, registry)
     rungs = record.rungs or rungs_of(record.sweep, record.trials)
     by = record.sweep.ranking
 
@@ -93,7 +90,7 @@ def rank(folder: SweepFolder, registry: Registry) -> Ranking:
         trials_by_setting.setdefault(trial.setting, []).append(trial)
     places = []
     for setting, own_trials in trials_by_setting.items():
-        is_stopped = folder.cut_at(setting, rungs) is not None
+        is_stopped = folder.is_stopped_early(setting, rungs)
         results = [_trial_result(trial, is_stopped, scores, folder, registry) for trial in own_trials]
         if by == _BY_BOUND:
             # A bound can be read at any step, so it also orders the trials that have not finished.

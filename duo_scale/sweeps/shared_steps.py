@@ -6,7 +6,7 @@ from typing import Any
 
 from duo_scale.config.base import Settings
 from duo_scale.config.recipe import Recipe
-from duo_scale.config.trial import Trial
+from duo_scale.registry.sweeps import Trial
 
 # Trials can share steps only if they differ in no more than these.
 _LENGTHS: Any = {"name": True, "objective": {"curriculum"}, "train": {"steps"}, "distill": {"rounds"}}
@@ -20,43 +20,49 @@ class Follower(Settings):
 
 
 def followers_of(trials: Sequence[Trial]) -> dict[str, list[Follower]]:
-    """By the run of each trial that leads. It is the one that saves the most steps."""
-    groups, found = dict[str, list[Trial]](), dict[str, list[Follower]]()
+    """Maps the run of each trial that trains steps for others to those followers."""
+    groups: dict[str, list[Trial]] = {}
     for trial in trials:
         if _may_share(trial):
             groups.setdefault(trial.recipe.model_dump_json(exclude=_LENGTHS), []).append(trial)
+    found = {}
     for group in groups.values():
         while len(group) > 1:
-            options = [(each, _followers(each, group)) for each in group]
-            leader, followers = max(
-                options,
-                key=lambda each: (
-                    sum(one.step for one in each[1]),
-                    len(each[0].runs),
-                    each[0].recipe.train.steps,
-                ),
-            )
+            leader, followers = _best_leader(group)
             if not followers:
                 break
             found[leader.run] = followers
-            taken = {leader.run, *(each.trial.run for each in followers)}
-            group = [each for each in group if each.run not in taken]
+            taken = {leader.run, *(follower.trial.run for follower in followers)}
+            group = [trial for trial in group if trial.run not in taken]
     return found
 
 
+def _best_leader(group: list[Trial]) -> tuple[Trial, list[Follower]]:
+    """Returns the trial that saves the most steps, with its followers. Among equals, the longest leads."""
+
+    def merit(trial: Trial) -> tuple[int, int, int]:
+        saved = sum(follower.step for follower in _followers(trial, group))
+        return saved, len(trial.runs), trial.recipe.train.steps
+
+    leader = max(group, key=merit)
+    return leader, _followers(leader, group)
+
+
 def _may_share(trial: Trial) -> bool:
-    """A plug-in's callback is told the run's name, and must see each run's own steps."""
     if trial.teacher:
-        # Such trials have the very same runs.
+        # Trials that distil share the very same runs.
         return True
-    return not (trial.recipe.start_from or any(each.plugin for each in trial.recipe.cadence.callbacks))
+    # A plug-in's callback is told the run's name, and must see each run's own steps.
+    has_own_callback = any(callback.plugin for callback in trial.recipe.cadence.callbacks)
+    return not (trial.recipe.start_from or has_own_callback)
 
 
 def _followers(leader: Trial, group: list[Trial]) -> list[Follower]:
-    steps = [(_common_steps(leader, each), each) for each in group if each is not leader]
-    return sorted(
-        (Follower(step=step, trial=each) for step, each in steps if step > 0), key=lambda each: each.step
-    )
+    followers = []
+    for trial in group:
+        if trial is not leader and (step := _common_steps(leader, trial)) > 0:
+            followers.append(Follower(step=step, trial=trial))
+    return sorted(followers, key=lambda follower: follower.step)
 
 
 def _common_steps(first: Trial, second: Trial) -> int:
@@ -70,7 +76,9 @@ def _common_steps(first: Trial, second: Trial) -> int:
 
 
 def _common_rate(first: Recipe, second: Recipe) -> float:
-    steps, schedule = min(first.train.steps, second.train.steps), first.train.schedule
+    """Returns for how many steps two recipes have the same learning rate."""
+    steps = min(first.train.steps, second.train.steps)
+    schedule = first.train.schedule
     if first.train.steps == second.train.steps:
         return steps
     if first.train.optimizer.plugin:
@@ -83,7 +91,10 @@ def _common_rate(first: Recipe, second: Recipe) -> float:
 
 
 def _common_curriculum(first: Recipe, second: Recipe) -> float:
-    if (one := first.curriculum) == (other := second.curriculum):
+    """Returns for how many steps two recipes have the same τ and window."""
+    one = first.curriculum
+    other = second.curriculum
+    if one == other:
         return math.inf
     # Any other τ depends on the curriculum's length, and a plug-in may read it as it likes.
     if not (one and other) or one.schedule != "constant" or first.objective.plugin:

@@ -6,25 +6,25 @@ anew, and a judge's folder can get other weights.
 
 import numpy as np
 
-from duo_scale.config.trial import Trial
 from duo_scale.recipes.components import is_meaningful
 from duo_scale.registry.catalog import Registry, judge_sha256
 from duo_scale.registry.records import QualityResult
 from duo_scale.registry.run import VALIDATION_METRIC, Run
-from duo_scale.registry.sweeps import SweepFolder, SweepRecord, TrialScore, scoring_key
+from duo_scale.registry.sweeps import SweepFolder, SweepRecord, Trial, TrialScore, scoring_key
 from duo_scale.storage.records import digest
 
 
 def score_inputs(trial: Trial, run: Run) -> str:
-    """Stands for what decides a score besides its key and its judge."""
-    finished, held_out = run.finished, run.record.validation_data
+    """Returns a hash of what decides a score, besides its key and its judge."""
+    finished = run.finished
+    held_out = run.record.validation_data
     weights = finished.weights_sha256 if finished else None
     fingerprint = held_out.fingerprint if held_out else None
     return digest([weights, fingerprint, trial.recipe.resources.precision])
 
 
 def has_diverged(trial: Trial, folder: SweepFolder, registry: Registry) -> bool:
-    """Whether training the trial again would only repeat the step that diverged."""
+    """Says whether training the trial again would only repeat the step that diverged."""
     failure = folder.failure(trial.run)
     if failure is None or not failure.is_final:
         return False
@@ -35,16 +35,13 @@ def has_diverged(trial: Trial, folder: SweepFolder, registry: Registry) -> bool:
     return trial.recipe.resources.precision in ("auto", runs[-1].launches[-1].precision)
 
 
-def trial_scores(folder: SweepFolder, registry: Registry) -> dict[str, float | None]:
+def scores_of(folder: SweepFolder, registry: Registry) -> dict[str, float | None]:
     """Maps each trial that has finished and been measured to its score, or to None if it can have none."""
     record = folder.record()
     finished = [
         (trial, run) for trial in folder.trials() if (run := registry.find(trial.run)) and run.finished
     ]
-    curves = {
-        run.name: {row["step"]: row[VALIDATION_METRIC] for row in run.history if VALIDATION_METRIC in row}
-        for _, run in finished
-    }
+    curves = {run.name: _validation_curve(run) for _, run in finished}
     if record.sweep.ranking.by == "bound":
         return {name: curve[max(curve)] if curve else None for name, curve in curves.items()}
     scores = _current_scores(folder, record, finished, registry)
@@ -53,9 +50,15 @@ def trial_scores(folder: SweepFolder, registry: Registry) -> dict[str, float | N
     return _bounds_at_equal_compute(curves, {name: flops for name, flops in scores.items() if flops})
 
 
+def _validation_curve(run: Run) -> dict[float, float]:
+    """Maps each step at which the run was validated to its bound."""
+    return {row["step"]: row[VALIDATION_METRIC] for row in run.history if VALIDATION_METRIC in row}
+
+
 def _current_scores(
     folder: SweepFolder, record: SweepRecord, finished: list[tuple[Trial, Run]], registry: Registry
 ) -> dict[str, float | None]:
+    """Returns the stored scores whose inputs are unchanged, or none if their judges differ."""
     # The scores of a judge that has since been deleted still stand, if it gave them all.
     judge = judge_sha256(record.judge, registry) if record.judge else None
     scores: dict[str, float | None] = {}
@@ -71,7 +74,7 @@ def _current_scores(
 
 
 def _possible_judges(score: TrialScore, record: SweepRecord, run: Run) -> set[str | None]:
-    """Version 1 of a score does not name its judge, but the results that it was made from do."""
+    """Returns the judges that may have given a score. Version 1 names one only in its results."""
     if score.inputs is None and record.sweep.ranking.by == "generative-perplexity":
         return {result.judge_sha256 for result in run.results(QualityResult)}
     return {score.judge_sha256}
@@ -85,10 +88,12 @@ def _has_enough_samples(record: SweepRecord, run: Run) -> bool:
 def _bounds_at_equal_compute(
     curves: dict[str, dict[float, float]], step_flops: dict[str, float]
 ) -> dict[str, float | None]:
+    """Reads each run's bound at the step where it has used the FLOPs of the cheapest whole run."""
     budget = min((flops * max(curves[name]) for name, flops in step_flops.items()), default=0)
     bounds: dict[str, float | None] = {}
     for name, flops in step_flops.items():
-        step, curve = round(budget / flops), curves[name]
+        step = round(budget / flops)
+        curve = curves[name]
         # Before its first validation, nothing is known of a run.
         is_known = step >= min(curve)
         bounds[name] = float(np.interp(step, list(curve), list(curve.values()))) if is_known else None

@@ -16,12 +16,14 @@ from duo_scale.runtime.world import World
 
 @dataclass(frozen=True)
 class Context:
+    """Holds the root, the workers and the channels to the backend, for all the tasks of a stage."""
+
     registry: Registry
     world: World
     report: ProgressSink
     should_stop: Callable[[], bool]
     launch: str | None = None
-    # Kept from one task to the next: a large judge takes longer to load than to use.
+    # Judges are kept from one task to the next: a large judge takes longer to load than to use.
     judges: dict[str, Judge] = field(default_factory=dict)
     # The same goes for real text with its features.
     real: dict[str, Samples] = field(default_factory=dict)
@@ -31,12 +33,12 @@ class Context:
         return Numerics.choose(self.world.device, resources.precision, resources.compile)
 
     def stop_if_asked(self) -> None:
-        """For work that has nothing to save. Every worker must call it equally often."""
+        """Stops work that has nothing to save, if asked. Every worker must call this equally often."""
         if any(self.world.gather(self.should_stop())):
             raise StoppedError("stopped")
 
     def advancing(self, task: str) -> Callable[[int, int], None]:
-        """Shows such work's progress, short of its end, and stops it if asked."""
+        """Returns a callback that shows a task's progress, short of its end, and stops it if asked."""
 
         def advance(done: int, total: int) -> None:
             self.stop_if_asked()

@@ -1,6 +1,7 @@
 """The tasks that read a model, as JSON, and the keys of their results."""
 
-from typing import Literal
+import abc
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from duo_scale.config.choice import Choice, omit_if_default
 from duo_scale.config.recipe import ItemScoring, Resources, Sampling, Scoring
@@ -20,14 +21,19 @@ from duo_scale.registry.records import (
     SampleResult,
 )
 from duo_scale.sampling.base import FREE
-from duo_scale.storage.records import Part, digest
+from duo_scale.storage.records import Part, Record, digest
 from duo_scale.tasks.conditioning import conditioning_rows
+
+R = TypeVar("R", bound=Record)
 
 
 class StagedTask(Part):
-    """On SLURM a stage is a job. The baselines share the last, so the main results do not wait for them."""
+    """A task that belongs to a stage, which on SLURM is a job.
 
-    # The run of the baseline that it belongs to.
+    The baselines share the last stage, so that the main results do not wait for them.
+    """
+
+    # If the task belongs to a baseline, this is the baseline's run.
     baseline: str | None = None
 
     @property
@@ -39,13 +45,45 @@ class StagedTask(Part):
         return "evaluate"
 
 
+class ResultTask(StagedTask, Generic[R]):
+    """A task that stores one result, and is done once that is in the root."""
+
+    @abc.abstractmethod
+    def result(self, registry: Registry) -> R | None:
+        """Returns the stored result, or None if it has yet to be computed."""
+
+    def is_done(self, registry: Registry) -> bool:
+        return self.result(registry) is not None
+
+
+class JudgedTask(ResultTask[R]):
+    """A task that may use a judge. Its key holds the judge's weights, so it has none until those exist."""
+
+    RESULT: ClassVar[type[Any]]
+
+    @property
+    @abc.abstractmethod
+    def _filed_under(self) -> str:
+        """The RUN@STEP beside which the result is stored."""
+
+    @abc.abstractmethod
+    def key(self, entry: Entry, registry: Registry) -> str | None:
+        """Returns the result's key, or None while the judge does not exist."""
+
+    def result(self, registry: Registry) -> R | None:
+        if (entry := registry.find_entry(self._filed_under)) is None:
+            return None
+        key = self.key(entry, registry)
+        return entry.run.find_result(self.RESULT, key) if key else None
+
+
 def _given(settings: Sampling | Scoring | ItemScoring) -> dict[str, object]:
-    """Without the defaults, so that a setting added later leaves every stored result its key."""
+    """Returns the settings without their defaults, so that adding a setting changes no stored key."""
     return settings.model_dump(mode="json", exclude_defaults=True)
 
 
 def _row_choice(data: Dataset, settings: Scoring) -> list[str]:
-    """Says in a key that the rows to score are not simply the first."""
+    """Returns the part of a key which says that the rows to score are not simply the first."""
     return ["spread"] if settings.rows and any(part.has_several_files for part in data.parts) else []
 
 
@@ -54,12 +92,13 @@ def _result_key(entry: Entry, *inputs: object) -> str:
 
 
 def _key_in_precision(entry: Entry, kind: type[Result], resources: Resources, *inputs: object) -> str:
-    """Where the result is, or is to go. It needs no device, so a login node and a worker agree on it.
+    """Returns a key that depends on the precision. It needs no device, so a login node can work it out.
 
-    What `auto` computes goes under a key that names no precision, as did all that the first release stored.
-    That result also serves a request whose precision is known, if it is recorded to be in that one.
+    What `auto` computes goes under a key that names no precision, as do results of format version 1.
+    Such a result also serves a request whose precision is known, if it is recorded to be in that one.
     """
-    automatic, is_auto = _result_key(entry, *inputs), resources.precision == "auto"
+    automatic = _result_key(entry, *inputs)
+    is_auto = resources.precision == "auto"
     if is_auto and resources.device != "cpu":
         return automatic
     wanted = "float32" if is_auto else resources.precision
@@ -70,7 +109,9 @@ def _key_in_precision(entry: Entry, kind: type[Result], resources: Resources, *i
     return _result_key(entry, *inputs, {"precision": wanted})
 
 
-class EvaluateTask(StagedTask):
+class EvaluateTask(ResultTask[BoundResult]):
+    """Scores a checkpoint on a prepared data set."""
+
     kind: Literal["evaluate"] = "evaluate"
     ref: str  # RUN@STEP
     data: DataRef
@@ -84,14 +125,15 @@ class EvaluateTask(StagedTask):
 
     @staticmethod
     def is_right(result: BoundResult, entry: Entry, data: Dataset) -> bool:
+        """Says whether a stored result can be trusted, as its key does not show how it was counted."""
         record = entry.run.record
-        has_mixture = result.data.ref.mixture or (record.train_data and record.train_data.ref.mixture)
-        if not result.weighs_sources:
-            return not has_mixture and not miscounted(result, record, data)
-        # Two files can give the same rows, and differ in the examples that gave none.
-        return result.data.examples_left_out == data.examples_left_out and not miscounted(
-            result, record, data
-        )
+        if result.weighs_sources:
+            # Two files can give the same rows, and differ in the examples that gave none.
+            if result.data.examples_left_out != data.examples_left_out:
+                return False
+        elif result.data.ref.mixture or (record.train_data and record.train_data.ref.mixture):
+            return False
+        return not miscounted(result, record, data)
 
     def stored(self, entry: Entry, data: Dataset) -> BoundResult | None:
         result = entry.run.find_result(BoundResult, self.key(entry, data))
@@ -102,11 +144,10 @@ class EvaluateTask(StagedTask):
             return None
         return self.stored(entry, Dataset.open(registry.root, self.data))
 
-    def is_done(self, registry: Registry) -> bool:
-        return self.result(registry) is not None
 
+class SampleTask(ResultTask[SampleResult]):
+    """Draws samples from a checkpoint."""
 
-class SampleTask(StagedTask):
     kind: Literal["sample"] = "sample"
     ref: str  # RUN@STEP
     settings: Sampling
@@ -115,16 +156,20 @@ class SampleTask(StagedTask):
     @property
     def title(self) -> str:
         settings = self.settings
-        manner = f", {settings.sampler}" if settings.sampler else ""
-        manner += f", temperature {settings.temperature:g}" * (settings.temperature != 1)
-        manner += f", top-p {settings.top_p:g}" * (settings.top_p != 1)
-        return f"{self.ref} ({settings.steps} step{'s' * (settings.steps > 1)}{manner})"
+        details = [f"{settings.steps} steps" if settings.steps > 1 else f"{settings.steps} step"]
+        if settings.sampler:
+            details.append(str(settings.sampler))
+        if settings.temperature != 1:
+            details.append(f"temperature {settings.temperature:g}")
+        if settings.top_p != 1:
+            details.append(f"top-p {settings.top_p:g}")
+        return f"{self.ref} ({', '.join(details)})"
 
     def key(self, entry: Entry) -> str:
         return _key_in_precision(entry, SampleResult, self.resources, _given(self.settings))
 
     def is_right(self, result: SampleResult, entry: Entry) -> bool:
-        """The first release encoded some given texts wrongly."""
+        """Says whether stored samples hold the given tokens. In format version 1, some were misencoded."""
         rows = zip(conditioning_rows(self.settings, entry.run), result.tokens, strict=False)
         return all(token in (FREE, row[place]) for given, row in rows for place, token in enumerate(given))
 
@@ -133,9 +178,6 @@ class SampleTask(StagedTask):
             return None
         result = entry.run.find_result(SampleResult, self.key(entry))
         return result if result and self.is_right(result, entry) else None
-
-    def is_done(self, registry: Registry) -> bool:
-        return self.result(registry) is not None
 
 
 class RealText(Part):
@@ -146,13 +188,15 @@ class RealText(Part):
     judge: str
 
     def inputs(self, registry: Registry) -> list[object] | None:
-        """What decides a result on them, or None while the judge does not exist."""
+        """Returns what decides a result on these rows, or None while the judge does not exist."""
         weights = judge_sha256(self.judge, registry)
         return [weights, Dataset.open(registry.root, self.data).fingerprint, self.count] if weights else None
 
 
-class JudgeTask(StagedTask):
-    """Score the samples of an earlier SampleTask."""
+class JudgeTask(JudgedTask[QualityResult]):
+    """Has a judge score the samples of an earlier SampleTask."""
+
+    RESULT = QualityResult
 
     kind: Literal["judge"] = "judge"
     samples: SampleTask
@@ -161,65 +205,57 @@ class JudgeTask(StagedTask):
     # If the samples hold no text, it leaves no result and does not fail. A sweep can do without that point.
     is_optional: bool = omit_if_default(False)
 
+    @property
+    def _filed_under(self) -> str:
+        return self.samples.ref
+
     def key(self, entry: Entry, registry: Registry) -> str | None:
-        """None while the judge does not exist."""
         weights = judge_sha256(self.judge, registry)
-        return weights and _result_key(entry, self.samples.key(entry), weights)
-
-    def result(self, registry: Registry) -> QualityResult | None:
-        entry = registry.find_entry(self.samples.ref)
-        key = entry and self.key(entry, registry)
-        return entry.run.find_result(QualityResult, key) if entry and key else None
-
-    def is_done(self, registry: Registry) -> bool:
-        return self.result(registry) is not None
+        return _result_key(entry, self.samples.key(entry), weights) if weights else None
 
 
-class MetricTask(StagedTask):
-    """Measure the samples of an earlier SampleTask."""
+class MetricTask(JudgedTask[MetricResult]):
+    """Applies a metric to the samples of an earlier SampleTask."""
+
+    RESULT = MetricResult
 
     kind: Literal["metric"] = "metric"
     samples: SampleTask
     metric: Choice
-    # For a metric that compares.
+    # Only a metric that compares samples with real text has this.
     real: RealText | None = omit_if_default(None)
 
+    @property
+    def _filed_under(self) -> str:
+        return self.samples.ref
+
     def key(self, entry: Entry, registry: Registry) -> str | None:
-        if (real := self.real.inputs(registry) if self.real else []) is None:
+        real = self.real.inputs(registry) if self.real else []
+        if real is None:
             return None
         return _result_key(entry, self.samples.key(entry), self.metric.model_dump(mode="json"), *real)
 
-    def result(self, registry: Registry) -> MetricResult | None:
-        entry = registry.find_entry(self.samples.ref)
-        key = entry and self.key(entry, registry)
-        return entry.run.find_result(MetricResult, key) if entry and key else None
 
-    def is_done(self, registry: Registry) -> bool:
-        return self.result(registry) is not None
+class JudgeRealTask(JudgedTask[RealTextResult]):
+    """Has a judge score real text, to mark it beside the frontiers of `ref` and of similar models."""
 
-
-class JudgeRealTask(StagedTask):
-    """Judge real text, to mark it beside the frontiers of `ref` and its like."""
+    RESULT = RealTextResult
 
     kind: Literal["judge-real"] = "judge-real"
     ref: str  # RUN@STEP
     real: RealText
 
+    @property
+    def _filed_under(self) -> str:
+        return self.ref
+
     def key(self, entry: Entry, registry: Registry) -> str | None:
         inputs = self.real.inputs(registry)
         return _result_key(entry, *inputs) if inputs else None
 
-    def result(self, registry: Registry) -> RealTextResult | None:
-        entry = registry.find_entry(self.ref)
-        key = entry and self.key(entry, registry)
-        return entry.run.find_result(RealTextResult, key) if entry and key else None
 
-    def is_done(self, registry: Registry) -> bool:
-        return self.result(registry) is not None
-
-
-class ItemsTask(StagedTask):
-    """Score responses, given their prompts."""
+class ItemsTask(ResultTask[ItemsResult]):
+    """Scores responses, given their prompts."""
 
     kind: Literal["items"] = "items"
     ref: str  # RUN@STEP
@@ -235,12 +271,9 @@ class ItemsTask(StagedTask):
         entry = registry.find_entry(self.ref)
         return entry.run.find_result(ItemsResult, self.key(entry)) if entry else None
 
-    def is_done(self, registry: Registry) -> bool:
-        return self.result(registry) is not None
 
-
-class HfScoreTask(StagedTask):
-    """Score a Hugging Face causal model, always in float32."""
+class HfScoreTask(ResultTask[HfResult]):
+    """Scores a Hugging Face causal model, always in float32."""
 
     kind: Literal["outside"] = "outside"
     model: str  # its key in the root
@@ -255,6 +288,3 @@ class HfScoreTask(StagedTask):
     def result(self, registry: Registry) -> HfResult | None:
         key = self.key(Dataset.open(registry.root, self.data))
         return HfModel.open(registry.root, self.model).find_result(HfResult, key)
-
-    def is_done(self, registry: Registry) -> bool:
-        return self.result(registry) is not None

@@ -15,7 +15,7 @@ def pair_share_of(record: RunRecord, root: Store) -> float:
     """Returns the share of the run's training rows that were pairs."""
     if record.pair_share is not None:
         return record.pair_share
-    # An earlier release did not record it.
+    # A record of an earlier format version lacks the share.
     ref = record.train_data.ref if record.train_data else None
     if record.trained_on_pairs and ref and ref.mixture and (data := Dataset.find(root, ref)):
         return data.pair_share
@@ -50,7 +50,9 @@ class FormChooser:
         return replace(self, asked=self.usual)
 
     def _unless_implied(self, form: Form) -> Form | None:
-        return None if (form == "pair") == (self.pair_share > 0) else form
+        """Returns None for the form that settings imply when they name none."""
+        implied = "pair" if self.pair_share > 0 else "text"
+        return None if form == implied else form
 
     def for_sampling(self, settings: Sampling) -> Sampling:
         if settings.is_unconditioned:
@@ -69,11 +71,11 @@ class FormChooser:
 
     def for_scoring(self, settings: ItemScoring) -> ItemScoring:
         is_by_item = self.asked == "auto" and 0 < self.pair_share < 1
-        return settings.model_copy(
-            update={"form": "auto" if is_by_item else self._unless_implied(self.usual)}
-        )
+        form = "auto" if is_by_item else self._unless_implied(self.usual)
+        return settings.model_copy(update={"form": form})
 
     def for_harness(self, settings: HarnessSettings) -> HarnessSettings:
-        """A model of pairs always names its form, which sets it apart from results with a space too many."""
+        # A model of pairs always names its form. Its stored results that name none were asked with a space
+        # too many, and must not be found.
         is_plain = self.usual == "text" and self.pair_share == 0
         return settings.model_copy(update={"form": None if is_plain else self.usual})

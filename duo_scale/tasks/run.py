@@ -5,7 +5,7 @@ import functools
 import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,6 +25,7 @@ from duo_scale.tasks.evaluation_specs import (
     EvaluateTask,
     HfScoreTask,
     ItemsTask,
+    JudgedTask,
     JudgeRealTask,
     JudgeTask,
     MetricTask,
@@ -44,6 +45,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Each kind of result has a task, which knows its key, and a function that computes and stores it.
+_RESULT_RUNNERS: dict[type[StagedTask], Callable[[Any, Context], None]] = {
+    EvaluateTask: evaluate,
+    HfScoreTask: score_hf_model,
+    ItemsTask: score_items,
+    JudgeRealTask: judge_real,
+    JudgeTask: judge,
+    MetricTask: measure,
+    SampleTask: sample,
+}
+
 
 def run_stage(
     stage: Stage,
@@ -53,34 +65,22 @@ def run_stage(
     world: World | None = None,
 ) -> None:
     """Runs on every worker, once torch's process group is up. Without `abort`, a stall is only logged."""
-    world, launch = world or World(stage.device), stage.open()
+    world = world or World(stage.device)
+    launch = stage.open()
     _require_one_version(world)
     report = report if world.is_leader else ignore_progress
     context = Context(Registry(launch.root), world, report, should_stop, launch.id)
-    # Messages only: an error's traceback would keep the failed run's networks on the device.
+    # This keeps only messages: an error's traceback would keep the failed run's networks on the device.
     diverged: dict[str, str] = {}
     with context.watchdog.watching(world, longest_wait, abort):
         for task in _remaining(_load_stage(stage, launch), context):
             if task.baseline in diverged:
                 continue
             with _running(task, context, diverged):
-                match task:
-                    case TrainTask():
-                        _import_training()(task, context).run()
-                    case EvaluateTask():
-                        evaluate(task, context)
-                    case SampleTask():
-                        sample(task, context)
-                    case JudgeTask():
-                        judge(task, context)
-                    case JudgeRealTask():
-                        judge_real(task, context)
-                    case ItemsTask():
-                        score_items(task, context)
-                    case MetricTask():
-                        measure(task, context)
-                    case HfScoreTask():
-                        score_hf_model(task, context)
+                if isinstance(task, TrainTask):
+                    _import_training()(task, context).run()
+                else:
+                    _RESULT_RUNNERS[type(task)](task, context)
     if diverged:
         raise DivergedError(
             f"all is done but {', '.join(diverged)}, and `duo-scale report` shows it. A new --name here "
@@ -104,6 +104,7 @@ def _load_stage(stage: Stage, launch: Launch) -> list[Task]:
 
 
 def trial_of(stage: Stage) -> TrialTask:
+    """Returns the task of a stage that is one trial of a sweep."""
     (task,) = _load_stage(stage, stage.open())
     assert isinstance(task, TrialTask)
     return task
@@ -115,17 +116,21 @@ def is_done(stage: Stage) -> bool:
 
 
 def _remaining(tasks: Iterable[Task], context: Context) -> Iterator[StagedTask]:
+    """Yields the tasks that are not done, with each trial broken into its parts."""
     for task in tasks:
         context.stop_if_asked()
         if context.world.on_leader(functools.partial(task.is_done, context.registry)):
             continue
-        yield from _remaining(trial_parts(task, context), context) if isinstance(task, TrialTask) else [task]
+        if isinstance(task, TrialTask):
+            yield from _remaining(trial_parts(task, context), context)
+        else:
+            yield task
 
 
 @contextlib.contextmanager
 def _running(task: StagedTask, context: Context, diverged: dict[str, str]) -> Iterator[None]:
     """Frees memory around a task, and notes a baseline that diverges so that the others can go on."""
-    if not isinstance(task, JudgeTask | JudgeRealTask | MetricTask):
+    if not isinstance(task, JudgedTask):
         context.judges.clear()
     try:
         with keeping_freed_memory(context.world.device.type):
@@ -151,16 +156,13 @@ def _require_one_version(world: World) -> None:
     versions = world.gather(f"duo-scale {source_version()} with torch {torch.__version__}")
     if len(set(versions)) > 1:
         hosts = dict(zip(versions, world.hosts, strict=True))
-        raise UserError(
-            "the nodes differ: "
-            + "; ".join(f"{host} has {version}" for version, host in hosts.items())
-            + ". Install the same on each"
-        )
+        found = "; ".join(f"{host} has {version}" for version, host in hosts.items())
+        raise UserError(f"the nodes differ: {found}. Install the same on each")
 
 
 @functools.cache
 def _import_training() -> "type[Training]":
-    """FSDP and DCP take seconds to import, which a quick `sample` should not pay."""
+    """Imports training late. FSDP and DCP take seconds to load, which a quick `sample` should not pay."""
     with collector_paused():
         # The optimiser would import it a moment later.
         import torch._dynamo  # noqa: F401

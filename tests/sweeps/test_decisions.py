@@ -10,10 +10,11 @@ import transformers
 
 from duo_scale.recipes.load import load_recipe
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord
+from duo_scale.sweeps import search
 from duo_scale.sweeps.space import trials_of
-from duo_scale.tasks import searching
 from duo_scale.tasks.specs import TrialTask
-from duo_scale.tasks.trial_scores import note_score
+from duo_scale.tasks.trial import choose_trial
+from duo_scale.tasks.trial_scores import save_score
 from tests.sweeps.scenes import write_sweep
 from tests.workbench import sentences, settings
 
@@ -125,11 +126,11 @@ def test_a_sweep_with_a_failed_trial_exits_with_1_until_that_has_run(bench, monk
     def crash(task, registry):
         if task.trial.labels["lr"] == "good":
             raise RuntimeError("a bug")
-        note_score(task, registry)
+        save_score(task, registry)
 
     command = "sweep", write_sweep(bench, {"train.lr": {"named": RATES}}, rank={"metric": "entropy"}), *QUICK
     with monkeypatch.context() as patched:
-        patched.setattr("duo_scale.tasks.trial.note_score", crash)
+        patched.setattr("duo_scale.tasks.trial.save_score", crash)
         outcome = bench.run(*command, "--json")
     assert outcome.code == 1 and states(json.loads(outcome.out)) == {"good": "failed", "idle": "finished"}
     assert set(states(bench.json(*command)).values()) == {"finished"}
@@ -182,12 +183,12 @@ def test_optuna_runs_as_many_distinct_settings_as_it_has_points(bench):
 
 def test_a_worker_settles_the_points_before_its_own_and_none_twice(bench, monkeypatch):
     # TPE proposes nothing of use here, as it may not in a space that is nearly used up.
-    monkeypatch.setattr(searching, "_MOST_PROPOSALS", 0)
+    monkeypatch.setattr(search, "_MOST_PROPOSALS", 0)
     recipe = load_recipe(str(write_sweep(bench, NINE, search="optuna", points=4)))
     trials = trials_of(recipe)
     folder = SweepFolder(bench.registry.root, "search")
     folder.define(SweepRecord(recipe=recipe, trials=trials))
     data = {"train": {"url": "train"}, "validation": {"url": "validation"}}
     task = TrialTask(sweep="search", trial=trials[-1], data=data, rungs=[], reduction=2, worker_hours=None)
-    searching.decide(task, bench.registry)
+    choose_trial(task, bench.registry)
     assert len({str(point.choices) for point in folder.points().values()}) == 4

@@ -9,10 +9,12 @@ import pytest
 import scipy.stats
 
 from duo_scale.config.sweep import Axis
+from duo_scale.models.network import Cost
 from duo_scale.recipes.load import load_recipe
 from duo_scale.registry.records import MetricResult
-from duo_scale.registry.sweeps import SweepFolder
+from duo_scale.registry.sweeps import SweepFolder, scoring_key
 from duo_scale.registry.weights import weights_sha256
+from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.sweeps.search import Tried, proposals
 from duo_scale.sweeps.space import trials_of
 from duo_scale.training.tensorboard_logger import board_name
@@ -165,6 +167,19 @@ def test_a_search_can_distil_a_given_teacher(bench):
     )
     assert [each["state"] for each in outcome["places"]] == ["finished"] * 2
     assert (
-        "cannot vary the rounds"
+        "cannot vary distill.rounds"
         in bench.run("sweep", write_sweep(bench, {"distill.rounds": [1, 2]}, **options)).err
     )
+
+
+def test_a_round_is_priced_by_its_distiller(bench):
+    bench.train(*settings(objective="mdlm", train__steps=1))
+    recipe = write_sweep(bench, {"distill.lr": [0.001]}, teacher="tiny", rank="bound-at-equal-compute")
+    bench.json("sweep", recipe, *LOCAL, *settings(distill__rounds=1))
+    folder = SweepFolder(bench.registry.root, "search")
+    (trial,) = folder.trials()
+    record = bench.registry.get(trial.run).record
+    # SDTT calls its teacher's body twice, where a method's own estimate has one call.
+    flops = Workload(record.recipe, record.tokenizer.size, Layout(1, 1)).flops_of(Cost(5, 4))
+    score = folder.score(scoring_key(folder.record().recipe), trial.run)
+    assert score.value == record.recipe.distill.batch * flops

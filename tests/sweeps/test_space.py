@@ -8,14 +8,13 @@ import pytest
 import scipy.stats
 
 from duo_scale.cli.options import ScaleName
-from duo_scale.config.trial import rungs_of
 from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.errors import UserError
 from duo_scale.recipes.load import PACKAGED, load_recipe
 from duo_scale.recipes.options import resolve_recipe
+from duo_scale.sweeps.early_stopping import goes_on, rungs_of
 from duo_scale.sweeps.ranking import TrialResult, is_clearly_better, order, place
 from duo_scale.sweeps.space import trials_of
-from duo_scale.tasks.trial import goes_on
 from tests.sweeps.scenes import write_sweep
 from tests.workbench import settings
 

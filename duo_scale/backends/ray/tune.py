@@ -51,19 +51,19 @@ class _RootSearcher(Searcher):
         labels = {}
         if self._uses_optuna:
             from duo_scale.tasks.run import trial_of
-            from duo_scale.tasks.searching import decide
+            from duo_scale.tasks.trial import choose_trial
 
             # The trial's worker would try again, and record the failure as that trial's.
             with contextlib.suppress(DuoScaleError):
                 task = trial_of(stage)
                 registry = Registry(open_store(stage.root))
                 if not task.is_done(registry):
-                    labels = decide(task, registry).labels
+                    labels = choose_trial(task, registry).labels
         self._suggested += 1
         return {"number": self._suggested - 1, "run": stage.trial, "labels": labels}
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
-        """The root has the result already, and would still have it after a kill."""
+        """Does nothing, as the root has the result already, and would still have it after a kill."""
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
@@ -84,7 +84,7 @@ def _run_trial(config: dict[str, Any], stages: list[Stage], session: Session, tr
     ray.get(trial_queue.offer.remote(stage))
     wait_for([stage])
     session.set_variables()
-    # A store that is away is the runners' matter.
+    # If the store cannot be reached, it is for the runners to say so.
     with contextlib.suppress(DuoScaleError):
         run = Registry(open_store(stage.root)).find(config["run"])
         history = run.history if run else []
