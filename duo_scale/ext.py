@@ -24,6 +24,7 @@ from duo_scale.models.network import Architecture, Cost, Network, Pretrained
 from duo_scale.models.output_layer import OutputLayer
 from duo_scale.sampling.base import SampleBatch, Sampler, Vocabulary
 from duo_scale.sampling.draws import drawn as draw_tokens
+from duo_scale.sampling.draws import token_probabilities
 from duo_scale.training.callbacks import Callback, TrainingView
 from duo_scale.training.optimizers import GROUPS, Optimizer
 from duo_scale.training.schedules import Schedule
@@ -67,4 +68,5 @@ __all__ = [
     "linear_alpha",
     "register",
     "setting",
+    "token_probabilities",
 ]

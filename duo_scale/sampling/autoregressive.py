@@ -7,9 +7,22 @@ import torch
 from torch import Tensor
 
 from duo_scale.config.components import register
+from duo_scale.models.context import NetworkContext
+from duo_scale.models.head import Logits
+from duo_scale.models.layers import KVCache
 from duo_scale.models.network import Cost, Network
 from duo_scale.sampling.base import SampleBatch, Sampler
 from duo_scale.sampling.draws import drawn
+
+
+def _read(model: Network, tokens: Tensor, caches: list[KVCache]) -> Logits:
+    """Calls the network on those of the tokens that its caches do not hold yet."""
+    if not caches:
+        return model(tokens)
+    new_tokens = tokens[:, caches[0].filled :]
+    if "caches" in model.context_fields:
+        return model(new_tokens, context=NetworkContext(caches=caches))
+    return model(new_tokens, caches)
 
 
 @register("left-to-right")
@@ -23,10 +36,7 @@ class LeftToRight(Sampler):
         caches = model.new_caches(batch.length)
         tokens = batch.impose(torch.full_like(draws, batch.vocabulary.bos, dtype=torch.long))
         for position in range(batch.length - self.calls(batch), batch.length):
-            if caches:
-                logits = model(tokens[:, caches[0].filled : position], caches)
-            else:
-                logits = model(tokens[:, :position])
+            logits = _read(model, tokens[:, :position], caches)
             last = replace(logits, hidden=logits.hidden[:, -1:])
             tokens[:, position] = drawn(last, draws[:, position], batch)
             tokens = batch.impose(tokens)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from duo_scale.diffusion.categorical import pick
 from duo_scale.models.head import Logits
 from duo_scale.sampling.base import SampleBatch
 from duo_scale.sampling.nucleus import cut_to_nucleus
@@ -73,6 +74,15 @@ def drawn(
         p = probabilities(logits.at(positions), batch)
         tokens[positions] = inverse_cdf(odds(p), draws.flatten()[positions])
     return tokens.view(draws.shape)
+
+
+def token_probabilities(logits: Logits, tokens: Tensor, batch: SampleBatch | None) -> Tensor:
+    """Returns the chance that `drawn` picks each of `tokens` [rows, length] at its position."""
+    chunks = [
+        pick(probabilities(logits.at(positions), batch), tokens.flatten()[positions])
+        for positions in in_chunks(logits)
+    ]
+    return torch.cat(chunks).view(tokens.shape)
 
 
 def likeliest(logits: Logits) -> Tensor:
