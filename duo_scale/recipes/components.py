@@ -135,18 +135,21 @@ def choose(
     origin, component = find(role, choice, plugins, subject, key)
     schema = _schema(component)
     settings = dict(choice.settings)
+    # These were inherited from another kind, and are kept only if this kind has them too.
     inherited = {
         name: value for name, value in settings.pop(IF_KNOWN, {}).items() if name in schema.model_fields
     }
     given = inherited | settings
     usable = _with_variables(given, origin)
+    # A setting such as `env:KEY` is stored as it was written, and never with the variable's value.
     references = {name: value for name, value in given.items() if value != usable[name]}
     checked = validate(schema, usable, subject, within=(key,), siblings=siblings)
     try:
         component(**dict(checked), **fields)
     except ValueError as error:
         raise UserError(f"{subject}: {key}: {redact(str(error))}") from None
-    return type(choice)(kind=choice.kind, plugin=origin, **checked.model_dump(mode="json") | references)
+    stored = checked.model_dump(mode="json") | references
+    return type(choice)(kind=choice.kind, plugin=origin, **stored)
 
 
 @functools.cache
@@ -183,6 +186,7 @@ def vocabulary_of(method: type[Method], ids: TokenIds, counts: tuple[int, ...] =
     """Returns a method's vocabulary. A mask token that it needs and the tokenizer lacks is added."""
     size = max(ids.size, ids.mask + 1) if method.has_mask_token else ids.size
     if method.needs_counts:
+        # An added mask token never occurs in the text.
         counts += (0,) * (size - len(counts))
     return Vocabulary(size, ids.bos, ids.mask, ids.eos, counts)
 
@@ -195,6 +199,7 @@ def method_of(recipe: Recipe, ids: TokenIds, counts: tuple[int, ...] = ()) -> Me
 
 
 def is_pretrained(recipe: Recipe) -> bool:
+    """Says whether the recipe's network starts from a Hugging Face model's weights."""
     return issubclass(class_of(Architecture, recipe.model), Pretrained)
 
 
@@ -226,6 +231,7 @@ def distiller_choice(recipe: Recipe) -> Choice | None:
 
 
 def distiller_of(recipe: Recipe, method: Method, round_number: int = 1) -> Distiller:
+    """Builds the recipe's distiller for one round, with the teacher's method."""
     choice = distiller_choice(recipe)
     assert choice is not None, "only a recipe that has a distiller has rounds"
     return build(Distiller, choice, method=method, round=round_number)
@@ -251,6 +257,7 @@ def compares(metric: Choice) -> bool:
 
 
 def least_samples(metric: Choice) -> int:
+    """Returns the fewest samples on which the metric means anything."""
     return class_of(Metric, metric).least_samples
 
 

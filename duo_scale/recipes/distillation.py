@@ -36,10 +36,11 @@ def complete_distillation(recipe: Recipe, plugins: Sequence[str], subject: str) 
     if completed is None:
         raise UserError(f"{subject}: distill: {_refusal(first, recipe, plugins, subject)}")
 
+    first_kind = own.kind if own and not first.kind else first.kind
     also = {}
     for section in further:
         key = f"distill.also.{section.kind}"
-        if section.kind == (first.kind or (own and own.kind)):
+        if section.kind == first_kind:
             raise UserError(f"{subject}: {key}: that is already the distiller of the distill section")
         budget = {name: getattr(first, name) for name in DISTILLATION_BUDGET}
         section = _with_defaults(section, budget, subject, key)
@@ -60,7 +61,7 @@ def _refusal(section: Distillation, recipe: Recipe, plugins: Sequence[str], subj
 def _complete(
     section: Distillation, recipe: Recipe, plugins: Sequence[str], subject: str, key: str
 ) -> Distillation | None:
-    """Returns None if the distiller that the section names does not suit the method."""
+    """Returns the section with its settings checked, or None if its distiller does not suit the method."""
     chosen = functools.partial(choose, plugins=plugins, subject=subject)
     changes: dict[str, Any] = {
         "optimizer": chosen(Optimizer, section.optimizer, key=f"{key}.optimizer"),
@@ -92,7 +93,7 @@ def _with_defaults(section: Distillation, defaults: Any, subject: str, key: str)
 
 
 def _check_names(distiller: type[Distiller]) -> None:
-    """The label and the networks' names become parts of the names of folders and files."""
+    """Checks the label and the networks' names, which become parts of the names of folders and files."""
     if not re.fullmatch(DISTILLER_LABEL, distiller.label or distiller.kind):
         raise UserError(f"the distiller {distiller.kind} needs a label of up to 12 lower-case letters and -")
     for name in distiller.auxiliary_networks:

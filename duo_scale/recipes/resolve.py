@@ -55,65 +55,93 @@ _ROLES: dict[str, Any] = {
 
 
 def plugins_named(tree: Tree, subject: str) -> list[str]:
+    """Returns the files, folders and modules that a recipe lists under `plugins`."""
     named = tree.get("plugins") or []
-    named = [named] if isinstance(named, str) else named
-    if not isinstance(named, list | tuple) or not all(isinstance(each, str) for each in named):
+    if isinstance(named, str):
+        return [named]
+    if not isinstance(named, list | tuple) or not all(isinstance(name, str) for name in named):
         raise UserError(f"{subject}: plugins must be a list of files, folders or modules")
     return list(named)
 
 
 def resolve(tree: Tree, subject: str) -> Recipe:
+    """Loads the tree's plug-ins, and returns its checked recipe. `subject` names the recipe in errors."""
     plugins = list(dict.fromkeys(map(load_plugin, plugins_named(tree, subject))))
     recipe = validate(Recipe, {**tree, "plugins": plugins}, subject)
     for key, role in _ROLES.items():
+        # `complete_distillation` does these, for each of the recipe's distillers.
         if key.startswith("distill."):
             continue
         complete = functools.partial(choose, role, plugins=plugins, subject=subject, key=key)
-        recipe = _changed(recipe, key.split("."), complete)
-    plan = recipe.evaluate
-    needing = [*(each.kind for each in plan.metrics if compares(each)), *["a frontier"] * bool(plan.frontier)]
-    if needing and plan.sample_steps and plan.judge is None:
-        raise UserError(f"{subject}: evaluate: {needing[0]} needs a judge")
+        recipe = _with_choices_changed(recipe, key.split("."), complete)
+    _check_judge(recipe, subject)
     _check_start(recipe, subject)
     if recipe.objective.plugin or recipe.model.plugin:
         _check_plugins(recipe)
     return recipe.model_copy(update={"distill": complete_distillation(recipe, plugins, subject)})
 
 
+def _check_judge(recipe: Recipe, subject: str) -> None:
+    """Refuses a recipe that has no judge, but asks for something that needs one."""
+    evaluation = recipe.evaluate
+    if evaluation.judge is not None or not evaluation.sample_steps:
+        return
+    for metric in evaluation.metrics:
+        if compares(metric):
+            raise UserError(f"{subject}: evaluate: {metric.kind} needs a judge")
+    if evaluation.frontier:
+        raise UserError(f"{subject}: evaluate: a frontier needs a judge")
+
+
 def _check_start(recipe: Recipe, subject: str) -> None:
+    """Checks that only a pretrained network goes untrained, and that it gets the tokens which it knows."""
     source = recipe.model.settings["source"] if is_pretrained(recipe) else None
     if not recipe.train.steps and (recipe.parent or recipe.sweep or not source):
         raise UserError(f"{subject}: train.steps must be greater than 0, except to keep a pretrained network")
-    if source and not (
-        recipe.data.tokenizer == source or recipe.data.tokenizer.startswith(RUN_TOKENIZER_PREFIX)
-    ):
+    tokenizer = recipe.data.tokenizer
+    if source and tokenizer != source and not tokenizer.startswith(RUN_TOKENIZER_PREFIX):
         raise UserError(
             f"{subject}: the network {recipe.model.kind} reads the tokens of {source}, and data.tokenizer is "
-            f"{recipe.data.tokenizer}. Set it to the same, as the recipe lm1b does"
+            f"{tokenizer}. Set it to the same, as the recipe lm1b does"
         )
 
 
 def is_setting_in(tree: Tree, key: str) -> bool:
-    """False if the key lies in a component whose chosen kind lacks it."""
+    """Says whether the key can be set, as it cannot be in a component whose chosen kind lacks it."""
     roles = _ROLES | {"distill": Distiller}
-    section = next((each for each in roles if key.startswith(f"{each}.")), None)
+    section = next((section for section in roles if key.startswith(f"{section}.")), None)
+    if section is None:
+        return True
     name = key.removeprefix(f"{section}.").partition(".")[0]
-    common = Distillation.model_fields if section == "distill" else Choice.model_fields
-    if section is None or name in common:
+    common_settings = Distillation.model_fields if section == "distill" else Choice.model_fields
+    if name in common_settings:
         return True
     chosen: Any = tree
     for step in section.split("."):
-        chosen = (chosen or {}).get(step)
-    kind = chosen if isinstance(chosen, str) else (chosen or {}).get("kind", DEFAULT_KINDS.get(section))
-    origins = [None, *map(load_plugin, plugins_named(tree, key))]
-    found = [each for origin in origins for each in kinds_of(roles[section], origin) if each.kind == kind]
-    return not found or name in {field.name for field in dataclasses.fields(found[0])}
+        chosen = chosen.get(step) or {}
+    kind = chosen if isinstance(chosen, str) else chosen.get("kind", DEFAULT_KINDS.get(section))
+    plugins = [load_plugin(plugin) for plugin in plugins_named(tree, key)]
+    component = _first_of_kind(roles[section], kind, plugins)
+    return component is None or name in {field.name for field in dataclasses.fields(component)}
 
 
-def _changed(value: Any, path: list[str], change: Callable[[Choice], Choice]) -> Any:
-    if not path:
-        return tuple(map(change, value)) if isinstance(value, tuple) else value and change(value)
-    return value and value.model_copy(update={path[0]: _changed(getattr(value, path[0]), path[1:], change)})
+def _first_of_kind(role: Any, kind: str | None, plugins: Sequence[str]) -> Any:
+    """Returns the class of that kind, built in or from one of the plug-ins, or None if there is none."""
+    for origin in (None, *plugins):
+        for component in kinds_of(role, origin):
+            if component.kind == kind:
+                return component
+    return None
+
+
+def _with_choices_changed(value: Any, path: list[str], change: Callable[[Choice], Choice]) -> Any:
+    """Returns a copy of the settings in which `change` is applied to the choice, or choices, at `path`."""
+    if not value:
+        return value
+    if path:
+        name, *rest = path
+        return value.model_copy(update={name: _with_choices_changed(getattr(value, name), rest, change)})
+    return tuple(map(change, value)) if isinstance(value, tuple) else change(value)
 
 
 def _check_plugins(recipe: Recipe) -> None:
@@ -170,8 +198,9 @@ def choose_metric(wanted: str | Tree, recipe: Recipe, plugins: Sequence[str] = (
 
 
 def _chosen(role: Any, wanted: str | Tree | Choice, recipe: Recipe, plugins: Sequence[str]) -> Choice:
-    """Looks in the plug-ins that are named now before it looks in those that the run was trained with."""
+    """Checks a choice from a command. The plug-ins that it names come before those of the run's recipe."""
     subject = f"--{role.role}"
     choice = validate(Choice, parse_yaml(wanted, subject) if isinstance(wanted, str) else wanted, subject)
-    is_found = any(each.kind == choice.kind for origin in (None, *plugins) for each in kinds_of(role, origin))
-    return choose(role, choice, plugins if is_found else [*plugins, *recipe.plugins], subject, role.role)
+    if _first_of_kind(role, choice.kind, plugins) is None:
+        plugins = [*plugins, *recipe.plugins]
+    return choose(role, choice, plugins, subject, role.role)

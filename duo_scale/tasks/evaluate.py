@@ -25,16 +25,24 @@ from duo_scale.version import code_version
 
 
 def evaluate(task: EvaluateTask, context: Context) -> None:
-    """For a mixture, this also stores each source's own bound, from which the whole is weighed."""
-    root, world = context.registry.root, context.world
-    entry, data = context.registry.resolve(task.ref), Dataset.open(root, task.data)
-    record, protocol = entry.run.record, task.settings.protocol
+    """Estimates and stores a checkpoint's bound.
+
+    For a mixture it also stores each source's own bound, of which the whole is the weighted mean.
+    """
+    root = context.registry.root
+    world = context.world
+    entry = context.registry.resolve(task.ref)
+    data = Dataset.open(root, task.data)
+    record = entry.run.record
+    protocol = task.settings.protocol
     require_conditional(record.method, data)
     numerics = context.numerics(task.resources)
     network, sha256 = load_network(entry, world.device, numerics)
     name = f"evaluate {entry.ref} ({protocol})"
-    method, rows_at_once = method_in(record), task.resources.rows_at_once(data.length)
-    bound, settings = method.bound(protocol), without_repeats(task.settings, method)
+    method = method_in(record)
+    bound = method.bound(protocol)
+    settings = without_repeats(task.settings, method)
+    rows_at_once = task.resources.rows_at_once(data.length)
     scored = [part.sample(settings.rows) for part in data.parts]
     scores = [
         estimate_bound(network, bound, rows, settings, rows_at_once, world, context.advancing(name))
@@ -47,21 +55,22 @@ def evaluate(task: EvaluateTask, context: Context) -> None:
         require_text_scored(score, 2 * rows.rows)
 
     def counted_figures(score: Score, rows: Dataset) -> dict[str, Any]:
+        """Returns the fields of a result that come from counting the tokens of its text."""
         return {
-            "unigram_nll": _unigram_nll(root, record, rows, rows.rows, bound.unscored),
-            "bits_per_character": _bits_per_character(score, rows, rows.rows, method.is_causal, protocol),
+            "unigram_nll": _unigram_nll(root, record, rows, bound.unscored),
+            "bits_per_character": _bits_per_character(score, rows, method.is_causal, protocol),
             "data_entropy": counts.mean_entropy(rows, rows.rows),
         }
 
-    def add(own: EvaluateTask, text: Dataset, score: Score, figures: dict[str, Any]) -> None:
+    def store(part: EvaluateTask, text: Dataset, score: Score, figures: dict[str, Any]) -> None:
         result = BoundResult(
             step=entry.checkpoint.step,
             weights_sha256=sha256,
             code_version=code_version(),
             precision=numerics.precision,
             settings=settings,
-            label=own.label,
-            data=DataPin.of(own.data, text),
+            label=part.label,
+            data=DataPin.of(part.data, text),
             eos_between_documents=text.manifest.eos_between_documents,
             nll=score.nll,
             stderr=score.stderr,
@@ -69,36 +78,39 @@ def evaluate(task: EvaluateTask, context: Context) -> None:
             tokens_left_out=score.tokens_left_out,
             **figures,
         )
-        entry.run.add_result(own.key(entry, text), result, lambda stored: own.is_right(stored, entry, text))
+        key = part.key(entry, text)
+        entry.run.add_result(key, result, lambda stored: part.is_right(stored, entry, text))
 
-    def save() -> None:
+    def store_all() -> None:
         figures = [counted_figures(score, rows) for score, rows in zip(scores, scored, strict=True)]
         for number, source in enumerate(task.data.mixture):
-            own = task.model_copy(update={"data": source.ref, "label": None})
-            add(own, data.parts[number], scores[number], figures[number])
-        columns = {key: [each[key] for each in figures] for key in figures[0]}
-        means = {key: None if None in each else weighed(each, data.shares) for key, each in columns.items()}
-        add(task, data, whole, means)
+            part = task.model_copy(update={"data": source.ref, "label": None})
+            store(part, data.parts[number], scores[number], figures[number])
+        means = {}
+        for key in figures[0]:
+            values = [of_source[key] for of_source in figures]
+            means[key] = None if None in values else weighed(values, data.shares)
+        store(task, data, whole, means)
 
-    world.on_leader(save)
+    world.on_leader(store_all)
     context.report(Progress(name, 1, 1, {"nll": f"{whole.nll:.4f} ± {whole.stderr:.4f}"}))
 
 
-def _bits_per_character(
-    score: Score, data: Dataset, rows: int, is_causal: bool, protocol: str
-) -> float | None:
-    if (found := counts.characters(data, rows, data.manifest.tokenizer)) is None:
+def _bits_per_character(score: Score, data: Dataset, is_causal: bool, protocol: str) -> float | None:
+    """Returns the bound in bits a character, or None if the text's characters cannot be counted."""
+    counted = counts.characters(data, data.rows, data.manifest.tokenizer)
+    if counted is None:
         return None
-    characters, framing = found
-    # That protocol's mean leaves out the BOS of each row of text.
-    tokens = score.tokens - framing // 2 * (is_causal and protocol == "paper")
+    characters, framing_tokens = counted
+    tokens = score.tokens
+    if is_causal and protocol == "paper":
+        # That protocol's mean leaves out the BOS of each row of text, and half of the framing tokens are BOS.
+        tokens -= framing_tokens // 2
     return score.nll * tokens / max(1, characters) / math.log(2)
 
 
-def _unigram_nll(
-    root: Store, record: RunRecord, data: Dataset, rows: int, unscored: int | None
-) -> float | None:
-    """None where the training data is gone: a model stays usable without it."""
+def _unigram_nll(root: Store, record: RunRecord, data: Dataset, unscored: int | None) -> float | None:
+    """Returns the loss on `data` of the training text's token frequencies, or None if that text is gone."""
     if record.train_data is None:
         return None
     try:
@@ -107,4 +119,4 @@ def _unigram_nll(
         return None
     if train.fingerprint != record.train_data.fingerprint:
         return None
-    return counts.unigram_nll(train, data, rows, record.tokenizer.size, unscored)
+    return counts.unigram_nll(train, data, data.rows, record.tokenizer.size, unscored)

@@ -19,6 +19,7 @@ from duo_scale.version import code_version
 
 
 def framing_of(run: Run, form: FormChoice | None) -> Framing:
+    """Returns how items are laid out in the run's rows: as `form` says, or else as it was trained."""
     record = run.record
     implied: Form = "pair" if record.trained_on_pairs else "text"
     return Framing(run.tokenizer(), record.recipe.data.length, record.method.is_causal, form or implied)
@@ -38,6 +39,7 @@ def require_few_cuts(framing: Framing, allowed: float, items: Sequence[Item], su
 
 
 def require_scorable(record: RunRecord) -> None:
+    """Refuses a method that cannot keep a prompt clean while it scores the response."""
     if record.method.has_continuous_latents:
         raise UserError(
             f"{record.method.title} adds noise to every position, so it cannot score single items"
@@ -47,18 +49,21 @@ def require_scorable(record: RunRecord) -> None:
 def scorer_of(
     network: Network, run: Run, settings: ItemScoring, rows_at_once: int, world: World
 ) -> ItemScorer:
-    require_scorable(record := run.record)
+    require_scorable(run.record)
     framing = framing_of(run, settings.form)
-    return ItemScorer(network, method_in(record), framing, settings, rows_at_once, world)
+    return ItemScorer(network, method_in(run.record), framing, settings, rows_at_once, world)
 
 
 def score_items(task: ItemsTask, context: Context) -> None:
-    entry, world = context.registry.resolve(task.ref), context.world
+    """Scores the task's items on all the workers, and stores the scores as one result."""
+    entry = context.registry.resolve(task.ref)
+    world = context.world
     # Rows come in every length, and each would be compiled anew.
     numerics = context.numerics(task.resources.model_copy(update={"compile": "none"}))
     network, sha256 = load_network(entry, world.device, numerics)
     rows_at_once = task.resources.rows_at_once(entry.run.record.recipe.data.length)
-    scorer, name = scorer_of(network, entry.run, task.settings, rows_at_once, world), f"score {entry.ref}"
+    scorer = scorer_of(network, entry.run, task.settings, rows_at_once, world)
+    name = f"score {entry.ref}"
     result = ItemsResult(
         step=entry.checkpoint.step,
         weights_sha256=sha256,

@@ -7,54 +7,59 @@ from duo_scale.evaluation.bound import format_perplexity, perplexity
 from duo_scale.markdown import escape, grid
 from duo_scale.registry.bounds import bounds_of
 from duo_scale.registry.catalog import Entry
-from duo_scale.registry.records import DataPin, RunRecord
+from duo_scale.registry.records import BoundResult, DataPin, RunRecord
 from duo_scale.storage.store import Store
-from duo_scale.tools.convert.layout import Own
+from duo_scale.tools.convert.layout import ExportRecord
 
 _SOURCES_SHOWN = 5
 
 
-def model_card(lineage: Sequence[Entry], own: Own, parameters: int, root: Store) -> str:
-    """Of the first entry."""
-    entry, shape, method = lineage[0], own.model.settings, own.objective
+def model_card(lineage: Sequence[Entry], exported: ExportRecord, parameters: int, root: Store) -> str:
+    """Returns the card of the first checkpoint in `lineage`. The others are its ancestors."""
+    entry = lineage[0]
+    record = entry.run.record
+    shape = exported.model.settings
+    network = "Depth {blocks}, width {width}, heads {heads}".format_map(shape)
+    if "mixing" in shape:
+        network += f", and local mixing over {shape['mixing']} positions, which the paper's lacks"
     facts = {
-        "Method": entry.run.record.method.title,
+        "Method": record.method.title,
         "Parameters": f"{parameters:,}",
-        "Network": "Depth {blocks}, width {width}, heads {heads}".format_map(shape)
-        + (
-            f", and local mixing over {shape['mixing']} positions, which the paper's lacks"
-            if "mixing" in shape
-            else ""
-        ),
-        "Length": f"{entry.run.record.recipe.data.length} tokens",
-        "Tokenizer": f"{own.tokenizer.name}, {entry.run.record.tokenizer.size:,} tokens",
-        "Weights": f"float32, weights_sha256 {own.weights_sha256}",
+        "Network": network,
+        "Length": f"{record.recipe.data.length} tokens",
+        "Tokenizer": f"{exported.tokenizer.name}, {record.tokenizer.size:,} tokens",
+        "Weights": f"float32, weights_sha256 {exported.weights_sha256}",
     }
-    is_scaled = any(each.run.record.recipe.scale for each in lineage)
+    introduction = 'A language model exported by duo-scale, a reproduction of "The Diffusion Duality".'
+    if any(ancestor.run.record.recipe.scale for ancestor in lineage):
+        introduction += " It is a scaled-down rehearsal, and cannot be compared with the paper."
+    tag = exported.objective.kind
     parts = [
-        f"---\nlibrary_name: duo-scale\npipeline_tag: text-generation\ntags:\n- {method.kind}\n---",
+        f"---\nlibrary_name: duo-scale\npipeline_tag: text-generation\ntags:\n- {tag}\n---",
         f"# {escape(entry.ref)}",
-        'A language model exported by duo-scale, a reproduction of "The Diffusion Duality".'
-        + " It is a scaled-down rehearsal, and cannot be compared with the paper." * is_scaled,
+        introduction,
         _table(("", ""), facts.items()),
         "## Use",
         "```sh\nduo-scale import FOLDER --name model\nduo-scale sample model\n```",
-        _with_transformers(entry.run.record),
+        _with_transformers(record),
         "## Lineage",
-        _table(("Checkpoint", "Origin", "Training data", "Code"), map(_stage, lineage)),
+        _table(("Checkpoint", "Origin", "Training data", "Code"), map(_lineage_row, lineage)),
         "## Measurements",
-        _bounds(entry, root),
+        _bounds_table(entry, root),
     ]
     return "\n\n".join(parts) + "\n"
 
 
 def _with_transformers(record: RunRecord) -> str:
+    """Returns the card's example of sampling the model with transformers."""
     if record.method.has_continuous_latents:
         return "`transformers` loads its tokenizer, but not its network."
-    auto = "AutoModelForCausalLM" if record.method.is_causal else "AutoModelForMaskedLM"
-    options = (
-        f"do_sample=True, max_length={record.recipe.data.length}" if record.method.is_causal else "steps=32"
-    )
+    if record.method.is_causal:
+        auto = "AutoModelForCausalLM"
+        options = f"do_sample=True, max_length={record.recipe.data.length}"
+    else:
+        auto = "AutoModelForMaskedLM"
+        options = "steps=32"
     end = ", tokenizer.eos_token_id" if record.trained_on_pairs else ""
     prompt = f'[tokenizer.bos_token_id, *tokenizer.encode("The", add_special_tokens=False){end}]'
     if record.trained_on_pairs and record.tokenizer.chat_template:
@@ -74,45 +79,53 @@ print(tokenizer.decode(rows[0, len(prompt):]).split(tokenizer.eos_token)[0])
 ```"""
 
 
-def _stage(entry: Entry) -> tuple[str, ...]:
+def _lineage_row(entry: Entry) -> tuple[str, ...]:
     record = entry.run.record
     if record.imported:
         origin = f"imported from {record.imported.source}, SHA-256 {record.imported.sha256[:12]}"
     elif record.round:
         origin = f"distilled from {record.parent}, round {record.round}"
+    elif record.parent:
+        origin = f"{record.relation} from {record.parent}"
     else:
-        origin = f"{record.relation} from {record.parent}" if record.parent else "trained from scratch"
-    return (
-        entry.ref,
-        origin,
-        _data(record.train_data) if record.train_data else "unknown",
-        record.code_version,
-    )
+        origin = "trained from scratch"
+    data = _describe_data(record.train_data) if record.train_data else "unknown"
+    return entry.ref, origin, data, record.code_version
 
 
-def _data(pin: DataPin) -> str:
-    names = [portable(source) for source in pin.sources]
-    more = f" and {len(names) - _SOURCES_SHOWN} more" * (len(names) > _SOURCES_SHOWN)
-    return f"{', '.join(names[:_SOURCES_SHOWN])}{more} ({pin.amount}, fingerprint {pin.fingerprint[:12]})"
+def _describe_data(pin: DataPin) -> str:
+    sources = ", ".join(portable(source) for source in pin.sources[:_SOURCES_SHOWN])
+    if len(pin.sources) > _SOURCES_SHOWN:
+        sources += f" and {len(pin.sources) - _SOURCES_SHOWN} more"
+    return f"{sources} ({pin.amount}, fingerprint {pin.fingerprint[:12]})"
 
 
-def _bounds(entry: Entry, root: Store) -> str:
-    rows = sorted(
-        (
-            f"{each.label}: " * bool(each.label) + _data(each.data),
-            each.settings.protocol + ", no EOS between documents" * (each.eos_between_documents is False),
-            each.precision or "not recorded",
-            format_perplexity(perplexity(each.nll), 2),
-            f"{each.nll:.4f} ± {each.stderr:.4f}",
-            f"{each.tokens:,}"
-            + (f" ({each.tokens_left_out:,} masks left out)" if each.tokens_left_out else ""),
-        )
-        for each in bounds_of(entry.run, root)
-        if each.step == entry.checkpoint.step
-    )
-    if not rows:
+def _bounds_table(entry: Entry, root: Store) -> str:
+    bounds = [bound for bound in bounds_of(entry.run, root) if bound.step == entry.checkpoint.step]
+    if not bounds:
         return "These weights have not been evaluated."
-    return _table(("Data", "Protocol", "Precision", "Perplexity bound", "Nats a token", "Tokens"), rows)
+    header = ("Data", "Protocol", "Precision", "Perplexity bound", "Nats a token", "Tokens")
+    return _table(header, sorted(map(_bound_row, bounds)))
+
+
+def _bound_row(bound: BoundResult) -> tuple[str, ...]:
+    data = _describe_data(bound.data)
+    if bound.label:
+        data = f"{bound.label}: {data}"
+    protocol: str = bound.settings.protocol
+    if bound.eos_between_documents is False:
+        protocol += ", no EOS between documents"
+    tokens = f"{bound.tokens:,}"
+    if bound.tokens_left_out:
+        tokens += f" ({bound.tokens_left_out:,} masks left out)"
+    return (
+        data,
+        protocol,
+        bound.precision or "not recorded",
+        format_perplexity(perplexity(bound.nll), 2),
+        f"{bound.nll:.4f} ± {bound.stderr:.4f}",
+        tokens,
+    )
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

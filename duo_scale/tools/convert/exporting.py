@@ -18,6 +18,7 @@ from duo_scale.models.dit import DiTShape
 from duo_scale.recipes.components import build, method_of
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.links import lineage
+from duo_scale.registry.records import RunRecord
 from duo_scale.registry.weights import read_weights, weights_sha256
 from duo_scale.storage.outputs import is_unedited, require_replaceable, with_checksum
 from duo_scale.storage.store import Store
@@ -26,13 +27,20 @@ from duo_scale.tools.convert.card import model_card
 from duo_scale.tools.convert.hub import (
     CODE,
     CONFIG,
-    OWN_KEY,
+    EXPORT_KEY,
     UNFINISHED,
     WEIGHTS,
     config_of,
     transformers_keys,
 )
-from duo_scale.tools.convert.layout import PREFIX, ROTARY, Own, OwnTokenizer, rotary_frequencies
+from duo_scale.tools.convert.layout import (
+    PREFIX,
+    ROTARY,
+    ExportedTokenizer,
+    ExportRecord,
+    Weights,
+    rotary_frequencies,
+)
 from duo_scale.tools.convert.vocabulary import tokenizer_files
 
 _CARD = "README.md"
@@ -44,9 +52,40 @@ _EARLIER_CARD = "README.earlier.md"
 Files = dict[str, bytes]
 
 
-def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
+def export_model(registry: Registry, entry: Entry, out: Store) -> ExportRecord:
+    """Writes a checkpoint's averaged weights, its tokenizer and a model card to `out`."""
     _require_room(out)
-    recipe, tokenizer = entry.run.record.recipe, entry.run.record.tokenizer
+    _require_exportable(entry)
+    recipe = entry.run.record.recipe
+    shape = build(DiTShape, recipe.model)
+    weights = read_weights(entry)
+    method = method_of(recipe, entry.run.record.tokenizer)
+    exported = _export_record(entry.run.record, method.vocabulary.size, weights, registry.root)
+    tensors = {PREFIX + name: tensor for name, tensor in weights.items()}
+    tensors[PREFIX + ROTARY] = rotary_frequencies(shape)
+    parameters = sum(tensor.numel() for tensor in weights.values())
+    card = model_card(lineage(registry, entry), exported, parameters, registry.root)
+    files = {
+        **_earlier_card(out),
+        WEIGHTS: safetensors.torch.save(tensors, {"format": "pt"}),
+        **tokenizer_files(entry.run.tokenizer()),
+        _CARD: with_checksum(card.encode(), *_CARD_CHECKSUM),
+    }
+    for_transformers = transformers_keys(exported, method)
+    if for_transformers:
+        files[CODE.name] = CODE.read_bytes()
+    # This file is written last, as the others are not an export without it.
+    config = for_transformers | config_of(exported, shape, recipe.data.length)
+    files[CONFIG] = json.dumps(config, indent=1).encode()
+    if out.local_path:
+        _into_folder(out, out.local_path, files)
+    else:
+        _into_bucket(out, files)
+    return exported
+
+
+def _require_exportable(entry: Entry) -> None:
+    recipe = entry.run.record.recipe
     if plugin := recipe.objective.plugin or recipe.model.plugin:
         raise UserError(
             f"{entry.ref} needs the plug-in {shortened(plugin)}, whose code an export does not hold; "
@@ -57,13 +96,16 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
             f"the authors' layout has no place for {entry.run.record.method.title} with the network "
             f"{recipe.model.kind}; share the root instead"
         )
-    shape, weights, method = build(DiTShape, recipe.model), read_weights(entry), method_of(recipe, tokenizer)
-    pair_share = pair_share_of(entry.run.record, registry.root)
-    own = Own(
-        objective=recipe.objective,
-        model=recipe.model,
-        vocabulary=method.vocabulary.size,
-        tokenizer=OwnTokenizer(
+
+
+def _export_record(record: RunRecord, vocabulary: int, weights: Weights, root: Store) -> ExportRecord:
+    tokenizer = record.tokenizer
+    pair_share = pair_share_of(record, root)
+    return ExportRecord(
+        objective=record.recipe.objective,
+        model=record.recipe.model,
+        vocabulary=vocabulary,
+        tokenizer=ExportedTokenizer(
             name=portable(tokenizer.name),
             bos=tokenizer.bos,
             eos=tokenizer.eos,
@@ -71,32 +113,13 @@ def export_model(registry: Registry, entry: Entry, out: Store) -> Own:
             chat_template=tokenizer.chat_template,
         ),
         weights_sha256=weights_sha256(weights),
-        trained_on_pairs=entry.run.record.trained_on_pairs,
+        trained_on_pairs=record.trained_on_pairs,
         pair_share=pair_share if 0 < pair_share < 1 else None,
     )
-    for_transformers = transformers_keys(own, method)
-    tensors = {**weights, ROTARY: rotary_frequencies(shape)}
-    parameters = sum(tensor.numel() for tensor in weights.values())
-    card = model_card(lineage(registry, entry), own, parameters, registry.root)
-    files = {
-        **_earlier_card(out),
-        WEIGHTS: safetensors.torch.save(
-            {PREFIX + name: each for name, each in tensors.items()}, {"format": "pt"}
-        ),
-        **tokenizer_files(entry.run.tokenizer()),
-        _CARD: with_checksum(card.encode(), *_CARD_CHECKSUM),
-        **({CODE.name: CODE.read_bytes()} if for_transformers else {}),
-        # Last: without it the rest is not an export.
-        CONFIG: json.dumps(for_transformers | config_of(own, shape, recipe.data.length), indent=1).encode(),
-    }
-    if out.local_path:
-        _into_folder(out, out.local_path, files)
-    else:
-        _into_bucket(out, files)
-    return own
 
 
 def _require_room(out: Store) -> None:
+    """Refuses a destination in which the export would replace anything but an earlier export."""
     if out.local_path and out.local_path.is_file():
         raise UserError(f"{out.url} is a file; --out needs a folder")
     out.check()
@@ -111,6 +134,7 @@ def _is_replaceable_card(card: bytes) -> bool:
 
 
 def _earlier_card(out: Store) -> Files:
+    """Returns a card that may have been edited, under the name that it is kept by."""
     if not out.exists(_CARD):
         return {}
     card = out.read(_CARD)
@@ -118,9 +142,9 @@ def _earlier_card(out: Store) -> Files:
 
 
 def _require_unchanged_export(out: Store) -> None:
-    """A model that transformers has trained further and saved still has our key in its config.json."""
+    """Checks the weights too, as a model that transformers has trained further keeps our config.json."""
     try:
-        exported = json.loads(out.read(CONFIG))[OWN_KEY]["weights_sha256"]
+        exported = json.loads(out.read(CONFIG))[EXPORT_KEY]["weights_sha256"]
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         raise UserError(
             f"{out.url} is not empty and is not an earlier export; choose another --out"
@@ -133,12 +157,13 @@ def _require_unchanged_export(out: Store) -> None:
 
 
 def _sha256_of(content: bytes) -> str | None:
+    """Returns the `weights_sha256` of an exported weights file, or None if it cannot be read."""
     try:
         tensors = safetensors.torch.load(content)
     except safetensors.SafetensorError:
         return None
     tensors.pop(PREFIX + ROTARY, None)
-    return weights_sha256({name.removeprefix(PREFIX): each.float() for name, each in tensors.items()})
+    return weights_sha256({name.removeprefix(PREFIX): tensor.float() for name, tensor in tensors.items()})
 
 
 def _withdraw(out: Store) -> None:
@@ -150,7 +175,7 @@ def _withdraw(out: Store) -> None:
 
 
 def _into_folder(out: Store, folder: Path, files: Files) -> None:
-    """Everything is on the disk before anything is replaced. Files that the user has added stay."""
+    """Writes all the files to the disk before it replaces any. Files that the user has added stay."""
     is_new = not os.path.exists(folder)
     home = folder.parent if is_new else folder
     staging = home / f".{folder.name:.100}.{uuid.uuid4().hex}.partial"
@@ -181,7 +206,7 @@ def _into_folder(out: Store, folder: Path, files: Files) -> None:
 
 
 def _into_bucket(out: Store, files: Files) -> None:
-    """A bucket cannot rename, so its files are written in place."""
+    """Writes the files in place, as a bucket cannot rename them."""
     # An earlier export's weights may be their only copy, and stay until the new ones have taken their place.
     is_new = not out.exists(WEIGHTS)
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from duo_scale.data.downloads import download_from_hub
 from duo_scale.errors import DownloadError, UserError, first_line
 from duo_scale.storage.store import Store, open_store, require_no_credentials
-from duo_scale.tools.convert.hub import CONFIG, INDEX, OWN_KEY, WEIGHT_FILES, read_json, shard_names
+from duo_scale.tools.convert.hub import CONFIG, EXPORT_KEY, INDEX, WEIGHT_FILES, read_json, shard_names
 from duo_scale.tools.convert.vocabulary import TOKENIZER_FILES
 
 log = logging.getLogger(__name__)
@@ -20,25 +20,27 @@ _HUB_NAME = re.compile(r"(?P<model>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))
 _FILE_ENDINGS = (".ckpt", ".safetensors", ".bin", ".pt", ".pth", ".json")
 _ADVICE = "give a folder, a .safetensors or .ckpt file, an s3:// URL, or a hub name such as s-sahoo/duo"
 
-# Puts the file of that name in the folder, and says whether there was one.
+# A getter puts the file of that name in the folder, and says whether there was one.
 Getter = Callable[[str], bool]
 
 
 @contextlib.contextmanager
 def fetched(source: str) -> Iterator[Path]:
+    """Yields the path of a local model, or of a temporary copy of one in a bucket or on the hub."""
     require_no_credentials(source)
     path = Path(os.path.expanduser(source.removeprefix("file://")))
     if source and os.path.exists(path):
         yield path
         return
-    is_in_bucket, named = source.lower().startswith("s3://"), _HUB_NAME.fullmatch(source)
-    if not is_in_bucket and (named is None or _looks_local(source)):
+    is_in_bucket = source.lower().startswith("s3://")
+    hub_name = _HUB_NAME.fullmatch(source)
+    if not is_in_bucket and (hub_name is None or _looks_local(source)):
         raise UserError(f"there is no model at {source!r}; {_ADVICE}")
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch)
         try:
-            if named:
-                _from_hub(named["model"], named["revision"], path)
+            if hub_name:
+                _from_hub(hub_name["model"], hub_name["revision"], path)
             else:
                 path = _from_store(open_store(source), path)
             yield path
@@ -49,20 +51,24 @@ def fetched(source: str) -> Iterator[Path]:
 
 
 def _looks_local(source: str) -> bool:
-    """A slip in a path should not be sent to the hub."""
+    """Says whether the source is probably a mistyped path, which should not be sent to the hub."""
     return source.endswith(_FILE_ENDINGS) or os.path.isdir(source.partition("/")[0])
 
 
 def _get_weights(get: Getter, folder: Path, source: str) -> None:
+    """Gets the first of the usual weight files that the source has and, for an index, its shards."""
     found = next((name for name in WEIGHT_FILES if get(name)), None)
     if found is None:
         raise UserError(f"{source} has no {WEIGHT_FILES[0]}; {_ADVICE}")
-    for name in shard_names(folder / INDEX) if found == INDEX else ():
+    if found != INDEX:
+        return
+    for name in shard_names(folder / INDEX):
         if not get(name):
             raise UserError(f"{source} lacks {name}, which its index names")
 
 
 def _from_store(store: Store, folder: Path) -> Path:
+    """Downloads a folder or one file of a bucket, with what describes it, and returns the path to read."""
     store.check()
     above, _, name = store.url.rpartition("/")
     is_file = not store.list("") and above != "s3:/" and store.exists("")
@@ -76,11 +82,14 @@ def _from_store(store: Store, folder: Path) -> Path:
         return True
 
     log.info("Downloading %s.", store.url)
-    is_alone = is_file and name not in (CONFIG, INDEX)
-    get(name) if is_alone else _get_weights(get, folder, store.url)
+    is_weights_file = is_file and name not in (CONFIG, INDEX)
+    if is_weights_file:
+        get(name)
+    else:
+        _get_weights(get, folder, store.url)
     for other in (CONFIG, *TOKENIZER_FILES):
         get(other)
-    return folder / name if is_alone else folder
+    return folder / name if is_weights_file else folder
 
 
 def _from_hub(model: str, revision: str | None, folder: Path) -> None:
@@ -93,7 +102,7 @@ def _from_hub(model: str, revision: str | None, folder: Path) -> None:
             (folder / name).symlink_to(cached)
         except DownloadError:
             raise
-        # The library raises its HTTP client's errors besides its own.
+        # The library raises its HTTP client's errors besides its exported.
         except Exception as error:
             # An outage must not pass for a missing tokenizer. Offline, the cache is all there is.
             is_outage = isinstance(error, LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
@@ -106,8 +115,8 @@ def _from_hub(model: str, revision: str | None, folder: Path) -> None:
         return True
 
     get(CONFIG)
-    # Before gigabytes are fetched.
-    if not read_json(folder / CONFIG).keys() & {"n_blocks", OWN_KEY}:
+    # The layout is checked before gigabytes are fetched.
+    if not read_json(folder / CONFIG).keys() & {"n_blocks", EXPORT_KEY}:
         raise UserError(f"{model} is not in the authors' layout: its {CONFIG} has no n_blocks")
     log.info("Downloading %s.", model)
     _get_weights(get, folder, model)

@@ -11,7 +11,7 @@ from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.models.dit import DiTShape
-from duo_scale.tools.convert.layout import Claims, Found, Own, Weights, sha256_of
+from duo_scale.tools.convert.layout import ExportRecord, ModelFiles, StatedSettings, Weights, sha256_of
 from duo_scale.tools.convert.lightning import read_checkpoint
 
 CONFIG = "config.json"
@@ -19,21 +19,23 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # This file is there while an export is written, so that what a kill leaves may be written over.
 UNFINISHED = ".unfinished-export"
-OWN_KEY = "duo_scale"
-# Copied into an export, and never imported here.
+EXPORT_KEY = "duo_scale"
+# This file is copied into an export, and never imported here.
 CODE = Path(__file__).with_name("modeling_duo_scale.py")
-# In the order in which they are looked for.
+# These are looked for in this order.
 WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin")
 
 _MODEL_TYPES = {"duo": "DUO", "ar": "DUO"}
 _KINDS = ("duo", "mdlm", "udlm")
+_ZIP_SIGNATURE = b"PK\x03\x04"
 
 
-def config_of(own: Own, shape: DiTShape, length: int) -> dict[str, Any]:
-    method = own.objective
+def config_of(exported: ExportRecord, shape: DiTShape, length: int) -> dict[str, Any]:
+    """Returns the authors' keys of config.json, and our own record."""
+    method = exported.objective
     config = {
         "model_type": _MODEL_TYPES.get(method.kind, method.kind),
-        "vocab_size": own.vocabulary,
+        "vocab_size": exported.vocabulary,
         "model_length": length,
         "hidden_dim": shape.width,
         "cond_dim": shape.time_width,
@@ -47,12 +49,15 @@ def config_of(own: Own, shape: DiTShape, length: int) -> dict[str, Any]:
         config["time_conditioning"] = method.settings.get("time_conditioning", True)
     if shape.mixing:
         # The authors' code would load the other weights, and compute something else.
-        config["model_type"] = OWN_KEY
-    return {**config, OWN_KEY: own.model_dump(mode="json")}
+        config["model_type"] = EXPORT_KEY
+    return {**config, EXPORT_KEY: exported.model_dump(mode="json")}
 
 
-def transformers_keys(own: Own, method: Method) -> dict[str, Any]:
-    """What the exported code reads, and where transformers finds it. Plaid's network has no such code."""
+def transformers_keys(exported: ExportRecord, method: Method) -> dict[str, Any]:
+    """Returns the keys that lead transformers to the exported code, and those that the code reads.
+
+    There are none for a network with continuous latents, which that code cannot run.
+    """
     if method.has_continuous_latents:
         return {}
     kind = "CausalLM" if method.is_causal else "MaskedLM"
@@ -62,8 +67,8 @@ def transformers_keys(own: Own, method: Method) -> dict[str, Any]:
         "auto_map": {auto: f"{CODE.stem}.{name}" for auto, name in classes.items()},
         "process": method.process,
         "output": method.output,
-        "bos_token_id": own.tokenizer.bos,
-        "eos_token_id": own.tokenizer.eos,
+        "bos_token_id": exported.tokenizer.bos,
+        "eos_token_id": exported.tokenizer.eos,
         "mask_token_id": method.vocabulary.mask if method.has_mask_token else None,
         "tie_word_embeddings": False,
         "use_cache": False,
@@ -80,14 +85,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def read_model(path: Path, averaged: bool) -> Found:
-    """A folder, or one file of it, or a checkpoint. What a file is, its content decides."""
-    file = _weights_in(path) if path.is_dir() else _weights_in(path.parent) if path.name == CONFIG else path
+def read_model(path: Path, averaged: bool) -> ModelFiles:
+    """Reads a folder, one file of it, or a checkpoint. A file's content, not its name, decides its format."""
+    if path.is_dir():
+        file = _weights_in(path)
+    elif path.name == CONFIG:
+        file = _weights_in(path.parent)
+    else:
+        file = path
     if (file.parent / UNFINISHED).exists() and not (file.parent / CONFIG).exists():
         raise UserError(f"the export to {file.parent} was cut short; run that export again")
     if file.name.endswith(".index.json"):
         return _with_config(_read_safetensors(_shards(file)), file.parent)
-    if not _start_of(file).startswith(b"PK\x03\x04"):
+    if not _start_of(file).startswith(_ZIP_SIGNATURE):
         return _with_config(_read_safetensors([file]), file.parent)
     found = read_checkpoint(file, averaged)
     return _with_config(found, file.parent) if file.name in WEIGHT_FILES else found
@@ -97,7 +107,8 @@ def _weights_in(folder: Path) -> Path:
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
             return folder / name
-    others = sorted(each for kind in ("*.ckpt", "*/*.ckpt", "*.safetensors") for each in folder.glob(kind))
+    patterns = ("*.ckpt", "*/*.ckpt", "*.safetensors")
+    others = sorted(file for pattern in patterns for file in folder.glob(pattern))
     advice = f"name a file, such as {others[0]}" if others else "give a hub folder or a .ckpt file"
     raise UserError(f"{folder} has no {WEIGHTS}; {advice}")
 
@@ -108,8 +119,9 @@ def _start_of(file: Path) -> bytes:
 
 
 def shard_names(index: Path) -> list[str]:
-    places = read_json(index).get("weight_map")
-    names = list(places.values()) if isinstance(places, dict) else []
+    """Returns the names of the files that a sharded model's index lists."""
+    weight_map = read_json(index).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
         raise UserError(f"{index}: weight_map must give each tensor a file in the same folder")
     return sorted(set(names))
@@ -119,7 +131,7 @@ def _shards(index: Path) -> list[Path]:
     return [index.parent / name for name in shard_names(index)]
 
 
-def _read_safetensors(files: list[Path]) -> Found:
+def _read_safetensors(files: list[Path]) -> ModelFiles:
     tensors: Weights = {}
     for file in files:
         start = _start_of(file)
@@ -130,10 +142,11 @@ def _read_safetensors(files: list[Path]) -> Found:
         if repeated := sorted(shard.keys() & tensors.keys()):
             raise UserError(f"{file}: {repeated[0]} is in another shard too")
         tensors |= shard
-    return Found("hub", sha256_of(files), Claims(), tensors)
+    return ModelFiles("hub", sha256_of(files), StatedSettings(), tensors)
 
 
 def _diagnose(start: bytes, error: Exception) -> str:
+    """Says what a file that safetensors could not read seems to be, from its first bytes."""
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run `git lfs pull`"
     if start[8:9] == b"{":
@@ -143,27 +156,28 @@ def _diagnose(start: bytes, error: Exception) -> str:
     return "it is neither a safetensors file nor a checkpoint that torch.save wrote"
 
 
-def _with_config(found: Found, folder: Path) -> Found:
+def _with_config(found: ModelFiles, folder: Path) -> ModelFiles:
+    """Adds what the folder's config.json states, if there is one."""
     path = folder / CONFIG
     config = read_json(path) if path.exists() else {}
-    own = _own(config[OWN_KEY], path) if OWN_KEY in config else None
-    stated = {key: config.get(key) for key in Claims.model_fields}
-    claims = validate(
-        Claims, {**stated, "method": own.objective if own else _method(config, path)}, str(path)
-    )
-    return dataclasses.replace(found, layout="hub", claims=claims, own=own, folder=folder)
+    exported = _read_export_record(config[EXPORT_KEY], path) if EXPORT_KEY in config else None
+    settings = {key: config.get(key) for key in StatedSettings.model_fields}
+    settings["method"] = exported.objective if exported else _method(config, path)
+    stated = validate(StatedSettings, settings, str(path))
+    return dataclasses.replace(found, layout="hub", stated=stated, exported=exported, folder=folder)
 
 
-def _own(record: Any, path: Path) -> Own:
+def _read_export_record(record: Any, path: Path) -> ExportRecord:
     if isinstance(record, dict) and record.get("version", 1) not in (1, 2, 3):
         raise UserError(
-            f"{path} has version {record['version']} of {OWN_KEY}, and this release reads up to 3; "
+            f"{path} has version {record['version']} of {EXPORT_KEY}, and this release reads up to 3; "
             "upgrade duo-scale"
         )
-    return validate(Own, record, f"{OWN_KEY} in {path}")
+    return validate(ExportRecord, record, f"{EXPORT_KEY} in {path}")
 
 
 def _method(config: dict[str, Any], path: Path) -> dict[str, Any] | None:
+    """Returns the method that the authors' keys describe, or None if it is not one that we know."""
     kind = str(config.get("model_type")).lower()
     if kind not in _KINDS:
         return None

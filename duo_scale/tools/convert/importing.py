@@ -20,21 +20,22 @@ from duo_scale.registry.weights import weights_sha256
 from duo_scale.tasks.networks import parameter_shapes
 from duo_scale.tools.convert.fetch import fetched
 from duo_scale.tools.convert.hub import read_model
-from duo_scale.tools.convert.layout import Found, Weights
+from duo_scale.tools.convert.layout import ModelFiles, Weights
 from duo_scale.tools.convert.register import ImportedModel, register_import, require_free_or_imported
-from duo_scale.tools.convert.tensors import Tensors
+from duo_scale.tools.convert.tensors import StoredTensors
 from duo_scale.tools.convert.vocabulary import choose_tokenizer
 
 log = logging.getLogger(__name__)
 
+# A recipe must name its training text and tokenizer, and those of an imported model may be unknown.
 _NO_TEXT = "imported"
 _OUTPUT_BIAS = "output_layer.linear.bias"
-_NEVER = -1e6
+_IMPOSSIBLE_LOGIT = -1e6
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user says, which comes before what the files do."""
+    """The options of `import`, which take precedence over what the files state."""
 
     tokenizer: str | None = None
     method: str | None = None
@@ -45,7 +46,8 @@ class Choices:
 
 
 def import_model(registry: Registry, source: str, name: str, choices: Choices) -> Entry:
-    # Slips in the command are found before a download.
+    """Reads and checks the model at `source`, and enters it in the registry as the run `name`."""
+    # Mistakes in the command are found before a download.
     data = {"train": _NO_TEXT, "tokenizer": choices.tokenizer or _NO_TEXT, "length": choices.length or 3}
     validate(Recipe, {"name": name, "data": data}, "import")
     kinds = [method.kind for method in kinds_of(Method)]
@@ -62,54 +64,58 @@ def import_model(registry: Registry, source: str, name: str, choices: Choices) -
 
 def _read(path: Path, source: str, name: str, choices: Choices) -> ImportedModel:
     found = read_model(path, choices.averaged)
-    tensors, own, label = Tensors(found.tensors, source), found.own, portable(source)
-    size = own.vocabulary if own else tensors.vocabulary()
-    method, length = _method(found, choices), choices.length or found.claims.model_length
+    exported = found.exported
+    tensors = StoredTensors(found.tensors, source)
+    size = exported.vocabulary if exported else tensors.vocabulary()
+    method = _method(found, choices)
+    length = choices.length or found.stated.model_length
     if method is None or length is None:
         raise _unstated(found, source, {"method": method, "length": length})
-    shape = own.model if own else tensors.network(found.claims, choices.heads)
+    shape = exported.model if exported else tensors.network(found.stated, choices.heads)
     if method.plugin or shape.plugin:
         raise UserError(f"{source} names a plug-in, and an import runs no code")
-    method, shape = (
-        choose(Method, method, (), source, "objective"),
-        choose(Architecture, shape, (), source, "model"),
-    )
-    network, kind = build(DiTShape, shape), class_of(Method, method)
+    method = choose(Method, method, (), source, "objective")
+    shape = choose(Architecture, shape, (), source, "model")
+    network = build(DiTShape, shape)
     if choices.heads not in (None, network.heads):
         raise UserError(f"--heads is {choices.heads}, but {source} was exported with {network.heads}")
-    tokenizer = choose_tokenizer(choices.tokenizer, found, label, kind, size)
+
+    method_class = class_of(Method, method)
+    label = portable(source)
+    tokenizer = choose_tokenizer(choices.tokenizer, found, label, method_class, size)
     data = {"train": _NO_TEXT, "tokenizer": tokenizer.name, "length": length}
     recipe = resolve({"name": name, "data": data, "model": shape, "objective": method}, source)
-    expected, is_causal = parameter_shapes(method_of(recipe, tokenizer)), kind.is_causal
-    raw = tensors.named(expected, network, kind.title)
+
+    expected = parameter_shapes(method_of(recipe, tokenizer))
+    raw = tensors.named(expected, network, method_class.title)
     averaged = raw if found.averages is None else tensors.in_order(found.averages, expected)
+    if method_class.is_causal and exported is None and tokenizer.mask < size:
+        averaged = _without_mask(averaged, tokenizer.mask)
+    model = ImportedModel(
+        recipe=recipe,
+        tokenizer=tokenizer,
+        origin=Imported(source=label, layout=found.layout, sha256=found.sha256),
+        weights={"model": raw, "ema": averaged},
+        weights_sha256=weights_sha256(averaged),
+        trained_on_pairs=exported.trained_on_pairs if exported else False,
+        pair_share=exported.pair_share if exported else None,
+    )
     if found.layout == "lightning" and choices.averaged and found.averages is None:
         log.warning("%s has no moving average, so its raw weights are used.", source)
-    if found.other_schedule and not is_causal:
+    if found.other_schedule and not method_class.is_causal:
         log.warning(
             "%s was trained under the noise schedule %r, and is scored, sampled and distilled here under the "
             "log-linear one. Its bound is still a bound, but its figures may differ from its authors'.",
             source,
             found.other_schedule,
         )
-    if is_causal and own is None and tokenizer.mask < size:
-        averaged = _without_mask(averaged, tokenizer.mask)
-    sha256 = weights_sha256(averaged)
-    if own and own.weights_sha256 != sha256:
+    if exported and exported.weights_sha256 != model.weights_sha256:
         log.warning("The weights in %s have changed since they were exported.", source)
-    origin = Imported(source=label, layout=found.layout, sha256=found.sha256)
-    return ImportedModel(
-        recipe,
-        tokenizer,
-        origin,
-        {"model": raw, "ema": averaged},
-        sha256,
-        bool(own and own.trained_on_pairs),
-        own.pair_share if own else None,
-    )
+    return model
 
 
-def _unstated(found: Found, source: str, settings: dict[str, object]) -> UserError:
+def _unstated(found: ModelFiles, source: str, settings: dict[str, object]) -> UserError:
+    """Returns the error for those of the settings that neither the files nor the user gave."""
     keys = {"method": "model_type of DUO, mdlm or udlm", "length": "model_length"}
     lacking = [name for name, value in settings.items() if value is None]
     if found.layout == "hub":
@@ -119,8 +125,9 @@ def _unstated(found: Found, source: str, settings: dict[str, object]) -> UserErr
     return UserError(f"{source} has {cause}; add {' and '.join(f'--{name}' for name in lacking)}")
 
 
-def _method(found: Found, choices: Choices) -> MethodChoice | None:
-    method = found.claims.method
+def _method(found: ModelFiles, choices: Choices) -> MethodChoice | None:
+    """Returns the method that the files state, as changed by the user's options."""
+    method = found.stated.method
     if choices.method and not (method and method.kind == choices.method):
         if method:
             log.warning("The files say %s; importing them as %s, as asked.", method.kind, choices.method)
@@ -133,7 +140,7 @@ def _method(found: Found, choices: Choices) -> MethodChoice | None:
 
 
 def _without_mask(weights: Weights, mask: int) -> Weights:
-    """The authors' Transformer overwrites the mask's logit in code, so training never lowers it."""
+    """Rules out the mask token. The authors' Transformer does so in code, so training never lowers it."""
     bias = weights[_OUTPUT_BIAS].clone()
-    bias[mask] = _NEVER
+    bias[mask] = _IMPOSSIBLE_LOGIT
     return {**weights, _OUTPUT_BIAS: bias}

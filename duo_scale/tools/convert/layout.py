@@ -20,11 +20,13 @@ Weights = dict[str, Tensor]
 
 PREFIX = "backbone."
 EMBEDDING = "vocab_embed.embedding"
-# A buffer in the authors' network. Ours works it out.
+# The authors' network stores this buffer, and ours computes it.
 ROTARY = "rotary_emb.inv_freq"
 
 
-class OwnTokenizer(Settings):
+class ExportedTokenizer(Settings):
+    """What an export records of its tokenizer, beside the definition in tokenizer.json."""
+
     name: str
     bos: int = Field(ge=0)
     eos: int = Field(ge=0)
@@ -32,21 +34,21 @@ class OwnTokenizer(Settings):
     chat_template: ChatTemplate | None = omit_if_default(None)
 
 
-class Own(Settings):
+class ExportRecord(Settings):
     """What an export records beyond the authors' keys, so that importing it is exact."""
 
     version: Literal[1, 2, 3] = 3
     objective: MethodChoice
     model: NetworkChoice
     vocabulary: PositiveInt
-    tokenizer: OwnTokenizer
+    tokenizer: ExportedTokenizer
     weights_sha256: str
     trained_on_pairs: bool = False
     pair_share: Fraction | None = omit_if_default(None)
 
 
-class Claims(Settings):
-    """What a file, or the user, says that shapes cannot. The names are those of the authors' config.json."""
+class StatedSettings(Settings):
+    """The settings that a file states and tensors cannot show, named as in the authors' config.json."""
 
     method: MethodChoice | None = None
     n_heads: PositiveInt | None = None
@@ -56,15 +58,17 @@ class Claims(Settings):
 
 
 @dataclass(frozen=True)
-class Found:
+class ModelFiles:
+    """The contents of a model's files, which have been read but not yet checked against each other."""
+
     layout: Literal["hub", "lightning"]
     sha256: str
-    claims: Claims
+    stated: StatedSettings
     tensors: Weights
     # Lightning's moving averages, which have an order and no names.
     averages: list[Tensor] | None = None
-    own: Own | None = None
-    # Where a tokenizer may lie.
+    exported: ExportRecord | None = None
+    # The folder in which to look for a tokenizer.
     folder: Path | None = None
     # The noise schedule that it was trained under, if the file names one that is not ours.
     other_schedule: str | None = None
@@ -76,12 +80,15 @@ def rotary_frequencies(shape: DiTShape) -> Tensor:
 
 
 def uncompiled(name: str) -> str:
-    """torch.compile wraps a module, which may be the whole model or any part, under `_orig_mod`."""
+    """Returns a tensor's name without the `_orig_mod` under which torch.compile wraps any module."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def prefix_of(names: Iterable[str]) -> str:
-    """A hub model that Lightning trained on is wrapped twice, and a bare network is not wrapped at all."""
+    """Returns the prefix that most of the names have.
+
+    A hub model that Lightning trained on is wrapped twice, and a bare network is not wrapped at all.
+    """
     names = list(names)
     for prefix in (2 * PREFIX, PREFIX):
         if 2 * sum(name.startswith(prefix) for name in names) > len(names):
@@ -90,7 +97,7 @@ def prefix_of(names: Iterable[str]) -> str:
 
 
 def sha256_of(files: Sequence[Path]) -> str:
-    """Of their bytes, one file after another."""
+    """Returns the SHA-256 of the files' bytes, one file after another."""
     digest = hashlib.sha256()
     for file in files:
         with open(file, "rb") as stream:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
-from duo_scale.tools.convert.layout import Claims, Found, Weights, sha256_of, uncompiled
+from duo_scale.tools.convert.layout import ModelFiles, StatedSettings, Weights, sha256_of, uncompiled
 from duo_scale.tools.convert.safe_unpickling import Archive, look_up, mapping
 
-# `algo.name` in Duo's code, and `parameterization` in MDLM's.
+# Our kind for each `algo.name` of Duo's code, and each `parameterization` of MDLM's.
 _KINDS = {
     **dict.fromkeys(("duo", "duo_base", "distillation", "ot-finetune"), "duo"),
     **dict.fromkeys(("mdlm", "subs"), "mdlm"),
@@ -23,11 +23,13 @@ _KINDS = {
 _OUR_SCHEDULE = ("log-linear", "loglinear")
 
 
-def read_checkpoint(path: Path, averaged: bool) -> Found:
+def read_checkpoint(path: Path, averaged: bool) -> ModelFiles:
+    """Reads a file that torch.save wrote and, if `averaged`, the moving averages in it."""
     try:
         with zipfile.ZipFile(path) as file:
             archive = Archive(file)
-            tensors, averages = _tensors(archive, path), _averages(archive, path) if averaged else None
+            tensors = _tensors(archive, path)
+            averages = _averages(archive, path) if averaged else None
     except UserError:
         raise
     # A damaged pickle can raise nearly anything.
@@ -36,9 +38,10 @@ def read_checkpoint(path: Path, averaged: bool) -> Found:
         raise UserError(f"cannot read the checkpoint {path}: {cause or type(error).__name__}") from None
     settings = look_up(archive.content, "hyper_parameters")
     config = look_up(settings, "config") or settings
-    claims, schedule = _claims(config, path), look_up(config, "noise.type")
+    stated = _stated_settings(config, path)
+    schedule = look_up(config, "noise.type")
     other = schedule if isinstance(schedule, str) and schedule not in _OUR_SCHEDULE else None
-    return Found("lightning", sha256_of([path]), claims, tensors, averages, other_schedule=other)
+    return ModelFiles("lightning", sha256_of([path]), stated, tensors, averages, other_schedule=other)
 
 
 def _tensor(archive: Archive, node: Any, name: str, path: Path) -> Tensor:
@@ -67,16 +70,17 @@ def _averages(archive: Archive, path: Path) -> list[Tensor] | None:
     nodes = look_up(archive.content, "ema.shadow_params")
     if not isinstance(nodes, list | tuple):
         raise UserError(f"{path}: ema.shadow_params is not a list; --no-ema takes the raw weights")
-    return [_tensor(archive, node, f"ema.shadow_params[{place}]", path) for place, node in enumerate(nodes)]
+    return [_tensor(archive, node, f"ema.shadow_params[{index}]", path) for index, node in enumerate(nodes)]
 
 
-def _claims(config: Any, path: Path) -> Claims:
+def _stated_settings(config: Any, path: Path) -> StatedSettings:
     keys = {"n_heads": "n_heads", "n_blocks": "n_blocks", "model_length": "length", "dropout": "dropout"}
-    stated = {claim: look_up(config, f"model.{key}") for claim, key in keys.items()}
-    return validate(Claims, {**stated, "method": _method(config)}, f"hyper_parameters of {path}")
+    stated = {ours: look_up(config, f"model.{theirs}") for ours, theirs in keys.items()}
+    return validate(StatedSettings, {**stated, "method": _method(config)}, f"hyper_parameters of {path}")
 
 
 def _method(config: Any) -> dict[str, Any] | None:
+    """Returns the method that the hyperparameters describe, or None if it is not one that we know."""
     # MDLM's code has at the top what Duo's has under `algo`.
     algorithm = look_up(config, "algo") or config
     name = look_up(config, "algo.name") or look_up(config, "parameterization")

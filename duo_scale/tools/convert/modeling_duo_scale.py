@@ -17,6 +17,8 @@ TIME_FEATURES = 256
 
 
 class DuoScaleConfig(PretrainedConfig):
+    """The authors' config.json, with the names that transformers expects as aliases."""
+
     model_type = "DUO"
     attribute_map: ClassVar = {
         "hidden_size": "hidden_dim",
@@ -27,10 +29,11 @@ class DuoScaleConfig(PretrainedConfig):
 
 
 def angles(positions: Tensor, count: int) -> Tensor:
+    """Returns `count` sinusoidal angles for each position, in a new last dimension."""
     return positions.float()[..., None] * 10_000.0 ** -(torch.arange(count, device=positions.device) / count)
 
 
-class Weights(nn.Module):
+class NamedParts(nn.Module):
     """Holds tensors and layers under given names."""
 
     def __init__(self, **parts: Any) -> None:
@@ -43,21 +46,28 @@ def norm(layer: Any, stream: Tensor, shift: Tensor | float = 0, scale: Tensor | 
     return F.layer_norm(stream, stream.shape[-1:], layer.weight) * (1 + scale) + shift
 
 
-class Block(nn.Module):
+class DuoScaleBlock(nn.Module):
+    """Attention with rotary positions, and an MLP. Unless the block is causal, the time modulates both."""
+
     def __init__(self, config: Any, causal: bool) -> None:
         super().__init__()
-        width, self.causal = config.hidden_dim, causal
-        self.heads, self.dropout = config.n_heads, nn.Dropout(config.dropout)
+        width = config.hidden_dim
+        self.causal = causal
+        self.heads = config.n_heads
+        self.dropout = nn.Dropout(config.dropout)
         taps = config.duo_scale["model"].get("mixing", 0)
-        self.mixing: Any = Weights(weight=torch.zeros(width, taps)) if taps else None
-        self.norm1, self.norm2 = Weights(weight=torch.ones(width)), Weights(weight=torch.ones(width))
+        self.mixing: Any = NamedParts(weight=torch.zeros(width, taps)) if taps else None
+        self.norm1 = NamedParts(weight=torch.ones(width))
+        self.norm2 = NamedParts(weight=torch.ones(width))
         self.attn_qkv = nn.Linear(width, 3 * width, bias=False)
         self.attn_out = nn.Linear(width, width, bias=False)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
         if not causal:
             self.adaLN_modulation = nn.Linear(config.cond_dim, 6 * width)
 
-    def forward(self, stream: Tensor, time: Tensor | None, turns: Tensor, allowed: Tensor | None) -> Tensor:
+    def forward(
+        self, stream: Tensor, time: Tensor | None, rotary_angles: Tensor, allowed: Tensor | None
+    ) -> Tensor:
         if self.mixing:
             width, taps = self.mixing.weight.shape
             padded = F.pad(stream.mT, (taps - 1, 0) if self.causal else (taps // 2, taps // 2))
@@ -66,7 +76,9 @@ class Block(nn.Module):
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
 
         def rotate(vectors: Tensor) -> Tensor:
-            (first, second), cos, sin = vectors.chunk(2, -1), turns.cos(), turns.sin()
+            first, second = vectors.chunk(2, -1)
+            cos = rotary_angles.cos()
+            sin = rotary_angles.sin()
             return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(vectors.dtype)
 
         projected = self.attn_qkv(norm(self.norm1, stream, shift1, scale1))
@@ -76,45 +88,52 @@ class Block(nn.Module):
         return stream + gate2 * self.dropout(self.mlp(norm(self.norm2, stream, shift2, scale2)))
 
 
-class Backbone(nn.Module):
+class DuoScaleBackbone(nn.Module):
+    """The whole network, from tokens to logits."""
+
     def __init__(self, config: Any, causal: bool) -> None:
         super().__init__()
-        width, time_width = config.hidden_dim, config.cond_dim
+        width = config.hidden_dim
+        time_width = config.cond_dim
         self.pairs = width // config.n_heads // 2
-        self.vocab_embed: Any = Weights(embedding=torch.zeros(config.vocab_size, width))
-        self.blocks = nn.ModuleList(Block(config, causal) for _ in range(config.n_blocks))
-        self.output_layer: Any = Weights(
-            norm_final=Weights(weight=torch.ones(width)), linear=nn.Linear(width, config.vocab_size)
+        self.vocab_embed: Any = NamedParts(embedding=torch.zeros(config.vocab_size, width))
+        self.blocks = nn.ModuleList(DuoScaleBlock(config, causal) for _ in range(config.n_blocks))
+        self.output_layer: Any = NamedParts(
+            norm_final=NamedParts(weight=torch.ones(width)), linear=nn.Linear(width, config.vocab_size)
         )
         if not causal:
             layers = nn.Linear(TIME_FEATURES, time_width), nn.SiLU(), nn.Linear(time_width, time_width)
-            self.sigma_map: Any = Weights(mlp=nn.Sequential(*layers))
+            self.sigma_map: Any = NamedParts(mlp=nn.Sequential(*layers))
             self.output_layer.adaLN_modulation = nn.Linear(time_width, 2 * width)
 
     def forward(self, tokens: Tensor, sigma: Tensor | None, present: Tensor | None) -> Tensor:
-        stream, time = F.embedding(tokens, self.vocab_embed.embedding), None
-        places = torch.arange(tokens.shape[1], device=tokens.device)
+        """`sigma` is each row's −ln α, or None for a causal model. `present` is false on padding."""
+        stream = F.embedding(tokens, self.vocab_embed.embedding)
+        time = None
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
         allowed = None if present is None else present.bool()[:, None, None]
         if sigma is None:
-            earlier = places[:, None] >= places
+            earlier = positions[:, None] >= positions
             # Padding attends to itself, or it would attend to nothing.
-            allowed = earlier if allowed is None else (allowed & earlier) | (places[:, None] == places)
+            allowed = earlier if allowed is None else (allowed & earlier) | (positions[:, None] == positions)
         else:
             features = angles(sigma, TIME_FEATURES // 2)
             time = F.silu(
                 self.sigma_map.mlp(torch.cat([features.cos(), features.sin()], -1).to(stream.dtype))
             )
-        turns = angles(places, self.pairs)
+        rotary_angles = angles(positions, self.pairs)
         for block in self.blocks:
             if present is not None:
                 stream = stream * present[..., None]
-            stream = block(stream, time, turns, allowed)
+            stream = block(stream, time, rotary_angles, allowed)
         head = self.output_layer
         modulation = () if time is None else head.adaLN_modulation(time)[:, None].chunk(2, -1)
         return head.linear(norm(head.norm_final, stream, *modulation))
 
 
 class DuoScaleModel(PreTrainedModel):
+    """What the causal model and the diffusion model share."""
+
     config_class = DuoScaleConfig
     base_model_prefix = "backbone"
     causal = False
@@ -122,11 +141,13 @@ class DuoScaleModel(PreTrainedModel):
 
     def __init__(self, config: DuoScaleConfig) -> None:
         super().__init__(config)
-        self.backbone = Backbone(config, self.causal)
+        self.backbone = DuoScaleBackbone(config, self.causal)
         self.post_init()
 
 
 class DuoScaleForCausalLM(DuoScaleModel, GenerationMixin):
+    """The autoregressive Transformer."""
+
     causal = True
 
     def forward(
@@ -137,11 +158,13 @@ class DuoScaleForCausalLM(DuoScaleModel, GenerationMixin):
         return CausalLMOutput(loss=loss, logits=logits)
 
     def generate(self, *arguments: Any, **options: Any) -> Any:
-        """Always without a cache, whose interface changes between releases of transformers."""
+        """Generates without a cache, whose interface changes between releases of transformers."""
         return super().generate(*arguments, **options | {"use_cache": False})
 
 
 class DuoScaleForMaskedLM(DuoScaleModel):
+    """The denoiser of masked or uniform diffusion."""
+
     def forward(
         self,
         input_ids: Tensor,
@@ -149,7 +172,7 @@ class DuoScaleForMaskedLM(DuoScaleModel):
         attention_mask: Tensor | None = None,
         **_: Any,
     ) -> MaskedLMOutput:
-        """Logits of the clean tokens, or SEDD's log scores. `timesteps` is each row's −ln α."""
+        """Returns logits of the clean tokens, or SEDD's log scores. `timesteps` is each row's −ln α."""
         if timesteps is None or not getattr(self.config, "time_conditioning", True):
             timesteps = torch.zeros(len(input_ids), device=input_ids.device)
         return MaskedLMOutput(logits=self.backbone(input_ids, timesteps.reshape(-1), attention_mask))
@@ -164,10 +187,12 @@ class DuoScaleForMaskedLM(DuoScaleModel):
         max_length: int | None = None,
         **tokenized: Any,
     ) -> Tensor:
-        """Ancestral sampling of whole rows, each beginning with its `input_ids` less any padding."""
+        """Samples whole rows by ancestral steps. Each begins with its `input_ids`, less any padding."""
         if unknown := tokenized.keys() - {"token_type_ids"}:
             raise TypeError(f"a diffusion model's generate has no option {min(unknown)}")
-        config, length = self.config, max_length or self.config.model_length
+        config = self.config
+        length = max_length or config.model_length
+        # This holds the prompts, and −1 wherever a token is to be drawn.
         fixed = torch.full((1 if input_ids is None else len(input_ids), length), -1, device=self.device)
         for row, ids in enumerate(() if input_ids is None else input_ids):
             prompt = ids if attention_mask is None else ids[attention_mask[row].bool()]
@@ -195,14 +220,17 @@ class DuoScaleForMaskedLM(DuoScaleModel):
         return tokens
 
     def _unmasking(self, logits: Tensor, current: Tensor, alpha_t: float, alpha_s: float) -> Tensor:
-        mask, chance = self.config.mask_token_id, (alpha_s - alpha_t) / (1 - alpha_t)
+        """Returns the weights of each token's next value under masked diffusion."""
+        mask = self.config.mask_token_id
+        chance = (alpha_s - alpha_t) / (1 - alpha_t)
         logits[:, mask] = -torch.inf
         moving = (current == mask).double() * chance
         return (logits.softmax(-1) * moving).scatter_add_(-1, current, 1 - moving)
 
     def _resampling(self, logits: Tensor, current: Tensor, alpha_t: float, alpha_s: float) -> Tensor:
-        """The paper's Eq. 3, without its normaliser."""
-        size, kept = logits.shape[-1], alpha_t / alpha_s
+        """Returns the weights of each token's next value under uniform diffusion: the paper's Eq. 3."""
+        size = logits.shape[-1]
+        kept = alpha_t / alpha_s
         if self.config.output == "scores":
             p = (logits.scatter(-1, current, 0).softmax(-1) - (1 - alpha_t) / size) / alpha_t
         else:

@@ -8,11 +8,7 @@ from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
 from duo_scale.recipes.components import traits_of
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import (
-    Imported,
-    RunRecord,
-    WeightSet,
-)
+from duo_scale.registry.records import Imported, RunRecord, WeightSet
 from duo_scale.registry.retention import damage_in_checkpoint
 from duo_scale.registry.run import Run
 from duo_scale.registry.weights import finish_untrained
@@ -25,6 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ImportedModel:
+    """A model that has been checked in full, and is ready to be stored."""
+
     recipe: Recipe
     tokenizer: Tokenizer
     origin: Imported
@@ -40,7 +38,7 @@ def require_free_or_imported(run: Run | None) -> None:
 
 
 def register_import(registry: Registry, model: ImportedModel) -> Entry:
-    """Doing it again changes nothing, unless the last attempt was cut short or its files are damaged."""
+    """Stores the model. A repeat changes nothing, unless the last attempt was cut short or is damaged."""
     run = registry.find(model.recipe.name) or _create(registry, model)
     _require_same(run, model)
     if run.finished and not any(damage_in_checkpoint(Entry(run, run.checkpoints[-1]))):
@@ -51,14 +49,14 @@ def register_import(registry: Registry, model: ImportedModel) -> Entry:
 
 def _create(registry: Registry, model: ImportedModel) -> Run:
     registry.root.check(writable=True)
-    name, tokenizer = model.recipe.name, model.tokenizer
+    name = model.recipe.name
     record = RunRecord(
         name=name,
         created=now(),
         code_version=code_version(),
         recipe=model.recipe,
         method=traits_of(model.recipe),
-        tokenizer=registry.save_tokenizer(name, tokenizer),
+        tokenizer=registry.save_tokenizer(name, model.tokenizer),
         train_data=None,
         validation_data=None,
         first_step=0,
@@ -71,13 +69,19 @@ def _create(registry: Registry, model: ImportedModel) -> Run:
 
 
 def _require_same(run: Run, model: ImportedModel) -> None:
+    """Refuses a run of that name which holds another model."""
     require_free_or_imported(run)
-    record, old, new = run.record, run.record.recipe, model.recipe
+    record = run.record
+    old = record.recipe
+    new = model.recipe
     assert record.imported is not None
     # The same weights may come in another file, but until a run has finished only its file is known.
-    finished, is_same_file = run.finished, record.imported.sha256 == model.origin.sha256
+    if run.finished:
+        has_same_weights = run.finished.weights_sha256 == model.weights_sha256
+    else:
+        has_same_weights = record.imported.sha256 == model.origin.sha256
     same = {
-        "other weights": finished.weights_sha256 == model.weights_sha256 if finished else is_same_file,
+        "other weights": has_same_weights,
         "another method": old.objective == new.objective,
         "another network": old.model == new.model,
         "another length": old.data.length == new.data.length,

@@ -30,10 +30,13 @@ class Placeholder:
     members: list[Any]
     state: Any
 
-    # Not __init__, which unpickling may skip.
+    # Unpickling may skip __init__, but always calls this.
     def __new__(cls, *arguments: Any, **_: Any) -> Self:
         self = super().__new__(cls)
-        self.arguments, self.entries, self.members, self.state = arguments, {}, [], None
+        self.arguments = arguments
+        self.entries = {}
+        self.members = []
+        self.state = None
         return self
 
     def __call__(self, *arguments: Any) -> "Placeholder":
@@ -53,11 +56,15 @@ class Placeholder:
 
 @dataclass(frozen=True)
 class _Storage:
+    """The type of a torch storage, and the name of its file in the archive."""
+
     kind: str
     key: str
 
 
 class _Unpickler(pickle.Unpickler):
+    """Makes a Placeholder of every class and function that the pickle names."""
+
     def find_class(self, module: str, name: str) -> type[Placeholder]:
         return type("Inert", (Placeholder,), {"origin": f"{module}.{name}"})
 
@@ -66,14 +73,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def mapping(node: Any) -> dict[Any, Any]:
-    """The entries of a dict, of a subclass of dict, or of an OmegaConf DictConfig. Anything else has none."""
+    """Returns the entries of a dict, a subclass of dict or an OmegaConf DictConfig. Others have none."""
     if isinstance(node, Placeholder):
         node = node.state.get("_content", node.entries) if isinstance(node.state, dict) else node.entries
     return node if isinstance(node, dict) else {}
 
 
 def look_up(node: Any, path: str) -> Any:
-    """What lies at a dotted path, or None. OmegaConf's interpolations can be code, and count as absent."""
+    """Returns the value at a dotted path, or None. OmegaConf's interpolations can be code, so are None."""
     for key in path.split("."):
         node = mapping(node).get(key)
     if isinstance(node, Placeholder) and isinstance(node.state, dict):
@@ -82,7 +89,10 @@ def look_up(node: Any, path: str) -> Any:
 
 
 class Archive:
-    """Tensors are read on demand, so the optimiser's state never is. Damage raises all kinds of errors."""
+    """A zip file that torch.save wrote. If it is damaged, reading it may raise any kind of error.
+
+    Tensors are read on demand, so the optimiser's state never is.
+    """
 
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file = file
@@ -97,7 +107,7 @@ class Archive:
             self.content = _Unpickler(stream).load()
 
     def tensor(self, node: Any) -> Tensor | None:
-        """None unless the node stands for a tensor of floating-point numbers."""
+        """Reads the tensor of floating-point numbers that the node stands for, or returns None."""
         if isinstance(node, Placeholder) and node.origin == "torch._utils._rebuild_parameter":
             node = node.arguments[0]
         if not isinstance(node, Placeholder) or node.origin != "torch._utils._rebuild_tensor_v2":

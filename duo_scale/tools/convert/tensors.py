@@ -14,7 +14,7 @@ from duo_scale.models.dit import DiTShape
 from duo_scale.tools.convert.layout import (
     EMBEDDING,
     ROTARY,
-    Claims,
+    StatedSettings,
     Weights,
     prefix_of,
     rotary_frequencies,
@@ -31,11 +31,12 @@ _ROTARY_TOLERANCE = 0.01
 Shapes = dict[str, torch.Size]
 
 
-class Tensors:
-    """Those of one file. Messages name them as the file does, less what torch.compile added."""
+class StoredTensors:
+    """The tensors of one model's files. Messages use the stored names, less what torch.compile added."""
 
     def __init__(self, stored: Weights, source: str) -> None:
-        self._stored, self._source = Weights(), source
+        self._stored: Weights = {}
+        self._source = source
         for name, tensor in stored.items():
             # Code that keeps a network beside its compiled form saves each tensor twice.
             kept = self._stored.setdefault(uncompiled(name), tensor)
@@ -47,6 +48,7 @@ class Tensors:
         return UserError(f"{self._source}: {problem}")
 
     def _size(self, name: str, dimensions: int, axis: int = 0) -> int | None:
+        """Returns a tensor's size along one axis, or None if there is no such tensor."""
         if (tensor := self._stored.get(self._prefix + name)) is None:
             return None
         if tensor.dim() != dimensions or not tensor.numel():
@@ -58,19 +60,20 @@ class Tensors:
             raise self._error(f"{self._prefix}{EMBEDDING} is missing; only the authors' DiT can be imported")
         return size
 
-    def network(self, claims: Claims, heads: int | None) -> NetworkChoice:
+    def network(self, stated: StatedSettings, heads: int | None) -> NetworkChoice:
+        """Returns the network's sizes, from the shapes of its tensors and what is stated beside them."""
         width = self._size(EMBEDDING, 2, axis=1) or 0
         numbered = [re.match(rf"{re.escape(self._prefix)}blocks\.([0-9]+)\.", name) for name in self._stored]
         # The stated number comes first, as shapes cannot show that the last block is lost.
-        blocks = claims.n_blocks or len({match[1] for match in numbered if match}) or 1
+        blocks = stated.n_blocks or len({match[1] for match in numbered if match}) or 1
         if blocks > len(self._stored):
             raise self._error(f"n_blocks is {blocks}, but there are only {len(self._stored)} tensors")
         sizes: dict[str, Any] = {
             "width": width,
             "blocks": blocks,
-            "heads": self._heads(width, heads, claims.n_heads),
+            "heads": self._heads(width, heads, stated.n_heads),
             "time_width": self._size(_TIME, 2),
-            "dropout": claims.dropout,
+            "dropout": stated.dropout,
         }
         return NetworkChoice(**{key: size for key, size in sizes.items() if size is not None})
 
@@ -94,8 +97,9 @@ class Tensors:
         return heads
 
     def named(self, expected: Shapes, network: DiTShape, title: str) -> Weights:
-        """Exactly the expected tensors, under our names."""
-        wanted, rotary = {self._prefix + name for name in expected}, self._prefix + ROTARY
+        """Returns the tensors under our names, after checking that they are exactly the expected ones."""
+        wanted = {self._prefix + name for name in expected}
+        rotary = self._prefix + ROTARY
         faults = {
             "missing": sorted(wanted - self._stored.keys()),
             "unexpected": sorted(self._stored.keys() - wanted - {rotary}),
@@ -114,17 +118,19 @@ class Tensors:
         }
 
     def in_order(self, averages: Sequence[Tensor], expected: Shapes) -> Weights:
+        """Gives Lightning's moving averages the names of the parameters whose order they follow."""
         if len(averages) != len(expected):
             raise self._error(
                 f"ema.shadow_params has {len(averages)} tensors for the network's {len(expected)}; "
                 "--no-ema takes the raw weights"
             )
         return {
-            name: self._checked(f"ema.shadow_params[{place}] ({self._prefix}{name})", averages[place], shape)
-            for place, (name, shape) in enumerate(expected.items())
+            name: self._checked(f"ema.shadow_params[{index}] ({self._prefix}{name})", averages[index], shape)
+            for index, (name, shape) in enumerate(expected.items())
         }
 
     def _checked(self, label: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+        """Returns the tensor in float32, after checking its shape, its type and that it is finite."""
         if tensor.shape != shape:
             raise self._error(
                 f"{label} has the shape {list(tensor.shape)}, not {list(shape)} "

@@ -17,7 +17,7 @@ from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.recipes.components import vocabulary_of
 from duo_scale.tools.convert.hub import CONFIG, read_json
-from duo_scale.tools.convert.layout import Found, OwnTokenizer
+from duo_scale.tools.convert.layout import ExportedTokenizer, ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -26,31 +26,32 @@ _SETTINGS = "tokenizer_config.json"
 _VOCABULARIES = (DEFINITION, "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (*_VOCABULARIES, _SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
+# The tokenizers of the authors' published models, by the size of the network's vocabulary.
 _PUBLISHED = {50258: "openai-community/gpt2", 30522: "google-bert/bert-base-uncased"}
 _PADDING = "[PAD]"
 
 
 def choose_tokenizer(
-    asked: str | None, found: Found, source: str, method: type[Method], size: int
+    asked: str | None, found: ModelFiles, source: str, method: type[Method], size: int
 ) -> Tokenizer:
-    """For a network with `size` ids."""
+    """Returns a tokenizer for a network with `size` ids: the one asked for, the model's own, or a guess."""
     folder = found.folder
     if asked is not None:
         if is_trained(asked):
             raise UserError(
                 f"--tokenizer {asked} would be a new one; name the one the model was trained with"
             )
-        readings = _readings(asked)
-    elif folder and found.own and (folder / DEFINITION).exists():
-        readings = iter([_exported(folder / DEFINITION, found.own.tokenizer)])
+        candidates = _interpretations(asked)
+    elif folder and found.exported and (folder / DEFINITION).exists():
+        candidates = iter([_load_exported(folder / DEFINITION, found.exported.tokenizer)])
     elif folder and any((folder / name).exists() for name in _VOCABULARIES):
-        readings = _readings_in(folder, source)
+        candidates = _interpretations_in(folder, source)
         if size in _PUBLISHED:
             # With its padding GPT-2's is the tokenizer of the paper's recipes, which can then distil it.
-            readings = iter(sorted(readings, key=lambda each: each.size != size))
+            candidates = iter(sorted(candidates, key=lambda tokenizer: tokenizer.size != size))
     elif size in _PUBLISHED:
         log.info("%s has no tokenizer; its %d ids are taken for %s's.", source, size, _PUBLISHED[size])
-        readings = _readings(_PUBLISHED[size])
+        candidates = _interpretations(_PUBLISHED[size])
     else:
         log.warning(
             "%s has no tokenizer, so it takes only token ids, and its tokens are shown as their numbers. "
@@ -60,11 +61,11 @@ def choose_tokenizer(
         # The authors' Transformer shares MDLM's vocabulary.
         return _numerals(size, method.has_mask_token or method.is_causal)
     sizes = []
-    for tokenizer in readings:
+    for tokenizer in candidates:
         if size == vocabulary_of(method, tokenizer).size:
-            if found.own and found.own.trained_on_pairs:
+            if found.exported and found.exported.trained_on_pairs:
                 # Whichever tokenizer is named, the model is asked as it was trained.
-                return dataclasses.replace(tokenizer, chat_template=found.own.tokenizer.chat_template)
+                return dataclasses.replace(tokenizer, chat_template=found.exported.tokenizer.chat_template)
             return tokenizer
         sizes.append(tokenizer.size)
     raise UserError(
@@ -73,8 +74,11 @@ def choose_tokenizer(
     )
 
 
-def _readings(name: str) -> Iterator[Tokenizer]:
-    """First as a recipe would load it, so that a recipe with that name can distil the model."""
+def _interpretations(name: str) -> Iterator[Tokenizer]:
+    """Yields the tokenizer with and without a padding token, as a model may have been trained either way.
+
+    It comes first as a recipe would load it, so that a recipe with that name can distil the model.
+    """
     yield load_pretrained(name)
     plain = load_pretrained(name, add_padding=False)
     yield plain
@@ -84,12 +88,13 @@ def _readings(name: str) -> Iterator[Tokenizer]:
     yield dataclasses.replace(plain, definition=backend.to_str())
 
 
-def _readings_in(folder: Path, name: str) -> Iterator[Tokenizer]:
-    # Apart from config.json, whose model transformers does not know and whose code it would ask to run.
+def _interpretations_in(folder: Path, name: str) -> Iterator[Tokenizer]:
+    """Yields the interpretations of the tokenizer in a model's folder, under the given name."""
+    # The files are copied away from config.json, whose code transformers would ask to run.
     with tempfile.TemporaryDirectory() as scratch:
-        present = [each for each in TOKENIZER_FILES if (folder / each).exists()]
-        for each in present:
-            shutil.copyfile(folder / each, Path(scratch, each))
+        present = [file for file in TOKENIZER_FILES if (folder / file).exists()]
+        for file in present:
+            shutil.copyfile(folder / file, Path(scratch, file))
         # The hub's GPT-2 and BERT leave their class and special tokens for config.json to imply.
         settings = read_json(folder / _SETTINGS) if _SETTINGS in present else {}
         is_described = bool(settings.keys() & {"tokenizer_class", "eos_token", "sep_token"})
@@ -98,17 +103,19 @@ def _readings_in(folder: Path, name: str) -> Iterator[Tokenizer]:
             family = "bert" if "vocab.txt" in present else "gpt2"
             Path(scratch, CONFIG).write_text(json.dumps({"model_type": family}))
         try:
-            for tokenizer in _readings(str(Path(scratch, DEFINITION)) if is_alone else scratch):
+            for tokenizer in _interpretations(str(Path(scratch, DEFINITION)) if is_alone else scratch):
                 yield dataclasses.replace(tokenizer, name=name)
         except UserError as error:
             raise UserError(str(error).replace(scratch, str(folder))) from None
 
 
-def _exported(file: Path, own: OwnTokenizer) -> Tokenizer:
+def _load_exported(file: Path, exported: ExportedTokenizer) -> Tokenizer:
     try:
         definition = file.read_bytes().decode("utf-8-sig")
-        tokenizer = Tokenizer(own.name, definition, own.bos, own.eos, own.pad, own.chat_template)
-        if max(own.bos, own.eos, own.pad or 0) >= tokenizer.size:
+        tokenizer = Tokenizer(
+            exported.name, definition, exported.bos, exported.eos, exported.pad, exported.chat_template
+        )
+        if max(exported.bos, exported.eos, exported.pad or 0) >= tokenizer.size:
             raise ValueError("it lacks the ids that begin and end a text")
     # The library raises bare Exception.
     except Exception as error:
@@ -117,13 +124,14 @@ def _exported(file: Path, own: OwnTokenizer) -> Tokenizer:
 
 
 def _numerals(size: int, has_mask: bool) -> Tokenizer:
-    if size < 2 + has_mask:
+    """Returns a tokenizer that spells each id as its number."""
+    if size < (3 if has_mask else 2):
         raise UserError(f"a vocabulary of {size} is too small for a model")
     return Tokenizer(f"numerals:{size}", numerals(size, has_mask).to_str(), 0, 0)
 
 
 def _template_for_transformers(template: ChatTemplate, bos: str) -> str | list[dict[str, str]]:
-    """The template is made to begin with BOS, as every row does."""
+    """Returns the chat template in transformers' form, made to begin with BOS as every row does."""
     # The export names a bos_token, which the tokenizer may have lacked.
     exported = template.model_copy(update={"special_tokens": template.special_tokens | {"bos_token": bos}})
     has_bos = exported.renderer().prompt([{"role": "user", "content": "?"}], ()).startswith(bos)
@@ -135,7 +143,7 @@ def _template_for_transformers(template: ChatTemplate, bos: str) -> str | list[d
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """What transformers' AutoTokenizer reads."""
+    """Returns the files that transformers' AutoTokenizer reads, by their names."""
     vocabulary = tokenizer.vocabulary()
     tokens = {id: token for token, id in vocabulary.items()}
     settings: dict[str, object] = {
@@ -145,7 +153,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         "bos_token": tokens[tokenizer.bos],
         "eos_token": tokens[tokenizer.eos],
         # With none named, loading the folder in a recipe would add one and change the vocabulary.
-        "pad_token": next(each for each in (_PADDING, "<pad>", tokens[tokenizer.eos]) if each in vocabulary),
+        "pad_token": next((pad for pad in (_PADDING, "<pad>") if pad in vocabulary), tokens[tokenizer.eos]),
     }
     if tokens.get(tokenizer.mask, _PADDING) != _PADDING:
         settings["mask_token"] = tokens[tokenizer.mask]
@@ -156,6 +164,6 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         settings["chat_template"] = _template_for_transformers(tokenizer.chat_template, tokens[tokenizer.bos])
     definition = tokenizer.definition
     if tokenizer.takes_only_ids:
-        # As an earlier release stored it, transformers would read any word as 0.
+        # The stored definition may be an older one, with which transformers would read any word as 0.
         definition = numerals(tokenizer.size, has_mask=tokenizer.mask < tokenizer.size).to_str()
     return {DEFINITION: definition.encode(), _SETTINGS: json.dumps(settings, indent=1).encode()}

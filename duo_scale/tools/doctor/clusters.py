@@ -17,11 +17,12 @@ from duo_scale.errors import DuoScaleError
 from duo_scale.storage.store import Store
 from duo_scale.tools.doctor.machine import Diagnosis
 
-# About what a checkpoint of the paper's network needs on a slow store.
+# This is about what a checkpoint of the paper's network needs on a slow store.
 _SECONDS_TO_SAVE = 30
 
 
 def check_ray(address: str | None, root: Store | None, resources: Resources) -> Iterator[Diagnosis]:
+    """Checks the cluster at `address`, which may be a job server's or None for a private instance."""
     try:
         require_ray()
         if address is None:
@@ -30,12 +31,12 @@ def check_ray(address: str | None, root: Store | None, resources: Resources) -> 
             yield from _check_job_server(address, root, resources)
         else:
             yield from _check_nodes(address, root)
-            yield _check_room(address, resources)
+            yield _check_capacity(address, resources)
     except DuoScaleError as error:
         yield Diagnosis.of_error("Ray", error)
 
 
-def _check_room(address: str, resources: Resources) -> Diagnosis:
+def _check_capacity(address: str, resources: Resources) -> Diagnosis:
     spec = capacity(address).spec(resources)
     if spec.is_pending:
         text = f"its autoscaler will be asked for {spec}; those nodes are not running, and were not checked"
@@ -55,14 +56,17 @@ def _check_job_server(address: str, root: Store | None, resources: Resources) ->
         text = "duo-scale does not start on the head"
         yield Diagnosis("Ray", "problem", text, "install its dependencies on every node (infra/Dockerfile)")
         return
-    for each in answer["findings"]:
-        if each["check"] in ("Ray", "packages", "store"):
-            yield Diagnosis(**{**each, "check": "Ray" if each["check"] == "Ray" else "Ray's head"})
+    for finding in answer["findings"]:
+        if finding["check"] == "Ray":
+            yield Diagnosis(**finding)
+        elif finding["check"] in ("packages", "store"):
+            yield replace(Diagnosis(**finding), check="Ray's head")
 
 
 def _check_nodes(address: str, root: Store | None) -> Iterator[Diagnosis]:
     nodes = inspection.inspect_nodes(address, root)
-    cpus, gpus = (sum(node.resources.get(unit, 0) for node in nodes) for unit in ("CPU", "GPU"))
+    cpus = sum(node.resources.get("CPU", 0) for node in nodes)
+    gpus = sum(node.resources.get("GPU", 0) for node in nodes)
     yield Diagnosis("Ray", "ok", f"{address} has {len(nodes)} nodes, {cpus:g} CPUs and {gpus:g} GPUs")
     working = [node for node in nodes if not node.failure]
     for node in nodes:
@@ -72,7 +76,8 @@ def _check_nodes(address: str, root: Store | None) -> Iterator[Diagnosis]:
         elif node.resources.get("GPU") and not node.has_cuda:
             text = f"node {node.name} has GPUs, and its torch {node.torch} was built without CUDA"
             yield Diagnosis("Ray", "problem", text, "install a CUDA build of torch there")
-    if len(versions := {node.torch: node.name for node in working}) > 1:
+    versions = {node.torch: node.name for node in working}
+    if len(versions) > 1:
         text = ", ".join(f"{name} has torch {version}" for version, name in versions.items())
         yield Diagnosis("Ray", "problem", text, "install the same version on every node")
     elif root and len(working) == len(nodes):
@@ -82,7 +87,10 @@ def _check_nodes(address: str, root: Store | None) -> Iterator[Diagnosis]:
 def check_slurm(
     site: SlurmSite | None, resources: Resources, has_recipe: bool, is_wanted: bool
 ) -> Iterator[Diagnosis]:
-    """Without a recipe, a partition that has GPUs is checked as the paper's recipes would use it."""
+    """Checks that SLURM answers and would accept a job. Its absence is a problem only if it `is_wanted`.
+
+    Without a recipe, a partition that has GPUs is checked as the paper's recipes would use it.
+    """
     state: Literal["problem", "note"] = "problem" if is_wanted else "note"
     if not commands.is_installed():
         yield Diagnosis(
@@ -113,6 +121,7 @@ def check_slurm(
         asked = layout.workers
         text = f"it would accept {layout.spec} on {asked['nodes']} node(s), for {asked['time']} min at a time"
         yield Diagnosis("SLURM", "ok", text)
-    if (seconds := int(re.sub(r"\D", "", settings["KillWait"]))) < _SECONDS_TO_SAVE:
+    seconds = int(re.sub(r"\D", "", settings["KillWait"]))
+    if seconds < _SECONDS_TO_SAVE:
         text = f"scancel and pre-emption leave a job only {seconds} s (KillWait), which a save may exceed"
         yield Diagnosis("SLURM", "note", text, "stop runs with `duo-scale cancel`, which waits for the save")

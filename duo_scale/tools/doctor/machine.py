@@ -17,6 +17,8 @@ from duo_scale.version import source_version
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One line of `doctor`'s output: what was checked, what was found, and how to mend it."""
+
     check: str
     state: Literal["ok", "note", "problem"]
     text: str
@@ -24,7 +26,7 @@ class Diagnosis:
 
     @classmethod
     def of_error(cls, check: str, error: DuoScaleError) -> "Diagnosis":
-        """Our errors name the cause, and then the fix."""
+        """Returns the problem that an error describes. Our errors name the cause, and then the fix."""
         cause, _, fix = str(error).partition("; ")
         return cls(check, "problem", cause, fix)
 
@@ -37,12 +39,17 @@ def check_packages() -> Iterator[Diagnosis]:
             "packages", "note", "duo-scale is not installed, so its needs are unknown", "make install"
         )
         return
-    faults = [fault for each in listed if not each.marker and (fault := _unmet(each))]
-    python = f"duo-scale {source_version()} on Python {sys.version.split()[0]}"
-    yield from faults or [Diagnosis("packages", "ok", f"{python}, with all that it needs")]
+    # Those with a marker belong to optional extras.
+    required = [requirement for requirement in listed if not requirement.marker]
+    problems = [problem for problem in map(_unmet, required) if problem]
+    yield from problems
+    if not problems:
+        versions = f"duo-scale {source_version()} on Python {sys.version.split()[0]}"
+        yield Diagnosis("packages", "ok", f"{versions}, with all that it needs")
 
 
 def _unmet(needed: Requirement) -> Diagnosis | None:
+    """Returns the problem with a required package, or None if a suitable version is installed."""
     fix = f"pip install '{needed}'"
     try:
         found = importlib.metadata.version(needed.name)
@@ -82,11 +89,13 @@ def _check_bucket(root: Store) -> Iterator[Diagnosis]:
 
 
 def check_gpus() -> Iterator[Diagnosis]:
+    """Checks that torch can use this machine's GPUs, and can compile for the device that it will use."""
     import torch
 
     from duo_scale.runtime.driver import driver_version, require_recent_driver
 
-    if count := torch.cuda.device_count() if torch.cuda.is_available() else 0:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if count:
         card = torch.cuda.get_device_properties(0)
         yield Diagnosis("GPUs", "ok", f"{count} × {card.name}, {card.total_memory / 2**30:.0f} GiB each")
         if not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -106,8 +115,11 @@ def check_gpus() -> Iterator[Diagnosis]:
         else:
             text = f"this machine has GPUs, and torch (CUDA {torch.version.cuda}) cannot use them"
             yield Diagnosis("GPUs", "problem", text, "check CUDA_VISIBLE_DEVICES, and nvidia-smi")
-    if missing := missing_tool("cuda" if count else "cpu"):
+    yield _check_compiler("cuda" if count else "cpu")
+
+
+def _check_compiler(device_type: str) -> Diagnosis:
+    if missing := missing_tool(device_type):
         cause, _, fix = missing.partition(" (")
-        yield Diagnosis("compiler", "note", f"{cause}, so training here is slower", fix.rstrip(")"))
-    else:
-        yield Diagnosis("compiler", "ok", "torch.compile has its tools")
+        return Diagnosis("compiler", "note", f"{cause}, so training here is slower", fix.rstrip(")"))
+    return Diagnosis("compiler", "ok", "torch.compile has its tools")
