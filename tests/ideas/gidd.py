@@ -1,7 +1,7 @@
 """A hybrid of masking and uniform noise: GIDD (von Rütte et al., 2025, arXiv 2503.04482), with γ = 1.
 
 At time t a token is kept, masked or replaced at random, in the ratio 1 − t : t : B·√(t(1 − t)).
-Time is given as an angle, with t = sin²(angle). Even angles keep the bound's variance low at both ends.
+Time is given as an angle, with t = sin²(angle).
 """
 
 import math
@@ -52,7 +52,6 @@ class HybridBound(ext.Bound):
     """Time runs from clean text to all masks, so this is a true bound with no terms for its ends."""
 
     process: HybridNoise
-    has_rare_losses = True
 
     @property
     def unscored(self):
@@ -60,11 +59,13 @@ class HybridBound(ext.Bound):
 
     def loss(self, model, batch):
         mask = self.process.vocabulary.mask
-        angle = batch.time * math.pi / 2
+        # Early corruptions are rare and weigh much. Drawing more early times keeps the variance finite.
+        angle = batch.time**2 * math.pi / 2
         kept, masked, replaced = self.process.chances(angle)
         noisy = self.process.corrupt(batch.tokens, angle, batch.noise)
         # The forward process's rate of jumps to z, for each unit of `batch.time`.
-        rate = torch.where(noisy == mask, masked, replaced / 2) * 2 * math.pi / (2 * angle).sin()[:, None]
+        speed = 4 * math.pi * batch.time / (2 * angle).sin()
+        rate = torch.where(noisy == mask, masked, replaced / 2) * speed[:, None]
         rate = torch.where(batch.tokens == mask, 0, rate)
         logits = model(noisy, (angle.cos() ** 2).clamp(min=0.001)).without(mask)
         arguments = batch.tokens, noisy, torch.full_like(noisy, mask), kept, masked, replaced, rate

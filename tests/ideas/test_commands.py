@@ -59,7 +59,7 @@ def test_a_new_process_is_recorded_and_reported_and_is_not_distilled(hybrid):
     traits = run.record.method
     assert (traits.process, traits.has_mask_token, traits.distiller) == ("hybrid", True, None)
     page = next(Path(hybrid.root).rglob("report.html")).read_text("utf-8")
-    assert "Another process (hybrid)" in page and "GIDD" in page
+    assert "GIDD" in page and "llama" in page
 
 
 def test_its_tied_embeddings_are_one_tensor_that_both_ends_use(hybrid):

@@ -51,6 +51,7 @@ def test_a_new_process_gets_what_it_asks_for_and_passes_it_on():
 
 def test_a_built_in_word_implies_its_traits_whatever_the_class_extends():
     class Masked(ext.UniformDiffusion):
+        title = "Masked"
         process = "absorbing"
 
     class Uniform(ext.MaskedDiffusion):

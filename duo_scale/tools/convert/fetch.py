@@ -102,7 +102,7 @@ def _from_hub(model: str, revision: str | None, folder: Path) -> None:
             (folder / name).symlink_to(cached)
         except DownloadError:
             raise
-        # The library raises its HTTP client's errors besides its exported.
+        # The library raises its HTTP client's errors besides its own.
         except Exception as error:
             # An outage must not pass for a missing tokenizer. Offline, the cache is all there is.
             is_outage = isinstance(error, LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
