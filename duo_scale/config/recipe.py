@@ -81,18 +81,19 @@ def _as_list(value: Any) -> Any:
 
 
 def _baseline_list(value: Any) -> Any:
-    """Names with commas between them, of which one may be `all`."""
+    """Splits names that have commas between them, of which one may be `all`."""
     if not isinstance(value, str):
         return value
-    return [
-        kind for name in map(str.strip, value.split(",")) for kind in (BASELINES if name == "all" else [name])
-    ]
+    kinds: list[str] = []
+    for name in map(str.strip, value.split(",")):
+        kinds += BASELINES if name == "all" else [name]
+    return kinds
 
 
 def _without_nulls(value: Any) -> Any:
     """null takes out one entry that a recipe has inherited, or all of them."""
     if isinstance(value, dict):
-        return {key: each for key, each in value.items() if each is not None}
+        return {key: entry for key, entry in value.items() if entry is not None}
     return {} if value is None else value
 
 
@@ -119,12 +120,14 @@ class Data(Settings):
         for sources in (self.train, self.validation):
             if len({source.weight is None for source in sources}) > 1:
                 raise ValueError("give every source of a mixture a weight, or none of them")
-            if any(each.hold_out and (self.validation or not each.weight) for each in sources):
+            if any(source.hold_out and (self.validation or not source.weight) for source in sources):
                 raise ValueError("a source's own hold_out needs a weight, and no data.validation")
         return self
 
 
 class Sampling(Settings):
+    """A request for samples. All of it is part of their key."""
+
     steps: SampleSteps
     count: SampleCount
     seed: NonNegativeInt = 0
@@ -162,6 +165,8 @@ class Sampling(Settings):
 
 
 class Scoring(Settings):
+    """How a likelihood bound is estimated on a data set."""
+
     protocol: Protocol = "paper"
     draws: Draws = 1
     rows: PositiveInt | None = None
@@ -169,6 +174,8 @@ class Scoring(Settings):
 
 
 class ItemScoring(Settings):
+    """How responses are scored, given their prompts."""
+
     draws: Draws = Field(default=128, ge=2)
     seed: NonNegativeInt = 0
     # Also find out whether sampling at temperature 0, in this many steps, gives each response.
@@ -204,12 +211,18 @@ class Frontier(Settings):
     @property
     def points(self) -> list[dict[str, float]]:
         """A lone nucleus holds for every temperature."""
-        temperatures = self.temperatures or ((1.0,) if self.nuclei[1:] else _FRONTIER_TEMPERATURES)
-        return [{"temperature": each, "top_p": cut} for cut in self.nuclei or (1.0,) for each in temperatures]
+        nuclei = self.nuclei or (1.0,)
+        usual_temperatures = (1.0,) if len(nuclei) > 1 else _FRONTIER_TEMPERATURES
+        temperatures = self.temperatures or usual_temperatures
+        return [
+            {"temperature": temperature, "top_p": top_p} for top_p in nuclei for temperature in temperatures
+        ]
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> Self:
-        if all(len({point[key] for point in self.points}) < FRONTIER_POINTS for key in self.points[0]):
+        temperatures = {point["temperature"] for point in self.points}
+        nuclei = {point["top_p"] for point in self.points}
+        if max(len(temperatures), len(nuclei)) < FRONTIER_POINTS:
             raise ValueError(f"a frontier needs at least {FRONTIER_POINTS} temperatures, or as many nuclei")
         return self
 
@@ -284,6 +297,8 @@ class Resources(Settings):
 
 
 class Recipe(Settings):
+    """An experiment and the way it is run. docs/recipes.md describes every key."""
+
     version: int = RECIPE_VERSION
     name: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_run_name)]
     # Set by --scale: the run is a rehearsal, and its figures cannot be compared with the paper's.

@@ -1,4 +1,4 @@
-"""Settings of the ways that a network is trained."""
+"""The settings of training and of distillation."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -76,6 +76,7 @@ class Optimization(Settings):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.0
     clip: PositiveFloat = 1.0
+    # 0 keeps no average, and the weights themselves then stand for it.
     ema: Fraction = 0.9999
     optimizer: Choice = omit_if_default(Choice(kind="adamw"))
     schedule: Choice = omit_if_default(Choice(kind="constant"))

@@ -21,7 +21,7 @@ TokenLoss = Callable[..., Tensor]
 
 
 def pad_vocabulary(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Padded copies. Being copies, they stay valid after FSDP has freed the parameters they came from."""
+    """Returns padded copies, which stay valid after FSDP has freed the parameters that they came from."""
     padding = -len(bias) % VOCABULARY_MULTIPLE
     padded_weight = torch.cat([weight, weight.new_zeros(padding, weight.shape[1])])
     return padded_weight, torch.cat([bias, bias.new_zeros(padding)])
@@ -29,7 +29,7 @@ def pad_vocabulary(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Logits:
-    """hidden @ weightᵀ + bias, not yet multiplied out."""
+    """Stands for hidden @ weightᵀ + bias, which is not multiplied out until a chunk of it is needed."""
 
     hidden: Tensor  # [rows, length, width]
     weight: Tensor  # [padded vocabulary, width]
@@ -45,17 +45,17 @@ class Logits:
         return 1 << (fitting.bit_length() - 1)
 
     def without(self, token: int) -> Self:
-        """With no probability left for `token`. Its logit stays finite, so that 0 times it is 0."""
+        """Leaves no probability for `token`. Its logit stays finite, so that 0 times it is 0."""
         is_token = torch.arange(len(self.bias), device=self.bias.device) == token
         return replace(self, bias=self.bias.masked_fill(is_token, -1e6))
 
     def constant(self, values: Tensor) -> "Logits":
-        """`values` [K] at every position, for a loss in `row_losses` that needs a number for each id."""
+        """Puts `values` [K] at every position, for a loss in `row_losses` that needs a number an id."""
         ones = self.hidden.new_ones(*self.hidden.shape[:2], 1, dtype=values.dtype)
         return Logits(ones, *pad_vocabulary(values[:, None], torch.zeros_like(values)), len(values))
 
     def at(self, positions: Tensor | slice) -> Tensor:
-        """Logits [n, K] of some tokens, counted row after row."""
+        """Returns the logits [n, K] of some tokens, counted row after row."""
         return self._padded(positions)[:, : self.vocabulary]
 
     def _padded(self, positions: Tensor | slice) -> Tensor:
@@ -64,7 +64,7 @@ class Logits:
     def row_losses(
         self, token_loss: TokenLoss, *arguments: "Tensor | Logits", row_weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the rows' mean losses, and those means. Only the sum has a gradient.
+        """Returns the weighted sum of the rows' mean losses, and those means. Only the sum has a gradient.
 
         `token_loss` gets a chunk's logits and then the same tokens of each argument. An argument has one
         value a token or one a row, or is other Logits.
@@ -85,12 +85,13 @@ class Logits:
     def _chunks(
         self, token_loss: TokenLoss, arguments: "list[Tensor | Logits]", weights: Tensor, differentiate: bool
     ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-        """Each chunk's place, its losses, and the gradient of their weighted sum by the padded logits."""
+        """Yields each chunk's place, its losses, and their weighted sum's gradient by the padded logits."""
         apply = compiled(unpadded_loss, self.hidden.device.type) if self.compile else unpadded_loss
         for start in range(0, len(weights), self.tokens_per_chunk):
             span = slice(start, start + self.tokens_per_chunk)
             parts = [
-                each._padded(span) if isinstance(each, Logits) else each[span] for each in (self, *arguments)
+                whole._padded(span) if isinstance(whole, Logits) else whole[span]
+                for whole in (self, *arguments)
             ]
             if not differentiate:
                 yield span, apply(token_loss, self.vocabulary, *parts), None
@@ -117,6 +118,7 @@ def unpadded_loss(token_loss: TokenLoss, vocabulary: int, *tensors: Tensor) -> T
 def by_autograd(
     apply: TokenLoss, token_loss: TokenLoss, vocabulary: int, weights: Tensor, logits: Tensor, *others: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """Returns a chunk's losses, and the gradient of their weighted sum by its logits."""
     logits = logits.detach().requires_grad_()
     with torch.enable_grad():
         losses = apply(token_loss, vocabulary, logits, *others)

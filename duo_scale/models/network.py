@@ -15,7 +15,7 @@ from duo_scale.config.components import Component
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import KVCache
 from duo_scale.models.output_layer import OutputLayer
-from duo_scale.models.parameters import assign_parameters, has_tied_output, low_precision_names
+from duo_scale.models.parameters import assign_parameters, has_tied_output, low_precision_names, parameters_of
 from duo_scale.runtime.compiler import compiled
 from duo_scale.runtime.hardware import Numerics
 
@@ -28,7 +28,7 @@ class Cost(NamedTuple):
 
 
 class Network(nn.Module, ABC):
-    """Called with tokens [rows, length] and, unless it is causal, each row's α. It returns `self.logits(…)`.
+    """A network takes tokens [rows, length] and, unless it is causal, each row's α. It returns `logits(…)`.
 
     The units and the output layer multiply in the run's precision. Everything else stays in float32.
     """
@@ -40,23 +40,23 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def units(self) -> Sequence[nn.Module]:
-        """The blocks. Each is sharded, compiled and recomputed on its own."""
+        """Returns the blocks. Each is sharded, compiled and recomputed on its own."""
 
     def matrices(self) -> list[Tensor]:
-        """The weights that an optimiser such as Muon treats as linear maps."""
-        return [each for unit in self.units() for each in unit.parameters() if each.dim() > 1]
+        """Returns the weights that an optimiser such as Muon treats as linear maps."""
+        return [weight for weight in parameters_of(self.units()) if weight.dim() > 1]
 
     def fsdp_groups(self) -> list[list[nn.Module]]:
-        """The modules that are gathered together, ending with the output layer. Each must run once."""
+        """Returns the modules that are gathered together, the output layer last. Each must run once."""
         return [[unit] for unit in (*self.units(), self.output_layer)]
 
     @abstractmethod
     def flops(self, length: int) -> int:
-        """The FLOPs of one row's forward pass, without the output layer."""
+        """Returns the FLOPs of one row's forward pass, without the output layer."""
 
     def activation_bytes(self, length: int, number: int, device: str) -> int:
-        """What a unit keeps of a row for its backward pass, at `number` bytes a number, for `plan`."""
-        # A Transformer block: four widths in float32 for its norms, 10 for the MLP and 8 for attention.
+        """Tells `plan` what a unit keeps of a row for its backward pass, at `number` bytes a number."""
+        # A Transformer block keeps four widths in float32 for its norms, 10 for its MLP and 8 for attention.
         return length * self.width * (16 + 18 * number)
 
     def new_caches(self, length: int) -> list[KVCache]:
@@ -76,10 +76,9 @@ class Network(nn.Module, ABC):
         return Logits(hidden, weight, bias, self.vocabulary, self._compile_head)
 
     def flops_of(self, cost: Cost, length: int, vocabulary: int | None = None) -> float:
-        """The FLOPs that `cost` comes to for one row. `vocabulary` may count the padding."""
-        return cost.body * self.flops(length) + cost.head * 2 * length * self.width * (
-            vocabulary or self.vocabulary
-        )
+        """Returns the FLOPs that `cost` comes to for one row. `vocabulary` may count the padding."""
+        head_flops = 2 * length * self.width * (vocabulary or self.vocabulary)
+        return cost.body * self.flops(length) + cost.head * head_flops
 
     def for_inference(self, weights: dict[str, Tensor], device: torch.device, numerics: Numerics) -> Self:
         """Gives this network, which may be on the meta device, these weights for good."""
@@ -109,7 +108,7 @@ def _run_unit(unit: nn.Module, numerics: Numerics, recomputed: bool, *inputs: An
     """Gives a unit that knows nothing of precision its inputs in its weights' type, and returns float32."""
     forward = type(unit).forward
     # A cache's length changes with every token, and each would be compiled anew.
-    is_cached = any(isinstance(each, KVCache) for each in (*inputs, *options.values()))
+    is_cached = any(isinstance(value, KVCache) for value in (*inputs, *options.values()))
     if numerics.compile_blocks and not is_cached:
         forward = compiled(forward, inputs[0].device.type)
     if recomputed and torch.is_grad_enabled():
@@ -119,7 +118,10 @@ def _run_unit(unit: nn.Module, numerics: Numerics, recomputed: bool, *inputs: An
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, values)
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(Tensor, cast, values)
 
 
 class Architecture(Component):
@@ -144,4 +146,4 @@ class Pretrained(Architecture):
 
     @abstractmethod
     def convert(self, config: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """This network's parameters from the model's. Raises ValueError for a model that it cannot take."""
+        """Makes this network's parameters from the model's. Raises ValueError if it cannot take the model."""

@@ -21,7 +21,7 @@ RECORD = "model.json"
 # What MPT, Whisper's decoder, and most others call their number of positions.
 _POSITIONS = ("max_seq_len", "max_target_positions", "max_position_embeddings")
 # These number their positions from the one after their padding's id.
-_OFFSET = (
+_OFFSET_POSITIONS = (
     *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"),
     *("camembert", "data2vec-text", "xmod"),
 )
@@ -30,8 +30,9 @@ _OFFSET = (
 def context_in(config: str) -> int | None:
     """Returns a model's context length, if the top level of its config.json gives one."""
     settings = json.loads(config)
-    positions = min((settings[key] for key in _POSITIONS if (settings.get(key) or 0) > 0), default=None)
-    if positions and settings.get("model_type") in _OFFSET:
+    stated = [settings.get(key) or 0 for key in _POSITIONS]
+    positions = min((count for count in stated if count > 0), default=None)
+    if positions and settings.get("model_type") in _OFFSET_POSITIONS:
         return positions - settings["pad_token_id"] - 1
     return positions
 
@@ -42,6 +43,7 @@ def is_hf_model(name: str) -> bool:
 
 
 def hf_key(name: str) -> str:
+    """Returns the name of the folder that holds the model's copy."""
     return digest(tokenizers.signature(name))[:16]
 
 
@@ -50,9 +52,11 @@ def hf_store(root: Store, key: str) -> Store:
 
 
 class HfModel(Results):
+    """A Hugging Face model's copy in the root, and its results."""
+
     def __init__(self, store: Store, record: HfRecord) -> None:
         super().__init__(store)
-        # The first release recorded a wrong context for some models.
+        # A stored record may have a wrong context, so the model's own configuration comes first.
         self.record = record.model_copy(update={"context": context_in(record.config) or record.context})
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Following a run's links to its parent, its results and their judges, each checked by its hash.
+"""Follows a run's links to its parent, its results and their judges, each checked by its hash.
 
 A name proves nothing: a run can be deleted and trained anew, and a damaged checkpoint redone.
 """
@@ -29,8 +29,9 @@ class WeightsHash(CacheRecord):
 
 
 def entry_sha256(entry: Entry, which: WeightSet = "ema") -> str:
-    if (finished := entry.finished) and which == "ema":
-        return finished.weights_sha256
+    """Returns the hash of a checkpoint's whole weights, and reads them only if it is not known yet."""
+    if entry.finished and which == "ema":
+        return entry.finished.weights_sha256
     name = f"hashes/{entry.checkpoint.index.sha256[:32]}-{which}.json"
     if known := WeightsHash.try_read(entry.run.store, name):
         return known.sha256
@@ -44,14 +45,16 @@ def entry_sha256(entry: Entry, which: WeightSet = "ema") -> str:
 
 def parent_of(registry: Registry, run: Run) -> Entry | None:
     """Returns the checkpoint that the run started from. Raises BrokenLinkError if it is gone or changed."""
-    if (parent := run.record.parent) is None:
+    parent = run.record.parent
+    if parent is None:
         return None
     entry = registry.find_entry(str(parent))
     if entry and entry_sha256(entry, parent.weights) == parent.weights_sha256:
         return entry
+    fate = "has other weights now" if entry else "is gone"
     raise BrokenLinkError(
         f"{run.name} was {run.record.relation} from {parent} with the weights "
-        f"{parent.weights_sha256[:12]}, and that checkpoint {'has other weights now' if entry else 'is gone'}"
+        f"{parent.weights_sha256[:12]}, and that checkpoint {fate}"
     )
 
 
@@ -69,7 +72,11 @@ def lineage(registry: Registry, entry: Entry) -> list[Entry]:
 def current_results(run: Run, kind: type[R]) -> list[R]:
     """Returns a run's results, except those of weights that a redone checkpoint has replaced."""
     entries = {checkpoint.step: Entry(run, checkpoint) for checkpoint in run.checkpoints}
-    return [each for each in run.results(kind) if not _differs(entries.get(each.step), each.weights_sha256)]
+    return [
+        result
+        for result in run.results(kind)
+        if not _differs(entries.get(result.step), result.weights_sha256)
+    ]
 
 
 def judge_name(registry: Registry, result: QualityResult) -> str:

@@ -13,14 +13,15 @@ from duo_scale.storage.records import Blob
 
 def repair(registry: Registry, run: Run) -> Iterator[str]:
     """Repairs a run, and yields a message for each change. It removes no checkpoint's files."""
-    journal, copies = run.reread_journal(), run.journal.entries
-    is_guess = False
+    journal = run.reread_journal()
+    copies = run.journal.entries
+    has_lost_entries = False
     for number in journal.unreadable:
         journal.replace(number, copies.get(number))
-        is_guess |= number not in copies
+        has_lost_entries |= number not in copies
         how = "restored from its copy" if number in copies else "replaced by an empty one"
         yield f"{run.name}: journal entry {number} was {how}"
-    if is_guess:
+    if has_lost_entries:
         yield from _reconcile(Registry(registry.root).get(run.name))
     yield from _copy_frozen_weights(registry, run)
     for kind in RESULT_KINDS:
@@ -59,15 +60,14 @@ def _reconcile(run: Run) -> Iterator[str]:
     for folder in folders:
         named = re.fullmatch(rf"{CHECKPOINTS}/([0-9]+)-[0-9]+", folder)
         index = f"{folder}/index.json"
-        if (
-            not named
-            or int(named[1]) in [each.step for each in run.checkpoints]
-            or not run.store.exists(index)
-        ):
+        if not named:
+            continue
+        step = int(named[1])
+        if any(checkpoint.step == step for checkpoint in run.checkpoints) or not run.store.exists(index):
             continue
         # Whether it was a milestone is lost with the entry, so it is kept as one.
         blob = Blob.of(index, run.store.read(index))
-        found = Checkpoint(step=int(named[1]), folder=folder, index=blob, milestone=True, history=[])
+        found = Checkpoint(step=step, folder=folder, index=blob, milestone=True, history=[])
         if not any(damage_in_checkpoint(Entry(run, found))):
             run.journal.append(found)
             yield f"{run.name}: the checkpoint of step {found.step} is whole, and was entered again"

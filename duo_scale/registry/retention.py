@@ -1,4 +1,4 @@
-"""Finding damage, and removing the checkpoints that nothing needs."""
+"""Finds damage, and removes the checkpoints that nothing needs."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +20,8 @@ _REPAIR = "`duo-scale registry verify --repair` repairs this"
 
 @dataclass(frozen=True)
 class Removal:
+    """A folder to delete: a committed checkpoint, or the remains of an upload."""
+
     step: int
     folder: str
     committed: bool
@@ -41,12 +43,17 @@ def removable(registry: Registry, run: Run, keep: int, milestones: bool = True) 
     # A folder that no entry names may be the one whose entry is unreadable.
     if run.journal.unreadable:
         return removals
-    live, launch, latest = {each.folder for each in checkpoints}, run.journal.newest_launch, run.step
+    live_folders = {checkpoint.folder for checkpoint in checkpoints}
+    newest_launch = run.journal.newest_launch
+    latest_step = run.step
     for folder in folders:
         named = re.fullmatch(rf"{CHECKPOINTS}/([0-9]+)-([0-9]+)", folder)
+        if not named or folder in live_folders:
+            continue
+        step, launch = map(int, named.groups())
         # The newest launch may still be writing anything beyond its latest checkpoint.
-        if named and folder not in live and (int(named[2]) < launch or int(named[1]) <= latest):
-            removals.append(Removal(int(named[1]), folder, committed=False))
+        if launch < newest_launch or step <= latest_step:
+            removals.append(Removal(step, folder, committed=False))
     return removals
 
 
@@ -84,7 +91,8 @@ def find_damage(registry: Registry, names: Sequence[str], report: ProgressSink) 
 
 
 def _damage_in_run(registry: Registry, run: Run) -> Iterator[str]:
-    journal, copies = run.reread_journal(), run.journal.entries
+    journal = run.reread_journal()
+    copies = run.journal.entries
     yield from (f"{fault}. {_REPAIR}" for fault in journal.unreadable.values())
     if any(copies.get(number, entry) != entry for number, entry in journal.entries.items()):
         yield f"{run.store.url_of('journal/snapshot-*.json')} differ from the entries; delete them"
@@ -150,6 +158,7 @@ def _damage_in_data(
 
 
 def _fault(read: Callable[..., object], *arguments: object) -> Iterator[str]:
+    """Calls `read`, and yields its error's message if it finds damage."""
     try:
         read(*arguments)
     except (DamagedError, UserError) as error:

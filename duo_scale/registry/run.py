@@ -40,13 +40,13 @@ def checkpoint_folder(step: int, launch: int) -> str:
 
 
 def _with_weighed_bounds(checkpoint: Checkpoint, mixture: Sequence[MixturePart]) -> Checkpoint:
-    """An earlier release logged each source's bound, but took the whole from too few of their rows."""
+    """Corrects a mixture's bound from its sources' own. Packing version 1 took it from too few rows."""
 
     def weighed(row: dict[str, float]) -> dict[str, float]:
         if not row.get(VALIDATION_METRIC):
             return row
-        total = sum(each.weight * row[f"{VALIDATION_METRIC}/{each.name}"] for each in mixture)
-        ratio = total / sum(each.weight for each in mixture) / row[VALIDATION_METRIC]
+        total = sum(part.weight * row[f"{VALIDATION_METRIC}/{part.name}"] for part in mixture)
+        ratio = total / sum(part.weight for part in mixture) / row[VALIDATION_METRIC]
         if math.isclose(ratio, 1):
             return row
         # These were not logged by source. In proportion, they judge the run against guessing as before.
@@ -57,9 +57,12 @@ def _with_weighed_bounds(checkpoint: Checkpoint, mixture: Sequence[MixturePart])
 
 
 class Run(Results):
+    """A run in the registry. Its journal is read when it is first needed."""
+
     def __init__(self, store: Store, record: RunRecord, known_entries: dict[int, JournalEntry]) -> None:
         super().__init__(store)
-        self.record, self.name = record, record.name
+        self.record = record
+        self.name = record.name
         self._known_entries = known_entries
 
     @functools.cached_property
@@ -78,7 +81,9 @@ class Run(Results):
 
     def _events(self, kind: type[E]) -> list[E]:
         # isinstance is slow with pydantic's metaclass.
-        events: list[Any] = [each.event for each in self.journal.entries.values() if type(each.event) is kind]
+        events: list[Any] = [
+            entry.event for entry in self.journal.entries.values() if type(entry.event) is kind
+        ]
         held_out = self.record.validation_data
         if kind is Checkpoint and self.record.packing_version == 1 and held_out and held_out.ref.mixture:
             events = [_with_weighed_bounds(event, held_out.ref.mixture) for event in events]
@@ -110,16 +115,16 @@ class Run(Results):
         by_step = {event.step: event for event in self._events(Checkpoint) if event.step <= step}
         if step not in by_step:
             return None
-        saved = [by_step[each] for each in sorted(by_step)]
-        needed = {each.step for each in [*saved[-keep:], *self._bests_of(saved)]}
-        kept = [each for each in saved if each.milestone or each.step in needed]
-        present = {each.folder for each in self.checkpoints}
-        return kept if all(each.folder in present for each in kept) else None
+        saved = [by_step[saved_at] for saved_at in sorted(by_step)]
+        needed = {checkpoint.step for checkpoint in [*saved[-keep:], *self._bests_of(saved)]}
+        kept = [checkpoint for checkpoint in saved if checkpoint.milestone or checkpoint.step in needed]
+        present = {checkpoint.folder for checkpoint in self.checkpoints}
+        return kept if all(checkpoint.folder in present for checkpoint in kept) else None
 
     def take_over(self, other: "Run", checkpoints: list[Checkpoint]) -> None:
         """Begins with copies of that run's checkpoints, and of its history up to the last of them."""
         # Only the clock saves without logging. Such a checkpoint would pass an earlier row off as its own.
-        checkpoints = [each for each in checkpoints if each.history]
+        checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.history]
         # The checkpoints share their files of frozen weights, which are copied once.
         files: dict[str, Blob] = {}
         for checkpoint in checkpoints:
@@ -159,12 +164,15 @@ class Run(Results):
 
     def _bests_of(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         lowest: dict[int, Checkpoint] = {}
-        for each in checkpoints:
-            if VALIDATION_METRIC in each.metrics:
-                rows = self.rows_validated(each.metrics)
-                lowest[rows] = min(
-                    lowest.pop(rows, each), each, key=lambda one: one.metrics[VALIDATION_METRIC]
-                )
+        for checkpoint in checkpoints:
+            if VALIDATION_METRIC not in checkpoint.metrics:
+                continue
+            rows = self.rows_validated(checkpoint.metrics)
+            # Taking it out and putting it back moves the latest number of rows to the end.
+            best = lowest.pop(rows, checkpoint)
+            if checkpoint.metrics[VALIDATION_METRIC] < best.metrics[VALIDATION_METRIC]:
+                best = checkpoint
+            lowest[rows] = best
         return list(lowest.values())
 
     @property

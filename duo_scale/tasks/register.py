@@ -1,4 +1,4 @@
-"""Entering a run in the registry, or making sure that the run of that name is this one."""
+"""Enters a run in the registry, or makes sure that the run of that name is this one."""
 
 import logging
 
@@ -27,13 +27,15 @@ log = logging.getLogger(__name__)
 
 
 def register(task: TrainTask, registry: Registry) -> Run:
+    """Returns the task's run, which it creates if need be. Refuses another run of the same name."""
     train = Dataset.open(registry.root, task.data.train)
     validation = Dataset.open(registry.root, task.data.validation)
     for data in (train, validation):
         require_conditional(traits_of(task.recipe), data)
     existing = registry.find(task.run)
     parent = _pin_parent(task, registry, train, is_new=existing is None)
-    tokenizer, counts = train.manifest.tokenizer, tuple[int, ...]()
+    tokenizer = train.manifest.tokenizer
+    counts: tuple[int, ...] = ()
     if existing is None:
         tokenizer = registry.save_tokenizer(task.run, train.tokenizer())
         if class_of(Method, task.recipe.objective).needs_counts:
@@ -69,18 +71,19 @@ def register(task: TrainTask, registry: Registry) -> Run:
 
 
 def _already_over(task: TrainTask) -> list[str]:
-    recipe = task.recipe
-    ends = {
-        "train.warmup": recipe.train.warmup,
-        "objective.curriculum": recipe.curriculum and recipe.curriculum.steps,
-    }
+    """Names the warm-up and the curriculum, if they end before the run's first step."""
+    ends = {"train.warmup": task.recipe.train.warmup}
+    if task.recipe.curriculum:
+        ends["objective.curriculum"] = task.recipe.curriculum.steps
     return [f"{key} ({end} steps)" for key, end in ends.items() if end and end <= task.steps[0]]
 
 
 def _pin_parent(task: TrainTask, registry: Registry, data: Dataset, is_new: bool) -> Parent | None:
+    """Checks that the run can start from its parent, and returns the parent with its weights' hash."""
     if task.parent is None:
         return None
-    entry, distill = registry.resolve(task.parent), task.recipe.distill
+    entry = registry.resolve(task.parent)
+    distill = task.recipe.distill
     tokenizer = entry.run.record.tokenizer
     advice = f"Set data.tokenizer to {RUN_TOKENIZER_PREFIX}{entry.run.name}"
     # A fine-tuned model learns the layout of its new data. A teacher has to know it already.
@@ -114,13 +117,15 @@ def _require_fit_to_teach(teacher: Entry, recipe: Recipe, registry: Registry) ->
 
 
 def require_same_network(recipe: Recipe, parent: Entry) -> None:
-    record, key = parent.run.record, "start_from" if recipe.start_from else "init_from"
-    ours, theirs = (each.model.model_dump(exclude={"dropout", "plugin"}) for each in (recipe, record.recipe))
+    """Refuses to start from a run whose network has other settings or other shapes."""
+    record = parent.run.record
+    key = "start_from" if recipe.start_from else "init_from"
+    ours = recipe.model.model_dump(exclude={"dropout", "plugin"})
+    theirs = record.recipe.model.model_dump(exclude={"dropout", "plugin"})
     if ours != theirs:
         raise UserError(f"{key} needs the same network, but {parent.ref} has {theirs} and the recipe {ours}")
-    our_shapes, their_shapes = (
-        parameter_shapes(method_of(each, record.tokenizer)) for each in (recipe, record.recipe)
-    )
+    our_shapes = parameter_shapes(method_of(recipe, record.tokenizer))
+    their_shapes = parameter_shapes(method_of(record.recipe, record.tokenizer))
     if our_shapes != their_shapes:
         raise UserError(
             f"{key} needs the same network, which {recipe.objective} and {record.recipe.objective} "
@@ -130,9 +135,8 @@ def require_same_network(recipe: Recipe, parent: Entry) -> None:
 
 def _require_continuable(task: TrainTask, entry: Entry) -> None:
     record = entry.run.record
-    optimizer = (
-        record.recipe.distill if record.round and record.recipe.distill else record.recipe.train
-    ).optimizer
+    settings = record.recipe.distill if record.round and record.recipe.distill else record.recipe.train
+    optimizer = settings.optimizer
     if optimizer.kind != task.recipe.train.optimizer.kind:
         raise UserError(
             f"start_from takes over the optimizer's state, and {entry.ref} was trained with {optimizer.kind}"

@@ -22,9 +22,10 @@ _MEASURED: weakref.WeakSet[World] = weakref.WeakSet()
 
 
 def all_reduce_seconds(world: World, gradient_bytes: int) -> float:
-    """The time to reduce a step's gradients as training does: whole inside a node, and as shards between."""
-    mesh, total, size = mesh_of(world), 0.0, gradient_bytes
-    for group in reversed(mesh.get_all_groups()):
+    """Times the reduction of a step's gradients: whole inside a node, and as shards between nodes."""
+    total = 0.0
+    size = gradient_bytes
+    for group in reversed(mesh_of(world).get_all_groups()):
         values = torch.zeros(max(1, min(size, _MOST_BYTES) // 4), device=world.device)
         reduce = functools.partial(dist.all_reduce, values, group=group)
         # The first one also makes the connections.
@@ -35,11 +36,12 @@ def all_reduce_seconds(world: World, gradient_bytes: int) -> float:
 
 
 def log_bandwidth(world: World, gradient_bytes: int, least_step_seconds: float) -> None:
-    """Once a launch. Every worker must call it."""
+    """Measures and logs the bandwidth, once a launch. Every worker must call it."""
     if world.size == 1 or world in _MEASURED:
         return
     _MEASURED.add(world)
-    talking, nodes = all_reduce_seconds(world, gradient_bytes), len(set(world.hosts))
+    communicating = all_reduce_seconds(world, gradient_bytes)
+    nodes = len(set(world.hosts))
     computing = least_step_seconds / _UTILISATION
     if not world.is_leader:
         return
@@ -47,10 +49,10 @@ def log_bandwidth(world: World, gradient_bytes: int, least_step_seconds: float) 
         "All-reduce among %d workers on %s runs at %.3g GB/s: %.3g ms for a step's gradients.",
         world.size,
         f"{nodes} nodes" if nodes > 1 else "one node",
-        gradient_bytes / talking / 1e9,
-        1000 * talking,
+        gradient_bytes / communicating / 1e9,
+        1000 * communicating,
     )
-    if nodes > 1 and talking > computing:
+    if nodes > 1 and communicating > computing:
         log.warning(
             "Communication will dominate: a step computes for only an estimated %.3g ms, so fewer nodes may "
             "be faster. NCCL_DEBUG=INFO shows whether NCCL uses InfiniBand or EFA, or only sockets.",

@@ -24,15 +24,17 @@ class Share:
     """
 
     batch: int
+    # This worker's places in the global batch.
     lanes: range
     micro_batches: int
     micro_rows: int
-    # A mixture's sources keep to their lanes, and each must still meet every noise level.
+    # A mixture's sources keep to their places, and each must still meet every noise level.
     shuffles_times: bool = False
     has_prompts: bool = False
 
     @classmethod
     def of(cls, batch: int, rank: int, workers: int, most_rows: int) -> "Share":
+        """Returns a worker's share, in the fewest equal micro-batches of at most `most_rows` rows."""
         largest = math.ceil(batch / workers)
         count = math.ceil(largest / most_rows)
         lanes = range(rank * batch // workers, (rank + 1) * batch // workers)
@@ -41,6 +43,7 @@ class Share:
     def split(
         self, rows: "np.ndarray | torch.Tensor", seed: int, step: int, device: torch.device
     ) -> list[Batch]:
+        """Turns this worker's rows into micro-batches, with each row's time and noise."""
         padded = self.micro_batches * self.micro_rows
         tokens = torch.zeros(padded, rows.shape[1], dtype=torch.long, pin_memory=device.type == "cuda")
         tokens[: len(rows)] = torch.as_tensor(rows)
@@ -48,7 +51,9 @@ class Share:
             functools.partial(self.split, tokens[: len(rows)], seed, step, torch.device("cpu"))
         )
         tokens = tokens.to(device, non_blocking=True)
-        tokens, given = unmark(tokens) if self.has_prompts else (tokens, None)
+        given = None
+        if self.has_prompts:
+            tokens, given = unmark(tokens)
         places = torch.arange(padded, device=device)
         lanes = (places + self.lanes.start) % self.batch
         weights = (places < len(rows)).double() / self.batch
@@ -58,16 +63,17 @@ class Share:
             everyone = torch.arange(self.batch, device=device)
             strata = Noise.for_rows(everyone, seed, "strata", step).keys.argsort()[lanes]
         time = noise.stratified(strata, self.batch)
-        spans = (slice(start, start + self.micro_rows) for start in range(0, padded, self.micro_rows))
-        return [
-            Batch(
-                tokens[at],
-                time[at],
-                Noise(noise.keys[at]),
-                weights[at],
-                step,
-                given if given is None else given[at],
-                functools.partial(lambda number: on_host()[number], number),
+
+        def micro_batch(number: int) -> Batch:
+            span = slice(number * self.micro_rows, (number + 1) * self.micro_rows)
+            return Batch(
+                tokens=tokens[span],
+                time=time[span],
+                noise=Noise(noise.keys[span]),
+                weights=weights[span],
+                step=step,
+                given=None if given is None else given[span],
+                on_host=lambda: on_host()[number],
             )
-            for number, at in enumerate(spans)
-        ]
+
+        return [micro_batch(number) for number in range(self.micro_batches)]

@@ -1,4 +1,4 @@
-"""Deciding from a run's validations that it has diverged, although its loss is finite."""
+"""Decides from a run's validations that it has diverged, although its loss is finite."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ _RECOVERY = 0.99
 
 
 class DivergenceWatch:
-    """Every worker has one, and gives it the same rows.
+    """Watches a run's validations. Every worker has one, and gives it the same rows.
 
     Being worse than guessing is not enough: a pretrained network may begin so, and so does a loose bound.
     A run that has never been better is therefore compared with its starting weights. `measure_start` gives
@@ -67,7 +67,7 @@ class DivergenceWatch:
         return not self._is_recovering() and all(map(self._is_damaged, self._streak[-validations:]))
 
     def _is_recovering(self) -> bool:
-        """Whether the bound falls quickly, or at a pace that beats guessing before the run ends."""
+        """Says whether the bound falls quickly, or at a pace that beats guessing before the run ends."""
         before, last = self._streak[-2:]
         nll = last[VALIDATION_METRIC]
         fall_a_step = (before[VALIDATION_METRIC] - nll) / (last["step"] - before["step"])
@@ -75,7 +75,7 @@ class DivergenceWatch:
         return nll <= _RECOVERY * before[VALIDATION_METRIC] or at_the_end <= guessing_nll(last, self._record)
 
     def _has_stalled(self, validations: int) -> bool:
-        """Whether a run that began worse than guessing has stopped improving before it got better."""
+        """Says whether a run that began worse than guessing has stopped improving before it got better."""
         bounds = [row[VALIDATION_METRIC] for row in self._streak if not self._is_loose(row)]
         if len(bounds) <= validations or bounds[-1] < bounds[-2]:
             return False
@@ -89,7 +89,7 @@ class DivergenceWatch:
         return self._has_been_good or nll > factor * self._start() + MARGIN_NATS
 
     def _is_loose(self, row: Row) -> bool:
-        """Whether the bound says little at that step, because training minimised something else."""
+        """Says whether the bound means little at that step, because training minimised something else."""
         record = self._record
         if record.method.process == "gaussian":
             return True

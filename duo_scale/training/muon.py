@@ -20,16 +20,18 @@ if TYPE_CHECKING:
     from duo_scale.config.training import Optimization
 
 # Five rounds of this odd polynomial bring all but the least singular values to between 0.7 and 1.2.
-_QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 5
+_QUINTIC = (3.4445, -4.775, 2.0315)
+_ROUNDS = 5
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
-    """Newton–Schulz iteration on [count, rows, columns]: each keeps only its singular vectors."""
+    """Keeps only the singular vectors of matrices [count, rows, columns], by Newton–Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
     a, b, c = _QUINTIC
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
     for _ in range(_ROUNDS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -37,15 +39,18 @@ def orthogonalized(matrices: Tensor) -> Tensor:
 
 
 class _Muon(torch.optim.Optimizer):
+    """Updates all the matrices of one shape together."""
+
     def step(self) -> None:  # type: ignore[override]
-        (group,), alike = self.param_groups, defaultdict(list)
+        (group,) = self.param_groups
+        by_shape = defaultdict(list)
         for weight in group["params"]:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
-            alike[weight.shape].append(weight)
-        for shape, weights in alike.items():
-            gradients = [each.grad for each in weights]
-            momenta = [self.state[each]["momentum"] for each in weights]
+            by_shape[weight.shape].append(weight)
+        for shape, weights in by_shape.items():
+            gradients = [weight.grad for weight in weights]
+            momenta = [self.state[weight]["momentum"] for weight in weights]
             torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
             nesterov = torch.stack(gradients).lerp_(torch.stack(momenta), group["momentum"]).flatten(2)
             updates = orthogonalized(nesterov).reshape(-1, *shape).contiguous().unbind()
@@ -56,6 +61,8 @@ class _Muon(torch.optim.Optimizer):
 
 @register("muon")
 class Muon(Optimizer):
+    """Uses Muon for the matrices, and AdamW for the rest."""
+
     elementwise = ("embeddings", "output", "vectors")
 
     # An update's root mean square, as a share of the rate. AdamW's is about 0.2, so one rate serves both.
@@ -73,5 +80,5 @@ class Muon(Optimizer):
         return 1 if group == "matrices" else 2
 
     def flops(self, matrices: Sequence[Tensor]) -> int:
-        sides = (sorted((len(each), each.numel() // len(each))) for each in matrices)
+        sides = (sorted((len(matrix), matrix.shape[1:].numel())) for matrix in matrices)
         return sum(2 * _ROUNDS * short**2 * (2 * long + short) for short, long in sides)

@@ -7,13 +7,13 @@ from duo_scale.config.components import Component, register, setting
 
 
 class Schedule(Component):
-    """Chosen with `train.schedule` or `distill.schedule`. The linear warm-up multiplies it."""
+    """A recipe chooses one with `train.schedule` or `distill.schedule`. The warm-up multiplies it."""
 
     role = "schedule"
 
     @abstractmethod
     def factor(self, progress: float) -> float:
-        """The share of the full rate, once `progress` in [0, 1) of the run, or of the round, is done."""
+        """Returns the share of the full rate, once `progress` in [0, 1) of the run or round is done."""
 
 
 @register("constant")
@@ -32,7 +32,7 @@ class Cosine(Schedule):
 
 @register("wsd")
 class WarmupStableDecay(Schedule):
-    """The full rate, and then a straight line down to `final` over the last `decay` of the steps."""
+    """Keeps the full rate, and then falls linearly to `final` over the last `decay` of the steps."""
 
     decay: float = setting(0.5, gt=0, le=1)
     final: float = setting(0.0, ge=0, le=1)

@@ -13,7 +13,7 @@ from duo_scale.storage.store import Store
 
 # An object cannot be appended to, so a remote log is uploaded whole each time, and kept short.
 _REMOTE_FILE_BYTES = 2**18
-# Characters of a run's name, at the list's default width.
+# The characters of a run's name that TensorBoard's list shows at its default width.
 _SHOWN = 20
 # The HParams table shows the first few tags of the alphabet, and the bound must be among them.
 _TAGS = {
@@ -39,19 +39,27 @@ def board_name(run: str) -> str:
     if len(run) <= _SHOWN:
         return run
     if trial := re.fullmatch(r"[^.]+(\..*)\.seed([0-9]+)(-.*)?", run):
-        values = re.sub(r"\.[a-z][a-z_]*_|^\.", "_", trial[1])
-        return f"s{trial[2]}{trial[3] or ''}{values}/{run}"
-    return f"{run[-_SHOWN:].partition('-')[2] or run[-_SHOWN:]}/{run}"
+        # A sweep's trial is told apart by its seed, any suffix, and the values that were swept.
+        swept, seed, suffix = trial.groups("")
+        values = re.sub(r"\.[a-z][a-z_]*_|^\.", "_", swept)
+        return f"s{seed}{suffix}{values}/{run}"
+    ending = run[-_SHOWN:]
+    whole_words = ending.partition("-")[2]
+    return f"{whole_words or ending}/{run}"
 
 
 class TensorBoardLogger:
+    """Writes event files in a local root, or writes them locally and uploads them to a remote one."""
+
     def __init__(self, root: Store, run: str, resumed_at: int, hparams: dict[str, str | float]) -> None:
-        # The first release logged every run under its plain name.
+        # A run that already has a log under its plain name goes on with that one.
         name = run if len(run) > _SHOWN and root.list(f"{TENSORBOARD}/{run}") else board_name(run)
         self._store = root.child(f"{TENSORBOARD}/{name}")
         self._scratch = tempfile.TemporaryDirectory(prefix="duo-scale-board-")
         self._folder = self._store.local_path or Path(self._scratch.name)
-        self._run, self._resumed_at, self._hparams = run, resumed_at, hparams
+        self._run = run
+        self._resumed_at = resumed_at
+        self._hparams = hparams
         # Opened with the first row, so that on a full disk it fails as any other write to the log does.
         self._writer: SummaryWriter | None = None
 
@@ -63,7 +71,9 @@ class TensorBoardLogger:
         return writer
 
     def add(self, row: dict[str, float], texts: Sequence[str] = ()) -> None:
-        self._writer, step = self._writer or self._open(), int(row["step"])
+        if self._writer is None:
+            self._writer = self._open()
+        step = int(row["step"])
         for name, value in row.items():
             if name != "step":
                 # A mixture's source follows the slash.
@@ -71,11 +81,11 @@ class TensorBoardLogger:
                 self._writer.add_scalar(_TAGS.get(name, f"{group}/{name}"), value, step)
         for number, text in enumerate(texts, 1):
             # Indented, it is a block of code to TensorBoard's Markdown, and stays text.
-            self._writer.add_text(
-                f"samples/{number}", "".join(f"    {line}\n" for line in text.splitlines()), step
-            )
+            indented = "".join(f"    {line}\n" for line in text.splitlines())
+            self._writer.add_text(f"samples/{number}", indented, step)
 
     def publish(self) -> None:
+        """Makes what has been added visible in the root."""
         if self._writer is None:
             return
         self._writer.flush()

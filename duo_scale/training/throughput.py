@@ -8,21 +8,26 @@ T = TypeVar("T")
 
 
 class Throughput:
+    """Measures the speed since it was last restarted."""
+
     def __init__(self, tokens_per_step: int, flops_per_step: float, peak_rate: float) -> None:
-        """All three are totals over the workers."""
-        self._tokens, self._flops, self._peak = tokens_per_step, flops_per_step, peak_rate
+        """All three arguments are totals over the workers."""
+        self._tokens = tokens_per_step
+        self._flops = flops_per_step
+        self._peak = peak_rate
         self.restart()
 
     @property
     def least_step_seconds(self) -> float:
-        """How long a step's arithmetic would take at the devices' peak rate."""
+        """This is how long a step's arithmetic would take at the devices' peak rate."""
         return self._flops / self._peak
 
     def restart(self) -> None:
-        self._since, self.waited = time.monotonic(), 0.0
+        self._since = time.monotonic()
+        self.waited = 0.0
 
     def timed(self, items: Iterator[T]) -> Iterator[T]:
-        """`items`, with the time that each takes to come added to `waited`."""
+        """Yields the items, and adds the time that each takes to come to `waited`."""
         started = time.monotonic()
         for item in items:
             self.waited += time.monotonic() - started

@@ -20,7 +20,7 @@ SKIPPED_STEPS = 3
 
 
 def traced(batches: Iterator[T], first_step: int, steps: int, store: Store) -> Generator[T, None, None]:
-    """`batches`, with the work on `steps` of them recorded. Close it to save a trace that was cut short."""
+    """Yields the batches, and records the work on `steps` of them. Closing it saves a partial trace."""
     for _ in range(SKIPPED_STEPS):
         yield next(batches)
     with _recording(store, f"traces/{first_step + SKIPPED_STEPS + 1:09d}.json.gz"):
@@ -38,7 +38,8 @@ def _recording(store: Store, name: str) -> Iterator[None]:
     finally:
         try:
             with tempfile.TemporaryDirectory(prefix="duo-scale-trace-") as scratch:
-                profiler.export_chrome_trace(str(file := Path(scratch, "trace.json.gz")))
+                file = Path(scratch, "trace.json.gz")
+                profiler.export_chrome_trace(str(file))
                 store.write(name, file.read_bytes())
             log.info("Wrote the trace %s.", store.url_of(name))
         except (StoreError, OSError) as error:
