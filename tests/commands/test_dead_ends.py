@@ -64,7 +64,7 @@ def test_a_checkpoint_that_is_pruned_while_verify_reads_is_no_damage(bench):
     bench.train("--until", 8)
     check = retention.damage_in_checkpoint
 
-    def prune_first(entry):
+    def prune_first(entry, *_):
         run = bench.registry.get("tiny")
         for removal in retention.removable(bench.registry, run, keep=1):
             retention.remove(run, removal)

@@ -53,7 +53,6 @@ def build():
 def test_it_is_built_within_16_gb_of_host_memory():
     """It needs 28 GB of room in the temporary folder."""
     found = isolated(build)
-    print(found)
     assert found["shards"] == pytest.approx(memory.state_bytes(workload()) / 2, rel=1e-3)
     assert found["peak"] < 16e9
     # torch draws a linear layer's weights evenly between ±1/√width.
