@@ -18,6 +18,7 @@ import duo_scale.methods.dcd
 import duo_scale.methods.diffusion_bert
 import duo_scale.methods.diffusion_lm
 import duo_scale.methods.duo
+import duo_scale.methods.moment_matching
 import duo_scale.methods.plaid
 import duo_scale.methods.sdtt
 import duo_scale.methods.sedd
