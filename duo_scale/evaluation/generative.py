@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.diffusion.categorical import cross_entropy
@@ -30,6 +30,7 @@ class Judge:
     sha256: str
     tokenizer: Tokenizer
     context: int
+    network: nn.Module
     # Maps tokens [n] to the loss of each after the first. It takes one text, so nothing is padded.
     losses: Callable[[Tensor], Tensor]
     # Maps tokens [n] to the hidden state of the last.
@@ -123,3 +124,16 @@ def featurize(
     world.in_step(work(), math.ceil(len(texts) / world.size), advance)
     shares = world.gather(found)
     return np.stack([shares[number % world.size][number] for number in range(len(texts))])
+
+
+@torch.enable_grad()
+def loss_gradient(judge: Judge, text: str, device: torch.device) -> Tensor:
+    """Returns the gradient of the judge's mean loss on a text by all its weights, as one vector."""
+    weights = list(judge.network.requires_grad_().parameters())
+    tokens = torch.tensor(_encode_for_judge(text, judge), dtype=torch.long, device=device)
+    if len(tokens) < 2:
+        return torch.zeros(sum(weight.numel() for weight in weights), device=device)
+    losses = judge.losses(tokens)[counted(tokens, judge.tokenizer.eos)]
+    loss = losses.sum() / max(1, len(losses))
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in gradients])

@@ -116,7 +116,8 @@ def load_judge(hf_model: HfModel, device: torch.device) -> Judge:
     def features(tokens: Tensor) -> Tensor:
         return model.base_model(tokens[None], use_cache=False).last_hidden_state[0, -1]
 
-    return Judge(record.name, record.files_sha256, hf_model.tokenizer(), record.context, losses, features)
+    tokenizer = hf_model.tokenizer()
+    return Judge(record.name, record.files_sha256, tokenizer, record.context, model, losses, features)
 
 
 def require_readable(hf_model: HfModel, data: Dataset) -> None:

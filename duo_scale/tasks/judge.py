@@ -41,6 +41,7 @@ def _load(name: str, context: Context) -> Judge:
         sha256,
         entry.run.tokenizer(),
         longest,
+        network,
         functools.partial(network_losses, network),
         lambda tokens: network(tokens[None]).hidden[0, -1],
         needs_bos=True,

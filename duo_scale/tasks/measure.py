@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
 
 from duo_scale.data.shards import Dataset
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import DamagedError, NonFiniteError
-from duo_scale.evaluation.generative import featurize
+from duo_scale.evaluation.generative import Judge, featurize, loss_gradient
 from duo_scale.evaluation.metrics import Metric, Samples, mean_and_stderr
 from duo_scale.recipes.components import build
 from duo_scale.registry.records import DataPin, MetricResult
@@ -18,21 +21,29 @@ from duo_scale.version import code_version
 
 
 def measure(task: MetricTask, context: Context) -> None:
+    """Stores the metric's figure for samples that have already been drawn."""
     registry = context.registry
-    entry, stored = registry.resolve(task.samples.ref), task.samples.result(registry)
-    if stored is None or (key := task.key(entry, registry)) is None:
+    entry = registry.resolve(task.samples.ref)
+    stored = task.samples.result(registry)
+    key = task.key(entry, registry)
+    if stored is None or key is None:
         raise DamagedError(f"the samples of {entry.ref}, or their judge, have gone; run the command again")
-    samples, about = Samples(stored.texts, stored.tokens), {}
-    if real := task.real:
-        data, tokenizer = Dataset.open(registry.root, real.data), entry.run.tokenizer()
-        if (name := real.model_dump_json()) not in context.real:
-            rows = real_rows(data, real.count)
-            texts = Samples([*map(tokenizer.decode, rows)], rows)
-            context.real[name] = _with_features(texts, "real text", tokenizer, real.judge, context)
-        samples = _with_features(samples, task.samples.title, tokenizer, real.judge, context)
-        samples = replace(samples, real=context.real[name])
-        judge = judge_named(real.judge, context)
-        about = {"judge": judge.name, "judge_sha256": judge.sha256, "data": DataPin.of(real.data, data)}
+
+    samples = Samples(stored.texts, stored.tokens)
+    comparison: dict[str, Any] = {}
+    if task.real:
+        data = Dataset.open(registry.root, task.real.data)
+        tokenizer = entry.run.tokenizer()
+        judge = judge_named(task.real.judge, context)
+        cache_key = task.real.model_dump_json()
+        if cache_key not in context.real:
+            rows = real_rows(data, task.real.count)
+            real = Samples([tokenizer.decode(row) for row in rows], rows)
+            context.real[cache_key] = _as_judged(real, "real text", tokenizer, judge, context)
+        samples = _as_judged(samples, task.samples.title, tokenizer, judge, context)
+        samples = replace(samples, real=context.real[cache_key])
+        pin = DataPin.of(task.real.data, data)
+        comparison = {"judge": judge.name, "judge_sha256": judge.sha256, "data": pin}
 
     def save() -> None:
         value, stderr = mean_and_stderr(build(Metric, task.metric), samples)
@@ -40,19 +51,22 @@ def measure(task: MetricTask, context: Context) -> None:
             raise NonFiniteError(f"the metric {task.metric.kind} is not finite on the samples of {entry.ref}")
         same = stored.model_dump(include={"step", "weights_sha256", "precision", "settings"})
         result = MetricResult(
-            **same, **about, code_version=code_version(), metric=task.metric, value=value, stderr=stderr
+            **same, **comparison, code_version=code_version(), metric=task.metric, value=value, stderr=stderr
         )
         entry.run.add_result(key, result)
 
     context.world.on_leader(save)
 
 
-def _with_features(
-    samples: Samples, title: str, tokenizer: Tokenizer, judge: str, context: Context
-) -> Samples:
+def _as_judged(samples: Samples, title: str, tokenizer: Tokenizer, judge: Judge, context: Context) -> Samples:
+    """Returns the samples with the judge's features of them, and a way to get its gradient on each."""
     # After the EOS that ends each row, a judge's state says little of the text.
     texts = [tokenizer.decode(row[1:-1]) for row in samples.tokens]
-    advance = context.advancing(name := f"features of {title}")
-    features = featurize(judge_named(judge, context), texts, context.world, advance)
+    name = f"features of {title}"
+    features = featurize(judge, texts, context.world, context.advancing(name))
     context.report(Progress(name, 1, 1))
-    return replace(samples, features=features)
+
+    def gradient(number: int) -> Tensor:
+        return loss_gradient(judge, texts[number], context.world.device)
+
+    return replace(samples, features=features, gradient=gradient)
