@@ -149,7 +149,7 @@ class MomentMatching(Distiller):
     defaults = MappingProxyType({"rounds": 1, "lr": 3e-4, "betas": (0.0, 0.99), "ema": 0.97})
 
     # The student's step spans up to 1/sampling_steps of the whole time.
-    sampling_steps: int = setting(2, ge=1)
+    sampling_steps: int = setting(1, ge=1)
 
     def __post_init__(self) -> None:
         if self.round > 1:
@@ -193,6 +193,6 @@ class MomentMatching(Distiller):
 
     def _process(self) -> _UniformProcess | _MaskedProcess:
         vocabulary = self.method.vocabulary
-        if self.method.process == "absorbing":
+        if self.method.has_mask_token:
             return _MaskedProcess(vocabulary.mask)
         return _UniformProcess(vocabulary.size)

@@ -49,7 +49,9 @@ class OutputLayer(nn.Module):
         modulation: tuple[Tensor, ...] = ()
         if time is not None:
             modulation = self.adaLN_modulation(time.to(self.linear.weight.dtype))[:, None].chunk(2, -1)
-        weight, bias = self._frozen or self._padded()
+        # The padded copy has no gradient, which the gradient moment needs of a judge.
+        is_differentiated = self.linear.weight.requires_grad and torch.is_grad_enabled()
+        weight, bias = self._frozen if self._frozen and not is_differentiated else self._padded()
         return self._normalize(stream, modulation).to(weight.dtype), weight, bias
 
     def _padded(self) -> tuple[Tensor, Tensor]:

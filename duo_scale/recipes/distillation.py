@@ -88,7 +88,7 @@ def _complete(
 
 
 def _with_defaults(section: Distillation, defaults: Any, subject: str, key: str) -> Distillation:
-    given = {name: getattr(section, name) for name in section.model_fields_set}
+    given = {name: value for name, value in section if name in section.model_fields_set}
     return validate(Distillation, {**defaults, **given}, subject, within=(key,))
 
 
