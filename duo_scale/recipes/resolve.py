@@ -148,7 +148,12 @@ def _check_plugins(recipe: Recipe) -> None:
     """Finds now what would otherwise fail after the queue, or at the first checkpoint."""
     kind = class_of(Method, recipe.objective)
     if lacking := [name for name in ("process", "sampler") if not getattr(kind, name, None)]:
-        raise UserError(f"the method {kind.kind} lacks {' and '.join(lacking)}")
+        raise UserError(
+            f"the method {kind.kind} lacks {' and '.join(lacking)}. A method names its process and the class "
+            "of its sampler, and a new process inherits no sampler"
+        )
+    if isinstance(kind.samplers, str) or isinstance(kind.distillers, str):
+        raise UserError(f"the method {kind.kind} must give samplers and distillers as tuples of kinds")
     if hasattr(kind, "distillation"):
         raise UserError(f"the method {kind.kind} defines distillation; move it into an ext.Distiller")
     validate(

@@ -91,7 +91,7 @@ class DivergenceWatch:
     def _is_loose(self, row: Row) -> bool:
         """Says whether the bound means little at that step, because training minimised something else."""
         record = self._record
-        if record.method.process == "gaussian":
+        if record.method.has_continuous_latents:
             return True
         # The bound at τ = 0 counts once the curriculum or the run is over, or if the loss is as bad.
         curriculum = record.recipe.curriculum

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from duo_scale.config.recipe import Cadence
+from duo_scale.registry.traits import MethodTraits
 from duo_scale.training.divergence import DivergenceWatch
 from duo_scale.training.state import TrainState
 from tests.workbench import settings
@@ -21,7 +22,7 @@ def stopped_at(bounds, start=10, is_whole=False, round=None, curriculum=0, proce
         round=round,
         last_step=len(bounds) if is_whole else 1000,
         tokenizer=SimpleNamespace(size=math.exp(10)),
-        method=SimpleNamespace(process=process),
+        method=MethodTraits(title="Method", process=process, distiller=None),
         recipe=SimpleNamespace(curriculum=SimpleNamespace(steps=curriculum)),
     )
     watch = DivergenceWatch(record, Cadence(validate_every=1), [], lambda: start)

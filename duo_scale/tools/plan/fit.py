@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from duo_scale.recipes.components import distiller_choice
 from duo_scale.runtime.gpus import Gpu
 from duo_scale.sizing import memory
 from duo_scale.sizing.workload import Workload
@@ -66,7 +67,7 @@ class _Stage:
 def _stages(work: Workload) -> list[_Stage]:
     recipe = work.recipe
     stages = [_Stage("train", work.for_stage(False), recipe.train.batch)]
-    if recipe.distill and work.method.distiller:
+    if recipe.distill and distiller_choice(recipe):
         stages.append(_Stage("distill", work.for_stage(True), recipe.distill.batch))
     stages.append(_Stage("evaluate", work, max(work.rows_at_once, stages[0].most_rows), memory.scoring))
     if recipe.evaluate.sample_steps:
