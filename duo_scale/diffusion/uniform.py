@@ -7,6 +7,7 @@ type. The terms they are combined with nearly cancel, so that part runs in float
 import torch
 from torch import Tensor
 
+from duo_scale.diffusion.absorbing import Alpha
 from duo_scale.diffusion.categorical import is_at, pick
 from duo_scale.diffusion.noise import Noise
 from duo_scale.runtime.fusion import fused_as
@@ -114,7 +115,7 @@ def prior_divergence(alpha: Tensor, vocabulary: int) -> Tensor:
 
 
 def posterior_moves(
-    p_noisy: Tensor, alpha_t: float, alpha_s: float, vocabulary: int, kappa: float = 1.0
+    p_noisy: Tensor, alpha_t: Alpha, alpha_s: Alpha, vocabulary: int, kappa: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """Returns Eq. 3 as a mixture: the weights of a draw from p and of a uniform draw. Otherwise z stays.
 
@@ -125,6 +126,6 @@ def posterior_moves(
     return from_p / normaliser, kappa * (1 - alpha_t / alpha_s) * (1 - alpha_s) / normaliser
 
 
-def most_movement(alpha_t: float, alpha_s: float) -> float:
+def most_movement(alpha_t: Alpha, alpha_s: Alpha) -> Alpha:
     """Returns the most that the weights of `posterior_moves` can add up to, whatever the network says."""
     return (alpha_s - alpha_t) / (alpha_s * (1 - alpha_t))

@@ -158,7 +158,7 @@ class MomentMatching(Distiller):
     @classmethod
     def suits(cls, method: type[Method]) -> bool:
         """The other methods of these processes, such as D3PM, have noise schedules of their own."""
-        return super().suits(method) and method.distiller is not None
+        return super().suits(method) and (method.distiller is not None or cls.kind in method.distillers)
 
     def losses(self, networks: Mapping[str, Denoiser], batch: Batch) -> dict[str, Tensor]:
         process = self._process()
