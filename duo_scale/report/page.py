@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from duo_scale.errors import UserError
 from duo_scale.registry.catalog import Registry
-from duo_scale.runtime.collector import collector_paused
+from duo_scale.runtime.memory import collector_paused
 from duo_scale.storage.outputs import require_replaceable
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store

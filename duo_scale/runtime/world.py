@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from duo_scale.config.environment import store_patience
 from duo_scale.errors import DuoScaleError, UserError, WorkerLostError
-from duo_scale.runtime.driver import require_recent_driver
+from duo_scale.runtime.hardware import require_recent_driver
 
 T = TypeVar("T")
 

@@ -13,8 +13,7 @@ from duo_scale.errors import DivergedError, DuoScaleError, UserError
 from duo_scale.recipes.plugins import load_published
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.launches import Launch, Stage
-from duo_scale.runtime.collector import collector_paused
-from duo_scale.runtime.heap import keeping_freed_memory
+from duo_scale.runtime.memory import collector_paused, keeping_freed_memory
 from duo_scale.runtime.progress import ProgressSink, ignore_progress
 from duo_scale.runtime.watchdog import Abort
 from duo_scale.runtime.world import World

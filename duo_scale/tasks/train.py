@@ -195,7 +195,7 @@ class Training:
             divergence=divergence,
             should_stop=self._context.should_stop,
         )
-        with RowStream(data, self._settings.batch, self._seed, share.lanes, state.step) as stream:
+        with RowStream(data, self._settings.batch, self._seed, share.slots, state.step) as stream:
             batches = (
                 share.split(rows, self._seed, step, world.device)
                 for step, rows in enumerate(throughput.timed(stream), state.step)

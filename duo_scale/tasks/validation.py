@@ -102,7 +102,7 @@ class Validation:
         """Yields gradients under the last step's τ and window, on rows that are the same in every run."""
         share = self.share
         step = self.state.step - 1
-        with RowStream(self.train, share.batch, derive_seed(0, "variance"), share.lanes, 0) as stream:
+        with RowStream(self.train, share.batch, derive_seed(0, "variance"), share.slots, 0) as stream:
             for number, rows in enumerate(itertools.islice(stream, count)):
                 batches = share.split(rows, derive_seed(0, "variance", number), step, self.world.device)
                 yield self.state.peek_gradients(self.objective, batches, number + 1)

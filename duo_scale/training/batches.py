@@ -25,7 +25,7 @@ class Share:
 
     batch: int
     # This worker's places in the global batch.
-    lanes: range
+    slots: range
     micro_batches: int
     micro_rows: int
     # A mixture's sources keep to their places, and each must still meet every noise level.
@@ -37,8 +37,8 @@ class Share:
         """Returns a worker's share, in the fewest equal micro-batches of at most `most_rows` rows."""
         largest = math.ceil(batch / workers)
         count = math.ceil(largest / most_rows)
-        lanes = range(rank * batch // workers, (rank + 1) * batch // workers)
-        return cls(batch, lanes, count, math.ceil(largest / count))
+        slots = range(rank * batch // workers, (rank + 1) * batch // workers)
+        return cls(batch, slots, count, math.ceil(largest / count))
 
     def split(
         self, rows: "np.ndarray | torch.Tensor", seed: int, step: int, device: torch.device
@@ -55,13 +55,13 @@ class Share:
         if self.has_prompts:
             tokens, given = unmark(tokens)
         places = torch.arange(padded, device=device)
-        lanes = (places + self.lanes.start) % self.batch
+        slots = (places + self.slots.start) % self.batch
         weights = (places < len(rows)).double() / self.batch
-        noise = Noise.for_rows(lanes, seed, "train", step)
-        strata = lanes
+        noise = Noise.for_rows(slots, seed, "train", step)
+        strata = slots
         if self.shuffles_times:
             everyone = torch.arange(self.batch, device=device)
-            strata = Noise.for_rows(everyone, seed, "strata", step).keys.argsort()[lanes]
+            strata = Noise.for_rows(everyone, seed, "strata", step).keys.argsort()[slots]
         time = noise.stratified(strata, self.batch)
 
         def micro_batch(number: int) -> Batch:

@@ -86,7 +86,7 @@ def test_workers_that_share_no_disk_fetch_the_data_about_once(bucket, relay, mon
     monkeypatch.setattr("duo_scale.data.stream._STEPS_AHEAD", 0)
     for rank in range(workers):
         monkeypatch.setenv("DUO_SCALE_CACHE", str(tmp_path / f"cache-{rank}"))
-        shares.append(streamed(bucket, ROWS // BATCH, Share.of(BATCH, rank, workers, 1).lanes))
+        shares.append(streamed(bucket, ROWS // BATCH, Share.of(BATCH, rank, workers, 1).slots))
     assert np.hstack(shares).tolist() == [
         [order.row(step, slot) for slot in range(BATCH)] for step in range(100)
     ]

@@ -99,7 +99,7 @@ def training(work, world, share, distilling):
     if distilling:
         teacher = frozen_teacher(work, layout) if work.has_frozen_teacher(True) else state.ema
         objective = DistillationLoss(work.distiller, teacher, state.auxiliary)
-    rows = np.random.default_rng(0).integers(work.vocabulary, size=(len(share.lanes), work.length))
+    rows = np.random.default_rng(0).integers(work.vocabulary, size=(len(share.slots), work.length))
     batches = share.split(rows, 0, 0, CPU)
     with torch.no_grad():
         # As a validation does, this leaves the average gathered.

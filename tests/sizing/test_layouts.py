@@ -51,7 +51,7 @@ def test_the_planned_micro_batches_are_every_ranks_and_cover_the_batch(workers, 
     for stage, batch, expected in zip(fit(work, card).stages, (512, 128), (train, distill)):  # noqa: B905
         used = min(workers, batch)
         shares = [Share.of(batch, rank, used, stage.micro_batch) for rank in range(used)]
-        assert [lane for share in shares for lane in share.lanes] == list(range(batch))
+        assert [slot for share in shares for slot in share.slots] == list(range(batch))
         assert {(share.micro_rows, share.micro_batches) for share in shares} == {expected}
         assert (stage.micro_batch, stage.micro_batches) == expected
         assert stage.fits and stage.micro_batch == stage.largest_micro_batch

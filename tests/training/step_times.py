@@ -12,7 +12,7 @@ from duo_scale.backends.rendezvous import join_on_loopback
 from duo_scale.recipes.components import build, method_of
 from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.hardware import Numerics, fastest_precision
-from duo_scale.runtime.heap import keeping_freed_memory
+from duo_scale.runtime.memory import keeping_freed_memory
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import Vocabulary
 from duo_scale.training.batches import Share

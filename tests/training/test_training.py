@@ -37,7 +37,7 @@ def plain_loop(network, schedule, data, seed, objective_at, steps):
     average = copy.deepcopy(network).eval()
     optimizer = torch.optim.AdamW(network.parameters(), betas=schedule.betas, weight_decay=0)
     share = Share.of(schedule.batch, 0, 1, schedule.batch)
-    with RowStream(data, schedule.batch, seed, share.lanes, 0) as stream:
+    with RowStream(data, schedule.batch, seed, share.slots, 0) as stream:
         for step in range(steps):
             (batch,) = share.split(next(stream), seed, step, torch.device("cpu"))
             optimizer.zero_grad()
@@ -179,9 +179,9 @@ def test_the_seed_decides_the_weights(reproduced, bench):
 @given(st.integers(1, 600), st.integers(1, 70), st.integers(1, 40))
 def test_shares_cover_the_batch_once_in_equal_micro_batches(batch, workers, most_rows):
     shares = [Share.of(batch, rank, workers, most_rows) for rank in range(workers)]
-    assert [lane for share in shares for lane in share.lanes] == list(range(batch))
+    assert [slot for share in shares for slot in share.slots] == list(range(batch))
     assert len({(share.micro_batches, share.micro_rows) for share in shares}) == 1
-    assert all(len(s.lanes) <= s.micro_batches * s.micro_rows and s.micro_rows <= most_rows for s in shares)
+    assert all(len(s.slots) <= s.micro_batches * s.micro_rows and s.micro_rows <= most_rows for s in shares)
 
 
 @pytest.mark.parametrize(

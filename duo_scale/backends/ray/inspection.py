@@ -39,7 +39,7 @@ def _inspect_this_node(root: str | None, probe: str, session: Session) -> tuple[
     """Checks the GPU driver and the root, and returns torch's version and whether it is a CUDA build."""
     import torch
 
-    from duo_scale.runtime.driver import require_recent_driver
+    from duo_scale.runtime.hardware import require_recent_driver
 
     session.set_variables()
     # A task that asks for no GPU is shown none.

@@ -76,7 +76,7 @@ def host_time() -> Figures:
         Duo(curriculum=CURRICULUM, vocabulary=Vocabulary(_VOCABULARY)),
         Share.of(_BATCH, 0, _RANKS, _BATCH),
     )
-    rows = torch.zeros(len(share.lanes), _LENGTH, dtype=torch.long)
+    rows = torch.zeros(len(share.slots), _LENGTH, dtype=torch.long)
 
     def step() -> None:
         state.update(method, share.split(rows, 0, state.step, world.device))

@@ -17,7 +17,7 @@ from duo_scale.data.encoding import ProcessPool
 from duo_scale.pipeline.artifacts import Artifacts
 from duo_scale.recipes.load import load_recipe
 from duo_scale.registry.catalog import Registry
-from duo_scale.runtime.heap import keeping_freed_memory
+from duo_scale.runtime.memory import keeping_freed_memory
 from duo_scale.runtime.progress import ignore_progress
 from duo_scale.runtime.rates import seconds
 from duo_scale.runtime.world import World

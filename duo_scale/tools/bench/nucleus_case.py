@@ -8,7 +8,7 @@ import torch
 
 from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.models.dit import Denoiser
-from duo_scale.runtime.heap import keeping_freed_memory
+from duo_scale.runtime.memory import keeping_freed_memory
 from duo_scale.runtime.rates import seconds
 from duo_scale.sampling import draws
 from duo_scale.sampling.base import SampleBatch

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from duo_scale.diffusion.schedule import linear_levels
-from duo_scale.runtime.heap import keeping_freed_memory
+from duo_scale.runtime.memory import keeping_freed_memory
 from duo_scale.runtime.rates import seconds
 from duo_scale.sampling.psi import Psi
 from duo_scale.sampling.uniform import UniformSampler

@@ -7,7 +7,7 @@ import torch
 
 from duo_scale.errors import UserError
 from duo_scale.runtime.hardware import fastest_precision
-from duo_scale.runtime.heap import keeping_freed_memory
+from duo_scale.runtime.memory import keeping_freed_memory
 from duo_scale.runtime.rates import matmul_throughputs, seconds
 from duo_scale.tools.bench.fast_forms import Action
 from duo_scale.tools.bench.measure import Figures, peak_bytes, reset_peak

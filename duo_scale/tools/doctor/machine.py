@@ -92,7 +92,7 @@ def check_gpus() -> Iterator[Diagnosis]:
     """Checks that torch can use this machine's GPUs, and can compile for the device that it will use."""
     import torch
 
-    from duo_scale.runtime.driver import driver_version, require_recent_driver
+    from duo_scale.runtime.hardware import driver_version, require_recent_driver
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count:

@@ -6,9 +6,8 @@ import sys
 
 import torch
 
-from duo_scale.runtime.driver import driver_version, require_recent_driver
 from duo_scale.runtime.fallbacks import report_fallback
-from duo_scale.runtime.hardware import fastest_precision
+from duo_scale.runtime.hardware import driver_version, fastest_precision, require_recent_driver
 from duo_scale.runtime.rates import peak_rate
 from duo_scale.tools.gpu_check.experiment import visible_workers
 from duo_scale.tools.gpu_check.parts import CheckFailedError, Job, NotTriedError

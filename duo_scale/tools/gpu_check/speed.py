@@ -21,7 +21,7 @@ from duo_scale.recipes.components import build
 from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.fallbacks import report_fallback
 from duo_scale.runtime.hardware import Numerics, fastest_precision
-from duo_scale.runtime.heap import keeping_freed_memory
+from duo_scale.runtime.memory import keeping_freed_memory
 from duo_scale.runtime.processes import threads_per_worker
 from duo_scale.runtime.progress import ignore_progress
 from duo_scale.runtime.rates import peak_rate, seconds
@@ -131,7 +131,7 @@ def _training_step(work: Workload, share: Share, world: World, numerics: Numeric
     schedule = build(Schedule, settings.schedule)
     layout = choose_layout(world, numerics.dtype, memory.frees_gathered(work, distilling=False))
     state = TrainState(network, settings, optimizer, schedule, layout, seed=0)
-    tokens = torch.randint(VOCABULARY, (len(share.lanes), work.length))
+    tokens = torch.randint(VOCABULARY, (len(share.slots), work.length))
     return lambda: state.update(work.method, share.split(tokens, 0, state.step, world.device))
 
 

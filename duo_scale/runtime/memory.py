@@ -1,8 +1,10 @@
-"""Reusing a CPU's memory from one step to the next, as CUDA's allocator does a GPU's."""
+"""Tuning how the host's memory is managed, by the C allocator and by Python's garbage collector."""
 
 import contextlib
 import ctypes
+import gc
 import platform
+import sys
 from collections.abc import Iterator
 
 # From glibc's malloc.h.
@@ -27,3 +29,22 @@ def keeping_freed_memory(device_type: str) -> Iterator[None]:
         for option in _USUAL.items():
             libc.mallopt(*option)
         libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pauses the garbage collector for a block of imports.
+
+    Modules stay for good, so if the block imports any, all objects that exist at its end are left out of
+    later collections.
+    """
+    was_enabled = gc.isenabled()
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
