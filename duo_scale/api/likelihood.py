@@ -13,7 +13,7 @@ from duo_scale.evaluation.bound import Score
 from duo_scale.pipeline.evaluation import scoring_request
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.records import BoundResult
+from duo_scale.registry.results import BoundResult
 from duo_scale.tasks.evaluation_specs import EvaluateTask, HfScoreTask
 from duo_scale.tasks.specs import Task
 

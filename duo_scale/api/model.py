@@ -30,7 +30,7 @@ from duo_scale.evaluation.bound import Score, estimate_bound, require_text_score
 from duo_scale.evaluation.items import Item
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import ItemScore
+from duo_scale.registry.results import ItemScore
 from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World

@@ -15,7 +15,8 @@ from duo_scale.pipeline.run import Pipeline
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.recipes.resolve import choose_metric, choose_sampler
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import RunRecord, SampleResult
+from duo_scale.registry.records import RunRecord
+from duo_scale.registry.results import SampleResult
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World
 from duo_scale.tasks.drawing import draw

@@ -12,7 +12,7 @@ from duo_scale.evaluation.items import Item, form_of
 from duo_scale.pipeline.evaluation import ItemsRequest
 from duo_scale.pipeline.run import Pipeline
 from duo_scale.registry.links import entry_sha256
-from duo_scale.registry.records import HarnessResult, ItemScore
+from duo_scale.registry.results import HarnessResult, ItemScore
 from duo_scale.registry.run import Run
 from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.processes import torchrun_rank

@@ -89,10 +89,10 @@ def _prepare_sources(
     from duo_scale.config.source import Source
     from duo_scale.config.validation import validate
     from duo_scale.data import prepare as data
-    from duo_scale.data.packing_v1 import sources_as_v1
-    from duo_scale.data.shards import MANIFEST, Manifest
+    from duo_scale.data.shard_format import MANIFEST, Manifest
     from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
     from duo_scale.data.too_long import require_few_too_long
+    from duo_scale.old_formats.packing_v1 import sources_as_v1
     from duo_scale.storage.outputs import require_replaceable
     from duo_scale.storage.store import open_store
 

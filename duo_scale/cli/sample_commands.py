@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from duo_scale.config.recipe import Sampling
     from duo_scale.data.sources.records import PromptRow
     from duo_scale.registry.catalog import Entry, Registry
-    from duo_scale.registry.records import SampleResult
+    from duo_scale.registry.results import SampleResult
     from duo_scale.tasks.evaluation_specs import JudgeTask
     from duo_scale.tasks.specs import Task
 

@@ -17,12 +17,12 @@ import numpy as np
 from duo_scale.config.source import Source
 from duo_scale.config.turns import edited
 from duo_scale.data.detokenizers import detokenize
-from duo_scale.data.examples import Example, encode_examples
-from duo_scale.data.packing_v1 import encode_examples_v1
+from duo_scale.data.examples import Example, encode_examples, encode_examples_literally
 from duo_scale.data.pairs import example_tokens
 from duo_scale.data.sources import Document, EncodedPair, Pair
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import DuoScaleError, UserError
+from duo_scale.old_formats import packing_v1
 from duo_scale.runtime.processes import Spawner, follow_parent
 
 _BATCH_CHARACTERS = 1_000_000
@@ -67,7 +67,9 @@ class Encoder:
 
     def _without_bos_and_eos(self, document: Document) -> Document | None:
         """Strips BOS and EOS from a text, as packing adds them. Returns None if nothing else is left."""
-        if not isinstance(document.text, str) or not self.eos_between_documents or self.packing_version == 1:
+        if not isinstance(document.text, str) or not self.eos_between_documents:
+            return document
+        if packing_v1.keeps_bos_and_eos(self):
             return document
         text = self.tokenizer.without_bos_and_eos(document.text, document.is_first, document.is_last)
         if len(text) == len(document.text):
@@ -81,7 +83,7 @@ class Encoder:
         texts = [
             detokenized_pair(pair, document) for pair, document in pairs if not isinstance(pair, EncodedPair)
         ]
-        encode = encode_examples_v1 if self.packing_version == 1 else encode_examples
+        encode = encode_examples_literally if packing_v1.keeps_bos_and_eos(self) else encode_examples
         # Plain text has no pairs, and must not pay for loading the chat template.
         encoded = iter(encode(texts, self.tokenizer) if texts else ())
         for pair, _ in pairs:

@@ -22,7 +22,8 @@ Example = tuple[list[int], list[int]]
 def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
     """Returns the tokens between a row's BOS and its response."""
     if tokenizer.chat_template is None:
-        return [[*ids, tokenizer.eos] for ids in _plain(prompts, tokenizer)]
+        stripped = [tokenizer.without_bos_and_eos(prompt) for prompt in prompts]
+        return [[*ids, tokenizer.eos] for ids in encode_literally(stripped, tokenizer)]
     renderer = tokenizer.chat_template.renderer()
     texts = [
         _as_rendered(prompt, renderer) or renderer.prompt(*_turns(prompt, "user", tokenizer))
@@ -34,8 +35,9 @@ def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[in
 def encode_examples(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> list[Example]:
     """Returns the tokens of each prompt, without `prompt_ending`, and of its response, without EOS."""
     if tokenizer.chat_template is None:
-        encoded = _plain([text for pair in pairs for text in pair], tokenizer)
-        return list(zip(encoded[::2], encoded[1::2], strict=True))
+        strip = tokenizer.without_bos_and_eos
+        stripped = [(strip(prompt), strip(response)) for prompt, response in pairs]
+        return encode_examples_literally(stripped, tokenizer)
     renderer = tokenizer.chat_template.renderer()
     rendered = [_rendered_example(*pair, renderer, tokenizer) for pair in pairs]
     prompts = _encode_rendered([prompt for prompt, _ in rendered], tokenizer)
@@ -78,8 +80,10 @@ def encode_literally(texts: Sequence[str], tokenizer: Tokenizer) -> list[list[in
     return encoded
 
 
-def _plain(texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-    return encode_literally([tokenizer.without_bos_and_eos(text) for text in texts], tokenizer)
+def encode_examples_literally(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> list[Example]:
+    """Encodes each prompt and each response by itself, with special tokens as ordinary text."""
+    encoded = encode_literally([text for pair in pairs for text in pair], tokenizer)
+    return list(zip(encoded[::2], encoded[1::2], strict=True))
 
 
 def _as_rendered(prompt: str, renderer: Renderer) -> str | None:

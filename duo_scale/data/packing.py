@@ -1,7 +1,7 @@
 """Packing one stream of tokens into rows and shards, in a way that survives a kill."""
 
 import hashlib
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -28,11 +28,6 @@ class Bookmark(Record):
     # Go on from this document, or piece of one, leaving out this many tokens, which are packed already.
     document: int = 0
     packed_tokens: int = 0
-
-    @classmethod
-    def upgrade(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
-        """Makes packing start again, because format version 1 counted a long document's pieces as one."""
-        return {**document, "tokenizer": ""}
 
 
 def frame(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:

@@ -13,13 +13,13 @@ from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Encoder, Pool, encode_in_order
 from duo_scale.data.hold_out import Cut, FileSize, cuts_at_the_end, cuts_in_every_file, one_side
 from duo_scale.data.packing import BOOKMARK, SHARD_TOKENS, Packer, shard_folder
-from duo_scale.data.packing_v1 import tokenizer_as_v1
 from duo_scale.data.shard_format import MANIFEST, Manifest
 from duo_scale.data.shards import Dataset
 from duo_scale.data.sources import Corpus, Document, Pair
 from duo_scale.data.tokenizer import StoredTokenizer, Tokenizer
 from duo_scale.data.too_long import needed_length
 from duo_scale.errors import UserError
+from duo_scale.old_formats import packing_v1
 from duo_scale.runtime.progress import Progress, ProgressSink, ignore_progress
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store, require_no_credentials
@@ -60,7 +60,7 @@ class Text:
 
     def cuts(self, hold_out: float, report: ProgressSink) -> list[Cut]:
         """Returns where each file is divided into its training part and its held-out part."""
-        divide = cuts_at_the_end if self.packing_version == 1 else cuts_in_every_file
+        divide = cuts_at_the_end if packing_v1.holds_out_only_the_end(self) else cuts_in_every_file
         return divide(self.files(report), hold_out)
 
     def read(self, progress: Progress, report: ProgressSink) -> Iterator[Document]:
@@ -202,8 +202,8 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
     figures: dict[str, str] = {}
     progress = Progress(f"prepare {plan.side[0]}" if plan.side else "prepare", 0, 1, figures)
     tokenizer = plan.load_tokenizer(functools.partial(plan.tokenizer_text, report))
-    if plan.text.packing_version == 1:
-        tokenizer = tokenizer_as_v1(tokenizer)
+    if packing_v1.ignores_pad_and_chat_template(plan.text):
+        tokenizer = replace(tokenizer, pad=None, chat_template=None)
     plan.text.corpus.tokenizer = tokenizer
     packer = Packer(store, plan.key, tokenizer, plan.length, shard_tokens)
     tally = _Tally(plan.text)
@@ -248,7 +248,7 @@ def _pack(plan: Preparation, store: Store, pool: Pool, report: ProgressSink, sha
         pairs=tally.are_pairs,
         too_long=too_long,
         packing_version=plan.text.packing_version,
-        files=None if plan.text.packing_version == 1 else len(tally.files),
+        files=None if packing_v1.leaves_files_uncounted(plan.text) else len(tally.files),
         has_chats_of_several_rows=tally.has_chats_of_several_rows,
     )
     report(replace(progress, done=1))

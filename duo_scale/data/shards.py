@@ -17,6 +17,7 @@ from duo_scale.data.pairs import mark_prompts
 from duo_scale.data.shard_format import ALIAS, MANIFEST, Alias, Manifest, RowCodec
 from duo_scale.data.tokenizer import Tokenizer, TokenizerInfo
 from duo_scale.errors import DamagedError, UserError
+from duo_scale.old_formats import records_v1_v2
 from duo_scale.storage.records import Part, digest
 from duo_scale.storage.store import Store, locate
 
@@ -112,7 +113,7 @@ class Dataset:
         if ref.mixture:
             found = [data for part in ref.parts if (data := Dataset.find(root, part))]
             return Mixture(found, ref) if len(found) == len(ref.mixture) else None
-        urls = [ref.url, *_urls_after_move(root, ref.url)]
+        urls = [ref.url, *records_v1_v2.urls_after_move(ref.url, locate(root, ref.url).url)]
         for url in urls:
             store = locate(root, url)
             if manifest := Manifest.find(store, MANIFEST):
@@ -197,17 +198,6 @@ class Selection(Dataset):
                 pieces.append(self._whole.read(low, high))
             passed += last - first
         return np.concatenate(pieces)
-
-
-def _urls_after_move(root: Store, url: str) -> list[str]:
-    """Returns every tail of an absolute URL, as the places in the root where its data may now lie.
-
-    Format version 1 named data in the root by its whole path, which changes when the root is moved.
-    """
-    if url != locate(root, url).url:
-        return []
-    parts = url.split("/")
-    return ["/".join(parts[start:]) for start in range(2, len(parts)) if parts[start]]
 
 
 def _spaced_ranges(total: int, wanted: int) -> list[tuple[int, int]]:

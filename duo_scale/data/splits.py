@@ -1,13 +1,11 @@
 """A recipe's training and validation data: where they belong in the root, and how they get there."""
 
-import glob
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 
 from duo_scale.config.choice import omit_if_default
 from duo_scale.config.recipe import Data
-from duo_scale.config.source import BUILTIN, HUB, MIXING_OPTIONS, Source, portable
+from duo_scale.config.source import MIXING_OPTIONS, Source, portable
 from duo_scale.data import tokenizer as tokenizers
 from duo_scale.data.encoding import Pool
 from duo_scale.data.hold_out import held_out_count
@@ -16,6 +14,7 @@ from duo_scale.data.shard_format import MANIFEST, Manifest
 from duo_scale.data.shards import DataRef, Dataset, MixturePart
 from duo_scale.data.tokenizer import StoredTokenizer
 from duo_scale.errors import UserError
+from duo_scale.old_formats import packing_v1
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.storage.records import Part
 from duo_scale.storage.store import Store, locate, open_store
@@ -98,8 +97,10 @@ def plan_splits(
     if len(found) > 1 and tokenizers.is_trained(data.tokenizer):
         found = _with_one_tokenizer(found, root)
     if not data.validation:
-        version = data.train[0].packing_version
-        sides = [_divided(part, share, root, version) for part, share in zip(found, hold_outs, strict=True)]
+        may_spread = not packing_v1.holds_out_only_the_end(data.train[0])
+        sides = [
+            _divided(part, share, root, may_spread) for part, share in zip(found, hold_outs, strict=True)
+        ]
         train, held_out = zip(*sides, strict=True)
         return _mixed(train, data.train), _mixed(held_out, data.train)
     validation = [
@@ -120,9 +121,12 @@ def _whole(found: Dataset | Preparation, root: Store) -> PlannedData:
 
 
 def _divided(
-    found: Dataset | Preparation, hold_out: float | None, root: Store, packing_version: int
+    found: Dataset | Preparation, hold_out: float | None, root: Store, may_spread: bool
 ) -> list[PlannedData]:
-    """Plans the training side and the held-out side of one data set."""
+    """Plans the training side and the held-out side of one data set.
+
+    With `may_spread`, a prepared data set of several files has rows held out from all over it.
+    """
     assert hold_out is not None
     if isinstance(found, Dataset):
         if found.manifest.has_chats_of_several_rows:
@@ -132,7 +136,7 @@ def _divided(
                 "in data.train"
             )
         boundary = found.rows - held_out_count(hold_out, found.rows, "rows")
-        is_spread = packing_version > 1 and _is_of_several_files(found.manifest)
+        is_spread = may_spread and _is_of_several_files(found.manifest)
         return [
             PlannedData(DataRef.to(found.store, root, rows).model_copy(update={"is_spread": is_spread}))
             for rows in ((0, boundary), (boundary, found.rows))
@@ -144,15 +148,9 @@ def _divided(
 
 
 def _is_of_several_files(manifest: Manifest) -> bool:
-    if manifest.files is not None:
-        return manifest.files > 1
-    # Packing version 1 did not count files, so only the sources' names can tell. The disk is not consulted,
-    # since a run's split must not change when its text is gone.
-    first, *others = manifest.sources
-    is_one_file = first.startswith((HUB, BUILTIN)) or (
-        PurePosixPath(first).suffix and not glob.has_magic(first)
-    )
-    return bool(others) or not is_one_file
+    if manifest.files is None:
+        return packing_v1.names_several_files(manifest.sources)
+    return manifest.files > 1
 
 
 def _tokenizer_of(found: Dataset | Preparation, root: Store) -> tuple[object, LoadTokenizer]:

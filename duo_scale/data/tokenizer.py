@@ -211,7 +211,7 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return _parse(self.definition).decode(tokens, skip_special_tokens=False)
 
-    def spell(self, token: int) -> str:
+    def token_text(self, token: int) -> str:
         """Returns one token's text, with the space that it would have in the middle of a text."""
         return self.decode([self.bos, token])[len(self.decode([self.bos])) :]
 

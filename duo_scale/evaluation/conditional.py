@@ -19,7 +19,7 @@ from duo_scale.evaluation.items import Framing, Item, ItemRow, ResponseRows
 from duo_scale.methods.base import Batch, Method
 from duo_scale.methods.prompts import Prompted
 from duo_scale.models.network import Network
-from duo_scale.registry.records import ItemScore
+from duo_scale.registry.results import ItemScore
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import FREE, SampleBatch
 from duo_scale.sampling.draws import likeliest

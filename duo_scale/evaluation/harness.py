@@ -18,7 +18,7 @@ from duo_scale.config.turns import as_prompt
 from duo_scale.config.validation import validate
 from duo_scale.errors import DuoScaleError, UserError, first_line
 from duo_scale.evaluation.items import Item, grouped
-from duo_scale.registry.records import ItemScore
+from duo_scale.registry.results import ItemScore
 
 _BOOTSTRAP_ROUNDS = 1000
 _SUPPORTED = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}

@@ -19,8 +19,7 @@ from duo_scale.errors import DownloadError, UserError, first_line
 from duo_scale.evaluation.generative import Judge, next_token_losses
 from duo_scale.methods.autoregressive import predicted_tokens
 from duo_scale.methods.base import Batch, Bound
-from duo_scale.registry.hf_model import RECORD, HfModel, context_in
-from duo_scale.registry.records import HfRecord
+from duo_scale.registry.hf_model import RECORD, HfModel, HfRecord, context_in
 from duo_scale.registry.weights import in_files
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store

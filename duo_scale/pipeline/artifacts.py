@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from duo_scale.config.recipe import Data, Recipe
 from duo_scale.config.source import HUB, Source, portable
 from duo_scale.data.encoding import Pool, ProcessPool
-from duo_scale.data.packing_v1 import packed_as_v1, sources_as_v1
 from duo_scale.data.shards import DataRef, Dataset, require_same_tokenizer
 from duo_scale.data.splits import PlannedData, Splits, find_prepared, plan_scored, plan_splits
 from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX, TokenizerInfo
 from duo_scale.data.too_long import require_few_too_long
 from duo_scale.errors import SourceMissingError, StoreError, UserError
 from duo_scale.evaluation.hf_model import copy_model
+from duo_scale.old_formats import packing_v1
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import HfModel, hf_key, hf_store, is_hf_model
 from duo_scale.registry.records import DataPin, RunRecord
@@ -109,7 +109,7 @@ class Artifacts:
 
     def _max_too_long(self, recipe: Recipe, runs: Iterable[str]) -> float:
         """Returns the share of examples that may be too long. Runs of packing version 1 have no limit."""
-        is_begun = any(record.packing_version == 1 for record in self._records(runs))
+        is_begun = any(packing_v1.allows_any_share_too_long(record) for record in self._records(runs))
         return 1 if is_begun else recipe.data.max_too_long
 
     def _require_few_too_long(self, planned: Sequence[PlannedData], allowed: float, option: str) -> None:
@@ -133,7 +133,7 @@ class Artifacts:
             if not recipe.data.validation:
                 names.append(run_of(recipe.init_from or ""))
             is_v1 = any(self._has_v1_text_of(parent, recipe.data) for parent in self._records(names))
-        return packed_as_v1(recipe.data) if is_v1 else recipe.data
+        return packing_v1.packed_as_v1(recipe.data) if is_v1 else recipe.data
 
     def _has_v1_text_of(self, parent: RunRecord, data: Data) -> bool:
         """Says whether these sources give the parent's rows, once they are packed as the parent's were."""
@@ -142,7 +142,7 @@ class Artifacts:
         own = parent.recipe.data
         if not data.validation:
             data = data.model_copy(update={"length": own.length, "hold_out": own.hold_out})
-        data = packed_as_v1(data)
+        data = packing_v1.packed_as_v1(data)
         pins = _pins(parent)
         # The parent's tokenizer may be gone from where its recipe names it.
         with contextlib.suppress(UserError):
@@ -189,10 +189,9 @@ class Artifacts:
         for name, sources in recipe.evaluate.zero_shot.items():
             if sources is None:
                 continue
-            is_v1 = splits.packing_version == 1
             try:
                 sets[name] = self.to_score(
-                    sources_as_v1(sources) if is_v1 else sources,
+                    packing_v1.sources_in_version(sources, splits.packing_version),
                     train.store,
                     train.manifest.tokenizer,
                     train.length,

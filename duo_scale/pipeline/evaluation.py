@@ -21,7 +21,7 @@ from duo_scale.pipeline.graph import measurements
 from duo_scale.recipes.components import compares
 from duo_scale.registry.catalog import Registry, run_of
 from duo_scale.registry.hf_model import HfModel, is_hf_model
-from duo_scale.registry.records import HELD_OUT
+from duo_scale.registry.results import HELD_OUT
 from duo_scale.registry.run import Run
 from duo_scale.storage.records import Part
 from duo_scale.tasks.evaluation_specs import (

@@ -11,7 +11,7 @@ from duo_scale.errors import UserError
 from duo_scale.recipes.components import compares, suits, traits_of
 from duo_scale.recipes.load import baseline_of, variations_of
 from duo_scale.recipes.resolve import choose_sampler
-from duo_scale.registry.records import HELD_OUT
+from duo_scale.registry.results import HELD_OUT
 from duo_scale.storage.records import Part
 from duo_scale.tasks.evaluation_specs import (
     EvaluateTask,

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from duo_scale.data.shards import ALIAS, MANIFEST, Alias, Manifest, locate_data
+from duo_scale.data.shard_format import ALIAS, MANIFEST, Alias, Manifest
+from duo_scale.data.shards import locate_data
 from duo_scale.errors import DamagedError
 from duo_scale.registry.catalog import Registry
 from duo_scale.storage.store import Store

@@ -5,26 +5,61 @@ With a copy, workers need no network, and every score names the weights that gav
 
 import json
 from collections.abc import Iterator
-from typing import Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
-import safetensors.torch
-from torch import Tensor
-
+from duo_scale.config.recipe import Scoring
 from duo_scale.data import tokenizer as tokenizers
-from duo_scale.registry.records import HfRecord
+from duo_scale.registry.records import DataPin
 from duo_scale.registry.results import Results
-from duo_scale.storage.records import digest
+from duo_scale.storage.records import Blob, Record, digest
 from duo_scale.storage.store import Store
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FOLDER = "outside"
 RECORD = "model.json"
 # What MPT, Whisper's decoder, and most others call their number of positions.
 _POSITIONS = ("max_seq_len", "max_target_positions", "max_position_embeddings")
-# These number their positions from the one after their padding's id.
+# These model types number their positions from the pad token's id plus one.
 _OFFSET_POSITIONS = (
     *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"),
     *("camembert", "data2vec-text", "xmod"),
 )
+
+
+class HfResult(Record):
+    """The exact loss of a Hugging Face causal model on prepared rows."""
+
+    FORMAT: ClassVar[str] = "duo-scale/outside-score"
+    VERSION: ClassVar[int] = 2
+
+    model: str
+    files_sha256: str
+    code_version: str
+    settings: Scoring
+    data: DataPin
+    nll: float
+    stderr: float
+    tokens: int
+    # Whether a mixture's loss is the weighted mean of its sources'. It is false in format version 1.
+    weighs_sources: bool = True
+
+
+class HfRecord(Record):
+    """The description of a Hugging Face model's copy. It is written last, and so commits the files."""
+
+    FORMAT: ClassVar[str] = "duo-scale/outside-model"
+
+    name: str
+    # The text of its config.json.
+    config: str
+    # How many tokens the model reads at most.
+    context: int
+    tokenizer: tokenizers.TokenizerInfo
+    weights: list[Blob]
+    files_sha256: str
+    parameters: int
 
 
 def context_in(config: str) -> int | None:
@@ -74,12 +109,15 @@ class HfModel(Results):
     def all(cls, root: Store) -> list[Self]:
         return [model for key in root.list(_FOLDER) if (model := cls.find(root, key))]
 
-    def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def stream_weights(self) -> Iterator[tuple[str, "Tensor"]]:
         """Yields the weights, and holds one file at a time."""
+        # Commands that only read records import this module, and should not wait for torch.
+        import safetensors.torch
+
         for file in self.record.weights:
             yield from safetensors.torch.load(file.read(self.store)).items()
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self) -> dict[str, "Tensor"]:
         return dict(self.stream_weights())
 
     def tokenizer(self) -> tokenizers.Tokenizer:

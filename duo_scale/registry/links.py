@@ -9,7 +9,8 @@ from typing import ClassVar, TypeVar
 from duo_scale.errors import DamagedError, UserError
 from duo_scale.registry.caches import CacheRecord
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import QualityResult, Result, WeightSet
+from duo_scale.registry.records import WeightSet
+from duo_scale.registry.results import QualityResult, Result
 from duo_scale.registry.run import Run
 
 log = logging.getLogger(__name__)

@@ -2,16 +2,37 @@
 
 import contextlib
 import time
+from typing import ClassVar
 
 from duo_scale.errors import DamagedError
-from duo_scale.registry.records import DrawnRow, PartialSamples
+from duo_scale.storage.records import Part, Record
 from duo_scale.storage.store import Store
 
 _SECONDS_BETWEEN_SAVES = 10
 
 
+class DrawnRow(Part):
+    """A sample's tokens so far, and the network calls that they took. Tokens still to be drawn are −1."""
+
+    tokens: list[int]
+    network_calls: int
+
+
+class PartialSamples(Record):
+    """Some of the samples of a request that has not finished, by their numbers."""
+
+    FORMAT: ClassVar[str] = "duo-scale/partial-samples"
+    INDENT: ClassVar[None] = None
+
+    precision: str
+    rows: dict[int, DrawnRow]
+
+
 class PartialSampleStore:
-    """Each worker saves its own rows, so none has to wait for another. `key` is that of the result."""
+    """Reads and saves the partial samples of the result that `key` names.
+
+    Each worker saves its own rows, so none has to wait for another.
+    """
 
     def __init__(self, run_store: Store, key: str, precision: str) -> None:
         self._store = run_store
@@ -34,6 +55,7 @@ class PartialSampleStore:
         return rows
 
     def add(self, rows: dict[int, DrawnRow]) -> None:
+        """Notes the rows, and saves all unsaved ones if the last save was a while ago."""
         self._unsaved |= rows
         if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:
             self.save()

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from duo_scale.errors import DamagedError
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import RESULT_KINDS, Checkpoint, Dropped
+from duo_scale.registry.records import Checkpoint, Dropped
+from duo_scale.registry.results import RESULT_KINDS
 from duo_scale.registry.retention import damage_in_checkpoint, damaged_frozen_files
 from duo_scale.registry.run import CHECKPOINTS, Run
 from duo_scale.storage.records import Blob

@@ -9,7 +9,8 @@ from duo_scale.errors import DamagedError, UserError
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.links import parent_of
 from duo_scale.registry.plugins import PluginCode
-from duo_scale.registry.records import RESULT_KINDS, DataPin, Dropped
+from duo_scale.registry.records import DataPin, Dropped
+from duo_scale.registry.results import RESULT_KINDS
 from duo_scale.registry.run import CHECKPOINTS, Run
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.storage.records import Blob

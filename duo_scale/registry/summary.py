@@ -5,7 +5,8 @@ from typing import Any
 
 from duo_scale.data.shards import locate_data
 from duo_scale.registry.catalog import Entry, Registry
-from duo_scale.registry.records import RESULT_KINDS, DataPin
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.results import RESULT_KINDS
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.warnings import held_out_sources, warnings_about
 from duo_scale.storage.store import Store

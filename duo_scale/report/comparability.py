@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from duo_scale.config.recipe import DEFAULT_JUDGE, QUOTED, Recipe
 from duo_scale.config.source import HUB, Source
-from duo_scale.data.shards import DataRef, Dataset, Manifest
+from duo_scale.data.shard_format import Manifest
+from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.errors import DuoScaleError
 from duo_scale.recipes.load import load_recipe
 from duo_scale.registry.blow_ups import blow_up
-from duo_scale.registry.records import HELD_OUT, DataPin
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.results import HELD_OUT
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND, HF_BOUND, Measurement
 from duo_scale.report.runs import ReportedRun

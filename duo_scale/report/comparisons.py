@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from duo_scale.config.source import portable
-from duo_scale.registry.records import HELD_OUT, DataPin
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.results import HELD_OUT
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.registry.warnings import held_out_sources
 from duo_scale.report.comparability import Comparability, public_manifest

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from duo_scale.registry.links import current_results
-from duo_scale.registry.records import HarnessResult
+from duo_scale.registry.results import HarnessResult
 from duo_scale.report.formatting import MISSING, format_count, measured_span
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.table import Cell, Table, TableRow

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from duo_scale.registry.records import HELD_OUT
+from duo_scale.registry.results import HELD_OUT
 from duo_scale.report.comparisons import Comparison
 from duo_scale.report.paper_table import MetricRow, own_table, paper_table
 from duo_scale.report.published import PAPER, PrintedRow, PrintedTable

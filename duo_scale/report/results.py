@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from duo_scale.config.source import portable
+from duo_scale.old_formats import bounds_v1_v2
 from duo_scale.recipes.components import is_meaningful
-from duo_scale.registry.bounds import bounds_of
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.hf_model import HfModel
+from duo_scale.registry.hf_model import HfModel, HfResult
 from duo_scale.registry.links import current_results, judge_name
-from duo_scale.registry.records import (
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.results import (
     HELD_OUT,
     BoundResult,
-    DataPin,
-    HfResult,
     MetricResult,
     QualityResult,
     RealTextResult,
@@ -186,7 +185,7 @@ def _bound(kind: str, result: BoundResult | HfResult, **columns: Any) -> Measure
 
 
 def _bounds(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
-    for result in bounds_of(run.stored, registry.root):
+    for result in bounds_v1_v2.corrected_bounds(run.stored, registry.root):
         own = run.record.validation_data
         is_held_out = result.data.fingerprint == own.fingerprint if own else result.label == HELD_OUT
         name = HELD_OUT if is_held_out else source_names(result.data)
@@ -196,7 +195,7 @@ def _bounds(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
 def _hf_bounds(registry: Registry) -> Iterator[Measurement]:
     for model in HfModel.all(registry.root):
         for result in model.results(HfResult):
-            if result.data.ref.mixture and not result.weighs_sources:
+            if bounds_v1_v2.is_of_unweighted_mixture(result):
                 continue
             name = model.record.name
             yield _bound(HF_BOUND, result, run=name, ref=name, variant=f"{name}@{model.record.files_sha256}")

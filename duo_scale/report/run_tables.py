@@ -3,7 +3,8 @@
 import functools
 import itertools
 
-from duo_scale.registry.records import HELD_OUT, BoundResult, format_left_out
+from duo_scale.registry.records import format_left_out
+from duo_scale.registry.results import HELD_OUT, BoundResult
 from duo_scale.report.formatting import (
     MISSING,
     format_count,

@@ -6,7 +6,7 @@ from duo_scale.config.choice import Choice, shortened
 from duo_scale.errors import DamagedError, UserError
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.links import BrokenLinkError, parent_of
-from duo_scale.registry.records import RESULT_KINDS
+from duo_scale.registry.results import RESULT_KINDS
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.summary import summarize_run
 from duo_scale.registry.sweeps import SweepFolder

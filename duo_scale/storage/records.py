@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from duo_scale.config.base import STORED
 from duo_scale.errors import DamagedError, UnknownFormatError
+from duo_scale.old_formats.records_v1_v2 import upgrade
 from duo_scale.storage.store import Store
 
 
@@ -43,7 +44,10 @@ InnerName = Annotated[str, AfterValidator(_stays_inside)]
 
 
 class Record(Part):
-    """A stored JSON document. Subclasses set FORMAT, and raise VERSION when their fields change."""
+    """A stored JSON document. Subclasses set FORMAT, and raise VERSION when their fields change.
+
+    An earlier version that needs more than defaults for its missing fields is converted in `old_formats`.
+    """
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
@@ -73,18 +77,12 @@ class Record(Part):
                 f"{cls.VERSION}; upgrade duo-scale"
             )
         try:
-            current = document if version == cls.VERSION else cls.upgrade(document, version)
-            return cls.model_validate(current, context=STORED)
+            return cls.model_validate(upgrade(document, found, version), context=STORED)
         except ValidationError as error:
             field = ".".join(str(part) for part in error.errors()[0]["loc"])
             raise UnknownFormatError(
                 f"this release does not understand {field} in {url}; upgrade duo-scale"
             ) from None
-
-    @classmethod
-    def upgrade(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
-        """Converts an earlier version's fields to this version's. Missing ones take their defaults."""
-        return document
 
     @classmethod
     def read(cls, store: Store, name: str) -> Self:

@@ -8,7 +8,7 @@ import numpy as np
 
 from duo_scale.recipes.components import is_meaningful
 from duo_scale.registry.catalog import Registry, judge_sha256
-from duo_scale.registry.records import QualityResult
+from duo_scale.registry.results import QualityResult
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord, Trial, TrialScore, scoring_key
 from duo_scale.storage.records import digest

@@ -13,7 +13,7 @@ from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.models.network import Network
 from duo_scale.recipes.components import sampler_of
-from duo_scale.registry.records import DrawnRow
+from duo_scale.registry.partial_samples import DrawnRow
 from duo_scale.registry.run import Run
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.runtime.world import World
@@ -232,4 +232,6 @@ def decode_tokens(row: Sequence[int], tokenizer: Tokenizer, method: MethodTraits
         row = row[: last_drawn + 1]
     # A sampler of continuous latents has no tokens until its end, and yields masks in their place.
     shows_masks = method.has_mask_token or method.has_continuous_latents
-    return [_MASK if shows_masks and token == tokenizer.mask else tokenizer.spell(token) for token in row]
+    return [
+        _MASK if shows_masks and token == tokenizer.mask else tokenizer.token_text(token) for token in row
+    ]

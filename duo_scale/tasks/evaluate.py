@@ -14,7 +14,8 @@ from duo_scale.evaluation.bound import (
     weighted_score,
     without_repeats,
 )
-from duo_scale.registry.records import BoundResult, DataPin, RunRecord
+from duo_scale.registry.records import DataPin, RunRecord
+from duo_scale.registry.results import BoundResult
 from duo_scale.runtime.progress import Progress
 from duo_scale.storage.store import Store
 from duo_scale.tasks.conditioning import require_conditional

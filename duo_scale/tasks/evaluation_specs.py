@@ -7,12 +7,11 @@ from duo_scale.config.choice import Choice, omit_if_default
 from duo_scale.config.recipe import ItemScoring, Resources, Sampling, Scoring
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.evaluation.items import Item
-from duo_scale.registry.bounds import miscounted
+from duo_scale.old_formats import bounds_v1_v2
 from duo_scale.registry.catalog import Entry, Registry, judge_sha256
-from duo_scale.registry.hf_model import HfModel
-from duo_scale.registry.records import (
+from duo_scale.registry.hf_model import HfModel, HfResult
+from duo_scale.registry.results import (
     BoundResult,
-    HfResult,
     ItemsResult,
     MetricResult,
     QualityResult,
@@ -126,14 +125,10 @@ class EvaluateTask(ResultTask[BoundResult]):
     @staticmethod
     def is_right(result: BoundResult, entry: Entry, data: Dataset) -> bool:
         """Says whether a stored result can be trusted, as its key does not show how it was counted."""
-        record = entry.run.record
-        if result.weighs_sources:
-            # Two files can give the same rows, and differ in the examples that gave none.
-            if result.data.examples_left_out != data.examples_left_out:
-                return False
-        elif result.data.ref.mixture or (record.train_data and record.train_data.ref.mixture):
+        # Two files can give the same rows, and differ in the examples that gave none.
+        if result.weighs_sources and result.data.examples_left_out != data.examples_left_out:
             return False
-        return not miscounted(result, record, data)
+        return not bounds_v1_v2.is_miscounted(result, entry.run.record, data)
 
     def stored(self, entry: Entry, data: Dataset) -> BoundResult | None:
         result = entry.run.find_result(BoundResult, self.key(entry, data))

@@ -8,7 +8,8 @@ from duo_scale.errors import UserError
 from duo_scale.evaluation.conditional import ItemScorer
 from duo_scale.evaluation.items import Framing, Item
 from duo_scale.models.network import Network
-from duo_scale.registry.records import ItemsResult, RunRecord
+from duo_scale.registry.records import RunRecord
+from duo_scale.registry.results import ItemsResult
 from duo_scale.registry.run import Run
 from duo_scale.runtime.progress import Progress
 from duo_scale.runtime.world import World

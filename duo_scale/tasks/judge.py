@@ -12,9 +12,10 @@ from duo_scale.evaluation.counts import mean_entropy
 from duo_scale.evaluation.generative import Judge, NothingToJudgeError, judge_texts, network_losses
 from duo_scale.evaluation.hf_model import HfLikelihood, load_judge
 from duo_scale.registry.catalog import is_run
-from duo_scale.registry.hf_model import HfModel
+from duo_scale.registry.hf_model import HfModel, HfResult
 from duo_scale.registry.links import entry_sha256
-from duo_scale.registry.records import DataPin, HfResult, QualityResult, RealTextResult
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.results import QualityResult, RealTextResult
 from duo_scale.runtime.hardware import Numerics
 from duo_scale.runtime.progress import Progress
 from duo_scale.tasks.context import Context

@@ -12,7 +12,8 @@ from duo_scale.errors import DamagedError, NonFiniteError
 from duo_scale.evaluation.generative import Judge, featurize, loss_gradient
 from duo_scale.evaluation.metrics import Metric, Samples, mean_and_stderr
 from duo_scale.recipes.components import build
-from duo_scale.registry.records import DataPin, MetricResult
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.results import MetricResult
 from duo_scale.runtime.progress import Progress
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.evaluation_specs import MetricTask

@@ -14,8 +14,7 @@ from duo_scale.errors import UserError
 from duo_scale.evaluation.hf_model import download, store_files
 from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.components import build, method_of
-from duo_scale.registry.hf_model import RECORD, HfModel
-from duo_scale.registry.records import HfRecord
+from duo_scale.registry.hf_model import RECORD, HfModel, HfRecord
 from duo_scale.runtime.scratch import room_for
 from duo_scale.storage.records import digest
 from duo_scale.storage.store import Store

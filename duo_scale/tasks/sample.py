@@ -8,7 +8,7 @@ from torch import Tensor
 from duo_scale.errors import StoppedError
 from duo_scale.evaluation.metrics import Entropy, Samples, mean_and_stderr
 from duo_scale.registry.partial_samples import PartialSampleStore
-from duo_scale.registry.records import SampleResult
+from duo_scale.registry.results import SampleResult
 from duo_scale.registry.run import Run
 from duo_scale.runtime.progress import Progress
 from duo_scale.tasks.context import Context

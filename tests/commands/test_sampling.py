@@ -9,7 +9,7 @@ import pytest
 
 import duo_scale
 from duo_scale.evaluation.metrics import Mauve, Repetition, Samples
-from duo_scale.registry.records import MetricResult, RealTextResult
+from duo_scale.registry.results import MetricResult, RealTextResult
 from tests.data.preparing import write_records
 from tests.methods.test_contract import LENGTH, on_repeated_words
 from tests.report.roots import words_in

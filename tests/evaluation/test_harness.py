@@ -14,7 +14,7 @@ import duo_scale
 from duo_scale.config.recipe import HarnessSettings
 from duo_scale.errors import UserError
 from duo_scale.evaluation.harness import sampling_for
-from duo_scale.registry.records import HarnessResult
+from duo_scale.registry.results import HarnessResult
 from tests.data.preparing import write_records
 from tests.workbench import sentences, settings
 

@@ -12,7 +12,7 @@ from duo_scale.data.tokenizer import load_pretrained
 from duo_scale.errors import UserError
 from duo_scale.evaluation.conditional import ItemScorer
 from duo_scale.evaluation.items import Framing, grouped
-from duo_scale.registry.records import ItemsResult
+from duo_scale.registry.results import ItemsResult
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import Vocabulary
 from tests.data.preparing import write_records

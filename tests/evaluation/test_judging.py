@@ -17,7 +17,7 @@ from duo_scale.evaluation.generative import counted, featurize, judge_texts
 from duo_scale.evaluation.hf_model import copy_model, load_judge
 from duo_scale.evaluation.metrics import Mauve, Samples
 from duo_scale.registry.hf_model import HfModel, hf_store
-from duo_scale.registry.records import QualityResult
+from duo_scale.registry.results import QualityResult
 from duo_scale.runtime.world import World
 from duo_scale.tasks import judge as judge_task
 from duo_scale.tasks.context import Context

@@ -13,7 +13,7 @@ import duo_scale
 from duo_scale.config.overrides import apply_overrides, nest
 from duo_scale.config.recipe import Resources, Sampling, Scoring
 from duo_scale.data.shards import Dataset
-from duo_scale.registry.records import BoundResult
+from duo_scale.registry.results import BoundResult
 from duo_scale.tasks.evaluation_specs import EvaluateTask, HfScoreTask, JudgeTask, SampleTask
 from tests.workbench import WORDS, sentences, settings
 

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import duo_scale
-from duo_scale.registry.records import SampleResult
+from duo_scale.registry.results import SampleResult
 from tests.commands.test_pairs import reversals
 from tests.workbench import TINY, Workbench, assert_same_weights, settings
 

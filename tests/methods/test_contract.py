@@ -10,7 +10,7 @@ import tokenizers
 import torch
 
 from duo_scale.methods.mdlm import MaskedBound
-from duo_scale.registry.records import RESULT_KINDS, BoundResult, QualityResult
+from duo_scale.registry.results import RESULT_KINDS, BoundResult, QualityResult
 from tests.workbench import CROSS_ENTROPY, EVERY_METHOD, FAST, METHODS, assert_same_weights, settings
 
 WORDS, LENGTH = ["a", "b", "c", "d"], 8

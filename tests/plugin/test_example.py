@@ -17,7 +17,7 @@ import duo_scale
 from duo_scale.config.recipe import Sampling
 from duo_scale.recipes.components import method_of
 from duo_scale.recipes.load import load_recipe
-from duo_scale.registry.records import MetricResult, SampleResult
+from duo_scale.registry.results import MetricResult, SampleResult
 from duo_scale.sampling.base import Vocabulary
 from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.tasks.drawing import sample_batch

@@ -9,14 +9,23 @@ import re
 from xml.etree import ElementTree
 
 from duo_scale.config.recipe import DEFAULT_JUDGE, Sampling, Scoring
-from duo_scale.data.shards import MANIFEST, DataRef, Manifest
+from duo_scale.data.shard_format import MANIFEST, Manifest
+from duo_scale.data.shards import DataRef
 from duo_scale.data.tokenizer import TokenizerInfo
 from duo_scale.recipes.components import traits_of
 from duo_scale.recipes.load import load_recipe
-from duo_scale.registry import records as r
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.hf_model import RECORD, HfModel, hf_store
+from duo_scale.registry.hf_model import RECORD, HfModel, HfRecord, HfResult, hf_store
 from duo_scale.registry.links import WeightsHash
+from duo_scale.registry.records import Checkpoint, DataPin, Finished, Imported, Launched, Parent, RunRecord
+from duo_scale.registry.results import (
+    HELD_OUT,
+    BoundResult,
+    MetricResult,
+    QualityResult,
+    RealTextResult,
+    SampleResult,
+)
 from duo_scale.report.sections import Report
 from duo_scale.report.spreadsheet import write_csv
 from duo_scale.storage.records import Blob, digest
@@ -42,7 +51,7 @@ class Root:
         zero_shot = recipe.evaluate.zero_shot
         if label in zero_shot:
             sources = zero_shot[label]
-        elif label == r.HELD_OUT and data.validation:
+        elif label == HELD_OUT and data.validation:
             sources = data.validation
         else:
             sources = data.train
@@ -64,7 +73,7 @@ class Root:
             eos_between_documents=label not in zero_shot,
         )
         self.store.create(f"data/{key}/{MANIFEST}", manifest.encode())
-        return r.DataPin(ref=DataRef(url=f"data/{key}"), fingerprint=key, sources=urls, rows=1000)
+        return DataPin(ref=DataRef(url=f"data/{key}"), fingerprint=key, sources=urls, rows=1000)
 
     def train(
         self,
@@ -82,10 +91,10 @@ class Root:
         number = teacher and (teacher.record.round or 0) + 1
         first = (number - 1) * recipe.distill.steps if teacher else 0
         last = first + (recipe.distill if teacher else recipe.train).steps
-        parent = teacher and r.Parent(
+        parent = teacher and Parent(
             run=teacher.name, step=teacher.step, weights="ema", weights_sha256=WEIGHTS
         )
-        record = r.RunRecord(
+        record = RunRecord(
             name=name,
             created="2025-01-01",
             code_version="test",
@@ -97,25 +106,23 @@ class Root:
             parent=parent,
             tokenizer=self.tokenizer(recipe),
             train_data=None if imported else self.pin(recipe, "train"),
-            validation_data=None if imported else self.pin(recipe, r.HELD_OUT),
-            imported=r.Imported(source=str(imported), layout="hub", sha256=digest(name))
-            if imported
-            else None,
+            validation_data=None if imported else self.pin(recipe, HELD_OUT),
+            imported=Imported(source=str(imported), layout="hub", sha256=digest(name)) if imported else None,
         )
         run, step = self.registry.create(record), until or last
         history = [] if imported else history or _history(name, first, step, level)
         run.journal.append(
-            r.Launched(launch="1", code_version="test", workers=1, device="cpu", precision="float32")
+            Launched(launch="1", code_version="test", workers=1, device="cpu", precision="float32")
         )
-        run.journal.append(r.Checkpoint(step=step, folder="c", index=BLOB, milestone=False, history=history))
+        run.journal.append(Checkpoint(step=step, folder="c", index=BLOB, milestone=False, history=history))
         if step == last:
-            run.journal.append(r.Finished(folder="c", weights=BLOB, weights_sha256=WEIGHTS, parameters=1000))
+            run.journal.append(Finished(folder="c", weights=BLOB, weights_sha256=WEIGHTS, parameters=1000))
         else:
             run.store.write(f"hashes/{BLOB.sha256[:32]}-ema.json", WeightsHash(sha256=WEIGHTS).encode())
         return run
 
-    def score(self, run, ppl, label=r.HELD_OUT, data=None, step=None, precision=None, nll=None, **settings):
-        result = r.BoundResult(
+    def score(self, run, ppl, label=HELD_OUT, data=None, step=None, precision=None, nll=None, **settings):
+        result = BoundResult(
             precision=precision,
             **{"step": step or run.step, "settings": Scoring(**settings), "label": label, **MADE},
             nll=nll or math.log(ppl),
@@ -131,15 +138,15 @@ class Root:
         shared = {"step": run.step, "settings": Sampling(**{"steps": steps, "count": 8, **settings}), **MADE}
         key = digest(shared["settings"].model_dump())
         drawn = {"entropy": entropy, "entropy_stderr": 0.02, "texts": [text], "tokens": [[1]]}
-        run.add_result(key, r.SampleResult(**shared, **drawn, network_calls=steps + 1))
+        run.add_result(key, SampleResult(**shared, **drawn, network_calls=steps + 1))
         if judge:
             sha256 = WEIGHTS if "@" in judge else digest(judge)
             verdict = {"nll": math.log(ppl), "stderr": 0.02, "tokens": 99, "judge_sha256": sha256}
-            run.add_result(digest([key, judge]), r.QualityResult(**shared, **verdict, judge=judge))
+            run.add_result(digest([key, judge]), QualityResult(**shared, **verdict, judge=judge))
 
     def measure(self, run, metric, value, stderr=None, about=None, **settings):
         settings = Sampling(**{"count": 8, **settings})
-        result = r.MetricResult(
+        result = MetricResult(
             step=run.step,
             settings=settings,
             metric=metric,
@@ -153,11 +160,11 @@ class Root:
     def real_text(self, run, ppl, entropy, judge=DEFAULT_JUDGE):
         verdict = {"nll": math.log(ppl), "stderr": 0.02, "tokens": 99, "judge_sha256": digest(judge)}
         rows = {"data": run.record.validation_data, "count": 8, "entropy": entropy}
-        run.add_result("real", r.RealTextResult(step=run.step, judge=judge, **verdict, **rows, **MADE))
+        run.add_result("real", RealTextResult(step=run.step, judge=judge, **verdict, **rows, **MADE))
 
     def hf_model(self, name, run, ppl, data):
         store = hf_store(self.store, digest(name)[:16])
-        record = r.HfRecord(
+        record = HfRecord(
             name=name,
             config="{}",
             context=1024,
@@ -169,7 +176,7 @@ class Root:
         store.write(RECORD, record.encode())
         score = {"nll": math.log(ppl), "stderr": 0.01, "tokens": 9000, "settings": Scoring(), "data": data}
         HfModel(store, record).add_result(
-            data.fingerprint, r.HfResult(model=name, files_sha256="2" * 64, code_version="test", **score)
+            data.fingerprint, HfResult(model=name, files_sha256="2" * 64, code_version="test", **score)
         )
 
     def report(self):

@@ -11,7 +11,7 @@ import scipy.stats
 from duo_scale.config.sweep import Axis
 from duo_scale.models.network import Cost
 from duo_scale.recipes.load import load_recipe
-from duo_scale.registry.records import MetricResult
+from duo_scale.registry.results import MetricResult
 from duo_scale.registry.sweeps import SweepFolder, scoring_key
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.sizing.workload import Layout, Workload

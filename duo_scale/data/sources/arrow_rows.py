@@ -12,6 +12,7 @@ from duo_scale.config.source import Source
 from duo_scale.data.sources.columns import Columns
 from duo_scale.data.sources.errors import refusal
 from duo_scale.data.sources.records import Record, RecordError
+from duo_scale.old_formats import packing_v1
 
 
 def read_batches(
@@ -33,7 +34,7 @@ def read_batches(
 
 
 def _values(array: Any, source: Source) -> Iterable[Any]:
-    if _holds_json(array.type) and source.packing_version > 1:
+    if _holds_json(array.type) and not packing_v1.takes_json_for_text(source):
         return (_with_json_decoded(value.as_py(), array.type) for value in array)
     try:
         return array.to_pylist()

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from duo_scale.config.source import Source
-from duo_scale.data.sources import records_v1
 from duo_scale.data.sources.chat import CHAT_EXTRAS, KTO_LABELS, chat_prompt, decoded_chat, is_chat, read_chat
 from duo_scale.data.sources.errors import MAX_CHARACTERS, listing, option, too_long
 from duo_scale.data.sources.records import Chat, Pair, PromptRow, Record, RecordError, require_within_limits
 from duo_scale.data.sources.token_ids import ID_EXTRAS, are_ids, decoded_ids, read_ids
+from duo_scale.old_formats import packing_v1
 
 DEFAULT_COLUMN = "text"
 # Where no column is named, the first of these that a record has a value for is read. Two make a pair.
@@ -48,7 +48,7 @@ class Columns:
         candidate = self._candidate_for(row)
         chosen = [row[position] for position in candidate.positions]
         extras = {extra: row[position] for extra, position in self._extras.items()}
-        if self.source.packing_version == 1 and (pair := self._chat_as_v1(candidate, chosen)):
+        if packing_v1.learns_only_last_answer(self.source) and (pair := self._last_answer(candidate, chosen)):
             return pair
         try:
             if candidate.is_pair:
@@ -58,7 +58,7 @@ class Columns:
             _require_encodable(record)
         except RecursionError:
             raise RecordError("the record is nested too deeply.") from None
-        if self.source.packing_version > 1:
+        if not packing_v1.allows_huge_examples(self.source):
             require_within_limits(record)
         return record
 
@@ -68,7 +68,7 @@ class Columns:
         return next(filled, self._candidates[0])
 
     def _pair(self, values: list[Any], extras: Mapping[str, Any]) -> Pair | Chat:
-        if self.source.packing_version > 1:
+        if not packing_v1.takes_json_for_text(self.source):
             values = [decoded_chat(value, is_expected=False) for value in values]
         *prompts, response = values
         if not any(map(is_chat, values)) and all(_is_empty(extras.get(name)) for name in CHAT_EXTRAS):
@@ -99,14 +99,19 @@ class Columns:
     def _may_be_json_chat(self, candidate: Candidate) -> bool:
         """Returns whether a string may be a chat in JSON. In the default column `text`, JSON is only text."""
         is_named = bool(self.source.columns) or candidate.name != DEFAULT_COLUMN
-        return is_named and self.source.packing_version > 1
+        return is_named and not packing_v1.takes_json_for_text(self.source)
 
-    def _chat_as_v1(self, candidate: Candidate, values: list[Any]) -> Pair | None:
+    def _last_answer(self, candidate: Candidate, values: list[Any]) -> Pair | None:
+        """Returns the one example that packing version 1 makes of a chat, or None if this is no chat."""
         if candidate.name in _CHAT_COLUMNS and len(values) == 1:
             values = [decoded_chat(values[0], is_expected=True)]
-        if (candidate.is_pair or len(values) == 1) and all(map(is_chat, values)):
-            return records_v1.last_answer([turn for value in values for turn in value])
-        return None
+        may_be_chat = candidate.is_pair or len(values) == 1
+        if not may_be_chat or not all(map(is_chat, values)):
+            return None
+        try:
+            return Pair(*packing_v1.last_answer([turn for value in values for turn in value]))
+        except ValueError as error:
+            raise RecordError(str(error)) from None
 
 
 class PromptColumns(Columns):
@@ -168,7 +173,7 @@ def choose_columns(names: Sequence[str], source: Source, by_number: bool = False
         if possible == _USUAL and DEFAULT_COLUMN not in present:
             raise RecordError(f"{error} For pairs, set `prompt_column` and `response_column`.") from None
         raise
-    if source.packing_version == 1:
+    if packing_v1.ignores_other_columns(source):
         return Columns(source, candidates[:1], {})
     if source.holds_prompts:
         return PromptColumns(source, candidates, _extras(names, candidates), names)

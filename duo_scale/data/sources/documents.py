@@ -22,6 +22,7 @@ from duo_scale.data.sources.records import (
 )
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
+from duo_scale.old_formats import packing_v1
 
 _PIECE = LONGEST_WHOLE // 4
 # No token reaches from the end of a word into the space after it.
@@ -145,7 +146,7 @@ def _id_documents(records: Iterable[TokenRecord], source: Source, tokenizer: Tok
 def _boundaries(values: np.ndarray, source: Source, tokenizer: Tokenizer) -> np.ndarray:
     """Returns where the documents of a flat file end: after an EOS, or before a BOS."""
     after_eos = np.flatnonzero(values == tokenizer.eos) + 1
-    if tokenizer.bos == tokenizer.eos or source.packing_version == 1:
+    if tokenizer.bos == tokenizer.eos or packing_v1.splits_only_at_eos(source):
         return after_eos
     return np.union1d(after_eos, np.flatnonzero(values[1:] == tokenizer.bos) + 1)
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from duo_scale.config.source import Source
 from duo_scale.data.downloads import download
-from duo_scale.data.sources import formats_v1
 from duo_scale.data.sources.formats import SourceFile, needs_seeking, read_entry
 from duo_scale.data.sources.locate import File, beside, locate
 from duo_scale.data.sources.records import Record
 from duo_scale.data.sources.saved import data_files
 from duo_scale.errors import DownloadError, DuoScaleError, SourceMissingError, StoreError, UserError
+from duo_scale.old_formats import packing_v1
 
 _BLOCK_BYTES = 8 * 2**20
 
@@ -26,7 +26,7 @@ class FileReader:
     def __init__(self, source: Source) -> None:
         self._source = source
         files = data_files(locate(source.url), source, _read_whole)
-        self._indexes = {} if formats_v1.ignores_indexes(source) else _indexes(files)
+        self._indexes = {} if packing_v1.ignores_indexes(source) else _indexes(files)
         index_urls = {index.url for index in self._indexes.values()}
         self._files = [file for file in files if file.url not in index_urls]
         sizes = [file.size for file in self._files]

@@ -6,9 +6,9 @@ from collections import Counter
 from itertools import dropwhile
 
 from duo_scale.config.source import Source
-from duo_scale.data.sources import formats_v1
 from duo_scale.data.sources.errors import MAX_CHARACTERS, option, refusal
 from duo_scale.data.sources.tables import DELIMITERS
+from duo_scale.old_formats import packing_v1
 
 _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*("[^"]*"\s*:|$)|\s*\[\s*$')
 _PLACEHOLDER = re.compile(r"\s*<(!doctype html|html)|version https://git-lfs", re.IGNORECASE)
@@ -29,7 +29,7 @@ def refuse_other_formats(sample: list[str], name: str, source: Source) -> None:
     elif _JSON_OPENING.match(line):
         kind = "jsonl" if line.rstrip().endswith("}") else "json"
         cause = f"this is named like plain text but looks like JSON. Pass `--format {kind}`"
-    elif formats_v1.takes_lookalikes_for_text(source):
+    elif packing_v1.takes_lookalikes_for_text(source):
         return
     elif _is_fasta(opening):
         cause = "this is named like plain text but looks like FASTA. Pass `--format fasta`"

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from duo_scale.config.source import portable
 from duo_scale.evaluation.bound import format_perplexity, perplexity
 from duo_scale.markdown import escape, grid
-from duo_scale.registry.bounds import bounds_of
+from duo_scale.old_formats.bounds_v1_v2 import corrected_bounds
 from duo_scale.registry.catalog import Entry
-from duo_scale.registry.records import BoundResult, DataPin, RunRecord
+from duo_scale.registry.records import DataPin, RunRecord
+from duo_scale.registry.results import BoundResult
 from duo_scale.storage.store import Store
 from duo_scale.tools.convert.layout import ExportRecord
 
@@ -101,7 +102,7 @@ def _describe_data(pin: DataPin) -> str:
 
 
 def _bounds_table(entry: Entry, root: Store) -> str:
-    bounds = [bound for bound in bounds_of(entry.run, root) if bound.step == entry.checkpoint.step]
+    bounds = [bound for bound in corrected_bounds(entry.run, root) if bound.step == entry.checkpoint.step]
     if not bounds:
         return "These weights have not been evaluated."
     header = ("Data", "Protocol", "Precision", "Perplexity bound", "Nats a token", "Tokens")

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.records import SampleResult
+from duo_scale.registry.results import SampleResult
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.report.page import PAGE
 from duo_scale.storage.store import open_store

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.source import Source
-from duo_scale.data.packing_v1 import sources_as_v1
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.splits import PlannedData, find_prepared, plan_scored, plan_splits, source_groups
 from duo_scale.errors import SourceMissingError, UserError
+from duo_scale.old_formats import packing_v1
 from duo_scale.pipeline.artifacts import Artifacts, NotPreparedError
 from duo_scale.registry.catalog import Registry
-from duo_scale.registry.records import BoundResult
+from duo_scale.registry.results import BoundResult
 from duo_scale.registry.run import Run
 from duo_scale.tools.plan.corpora import is_local, named_vocabulary, text_size
 
@@ -117,8 +117,7 @@ class Inventory:
                     return DataRef(url=prepared.store.url)
                 if train is None:
                     return None
-                if self._packing_version == 1:
-                    sources = sources_as_v1(sources)
+                sources = packing_v1.sources_in_version(sources, self._packing_version)
                 return plan_scored(sources, train.store, train.manifest.tokenizer, train.length, False).ref
         # Text on the web cannot be listed, nor text that has gone. A result names the shards made from it.
         urls = [source.url for source in sources]

@@ -6,7 +6,7 @@ from typing import Literal
 from duo_scale.config.recipe import Recipe, Scoring
 from duo_scale.pipeline.artifacts import Artifacts
 from duo_scale.registry.catalog import Entry, Registry, run_of
-from duo_scale.registry.records import SampleResult
+from duo_scale.registry.results import SampleResult
 from duo_scale.registry.run import Run
 from duo_scale.runtime.gpus import Gpu
 from duo_scale.sizing.workload import Workload

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from duo_scale.config.recipe import Cadence
 from duo_scale.data.cache import RowCache
-from duo_scale.data.shards import RowCodec
+from duo_scale.data.shard_format import RowCodec
 from duo_scale.sizing.workload import Workload
 from duo_scale.storage.store import Store
 from duo_scale.tasks.evaluation_specs import SampleTask

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from duo_scale.config.source import Source
-from duo_scale.data.packing_v1 import SourceV1
 from duo_scale.data.sources.files import FileReader
 from duo_scale.errors import UserError
+from duo_scale.old_formats.packing_v1 import SourceV1
 from tests.data.sources.reading import write
 
 CODES = {"<u2": 8, "<i4": 4, "<i8": 5}

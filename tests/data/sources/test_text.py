@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
-from duo_scale.data.packing_v1 import SourceV1
 from duo_scale.data.sources import Corpus, json_records
+from duo_scale.old_formats.packing_v1 import SourceV1
 from tests.data.sources.reading import INPUTS, corpus, refusal, texts, write
 
 DOCUMENTS = [" A café, 表 and 🙂. ", 'She said "hi".']

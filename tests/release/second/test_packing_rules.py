@@ -7,9 +7,9 @@ import pytest
 
 from duo_scale.config.source import Source
 from duo_scale.data.encoding import ProcessPool
-from duo_scale.data.packing_v1 import sources_as_v1
 from duo_scale.data.prepare import Preparation, Text, named_tokenizer, prepare
 from duo_scale.data.shards import Dataset
+from duo_scale.old_formats.packing_v1 import sources_as_v1
 from duo_scale.registry.catalog import Registry
 from duo_scale.runtime.progress import ignore_progress
 from duo_scale.storage.store import open_store

@@ -7,7 +7,8 @@ import socket
 import pytest
 
 from duo_scale.config.recipe import Cadence
-from duo_scale.registry.records import BoundResult, Checkpoint, Launched
+from duo_scale.registry.records import Checkpoint, Launched
+from duo_scale.registry.results import BoundResult
 from duo_scale.tools.plan.space import checkpoints_kept
 from tests.workbench import settings
 
