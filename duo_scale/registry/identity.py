@@ -1,4 +1,4 @@
-"""What makes a run that run. A name may be used again only for the same experiment."""
+"""Checking a run's identity: its name may be used again only for the same experiment."""
 
 import json
 import shlex
@@ -32,14 +32,14 @@ def _inputs(record: RunRecord) -> dict[str, Any]:
     parent = record.parent
     return {
         "tokenizer": record.tokenizer.fingerprint[:12],
-        "training data": _shortened(record.train_data),
-        "validation data": _shortened(record.validation_data),
+        "training data": _short_fingerprint(record.train_data),
+        "validation data": _short_fingerprint(record.validation_data),
         "teacher": str(parent) if parent else None,
         "the parent's weights": parent.weights_sha256[:12] if parent else None,
     }
 
 
-def _shortened(data: DataPin | None) -> str | None:
+def _short_fingerprint(data: DataPin | None) -> str | None:
     return data.fingerprint[:12] if data else None
 
 
@@ -48,23 +48,31 @@ def require_same_settings(existing: RunRecord, recipe: Recipe, round_number: int
     if existing.imported:
         raise UserError(f"run {existing.name} holds an imported model; choose another --name")
     if existing.round != round_number:
-        _refuse(existing, {"distillation round": existing.round}, {"distillation round": round_number})
-    other_way = ""
+        _require_equal(existing, {"distillation round": existing.round}, {"distillation round": round_number})
+    stored = _settings(existing.recipe, existing.round)
+    wanted = _settings(recipe, round_number)
+    _require_equal(existing, stored, wanted, _advice_on_settings(existing, recipe, round_number))
+
+
+def _advice_on_settings(existing: RunRecord, recipe: Recipe, round_number: int | None) -> str:
+    """Returns advice for a recipe that has an edited plug-in or more steps, or else an empty string."""
+    if replaced := [ref for ref in existing.recipe.weight_plugins if ref not in recipe.weight_plugins]:
+        edited = {ref.partition("@")[0] for ref in replaced}
+        kept = [ref for ref in recipe.plugins if ref.partition("@")[0] not in edited]
+        setting = shlex.quote(f"plugins={json.dumps([*replaced, *kept])}")
+        return f"To go on with the code that it has run so far, add --set {setting}"
     if round_number is None and recipe.train.steps > existing.last_step:
         last = f"{existing.name}@{existing.last_step}"
-        other_way = f"To train longer, let it finish, and then add --name NEW --set start_from={last}"
-    if old := [ref for ref in existing.recipe.weight_plugins if ref not in recipe.weight_plugins]:
-        edited = {ref.partition("@")[0] for ref in old}
-        kept = [ref for ref in recipe.plugins if ref.partition("@")[0] not in edited]
-        setting = shlex.quote(f"plugins={json.dumps([*old, *kept])}")
-        other_way = f"To go on with the code that it has run so far, add --set {setting}"
-    _refuse(existing, _settings(existing.recipe, existing.round), _settings(recipe, round_number), other_way)
+        return f"To train longer, let it finish, and then add --name NEW --set start_from={last}"
+    return ""
 
 
 def require_same_run(existing: RunRecord, wanted: RunRecord, root: Store) -> None:
     """Refuses a run whose settings, data or parent differ from those of the stored run of its name."""
     require_same_settings(existing, wanted.recipe, wanted.round)
-    _refuse(existing, _inputs(existing), _inputs(wanted), _stored_rows(existing, wanted, root))
+    _require_equal(
+        existing, _inputs(existing), _inputs(wanted), _advice_on_stored_rows(existing, wanted, root)
+    )
 
 
 def require_same_inputs(
@@ -73,15 +81,15 @@ def require_same_inputs(
     """Refuses other data or another teacher. It compares no weights, as the teacher may not exist yet."""
     wanted = existing.model_copy(update={"train_data": train, "validation_data": validation})
     new = {**_inputs(wanted), "teacher": teacher}
-    _refuse(existing, _inputs(existing), new, _stored_rows(existing, wanted, root))
+    _require_equal(existing, _inputs(existing), new, _advice_on_stored_rows(existing, wanted, root))
 
 
-def _stored_rows(existing: RunRecord, wanted: RunRecord, root: Store) -> str:
+def _advice_on_stored_rows(existing: RunRecord, wanted: RunRecord, root: Store) -> str:
     """Returns advice on going on with the run's stored rows, as an edit of the text may be past undoing."""
     pins = {"train": existing.train_data, "validation": existing.validation_data}
     old = pins.values()
     new = (wanted.train_data, wanted.validation_data)
-    is_same = list(map(_shortened, old)) == list(map(_shortened, new))
+    is_same = list(map(_short_fingerprint, old)) == list(map(_short_fingerprint, new))
     # Flags cannot say how the rows of a mixture's prepared part were divided.
     is_divided = any(part.ref.rows for pin in old if pin for part in pin.ref.mixture)
     if is_same or is_divided or not all(pin and Dataset.find(root, pin.ref) for pin in old):
@@ -101,7 +109,7 @@ def _as_sources(ref: DataRef, root: Store) -> str | list[dict[str, Any]]:
     return parts or Dataset.open(root, ref).store.url
 
 
-def _refuse(existing: RunRecord, old: dict[str, Any], new: dict[str, Any], advice: str = "") -> None:
+def _require_equal(existing: RunRecord, old: dict[str, Any], new: dict[str, Any], advice: str = "") -> None:
     """Raises UserError if the two differ, naming each difference."""
     changes = list(_changes(old, new, ""))
     if not changes:

@@ -18,7 +18,8 @@ from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
 
-# A reader may come between an entry and its snapshot. Any further behind, nobody is keeping them up.
+# How many entries the snapshots may lack. A reader can come between an entry and its snapshot, but a greater
+# lag means that no launch is updating them.
 _TOLERATED_LAG = 2
 
 
@@ -82,6 +83,7 @@ class Journal:
         return first.time if first else None
 
     def _read(self, number: int) -> JournalEntry | DamagedError | None:
+        """Returns the entry, the error that reading it gave, or None if it does not exist."""
         try:
             return self._known.get(number) or JournalEntry.find(self._store, self._name(number))
         except DamagedError as error:
@@ -93,7 +95,8 @@ class Journal:
             log.warning("%s; going on without it.", found)
             self.unreadable[self._next] = str(found)
         else:
-            self._entries[self._next] = self._known[self._next] = found
+            self._entries[self._next] = found
+            self._known[self._next] = found
         self._next += 1
 
     @property
@@ -103,6 +106,7 @@ class Journal:
 
     @property
     def newest_launch(self) -> int:
+        """The number of the entry with which the latest launch began, or −1 if there is none."""
         launches = [number for number, entry in self.entries.items() if isinstance(entry.event, Launched)]
         return max(launches, default=-1)
 

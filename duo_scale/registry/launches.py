@@ -33,7 +33,7 @@ _LAUNCHES = "launches"
 _ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
 _CANCEL = "cancel"
 _LOG = "log"
-# What a watcher must be able to tell apart, the most specific first.
+# The errors that a watcher must tell apart, by their stored names. The most specific come first.
 _ERRORS: dict[str, type[DuoScaleError]] = {
     "ray-refused": RayRefusedError,
     "ray": RayUnavailableError,
@@ -64,7 +64,7 @@ class LaunchRecord(Record):
 
 
 class Submission(Record):
-    """The jobs as which a scheduler knows a launch."""
+    """The scheduler's jobs that run a launch."""
 
     FORMAT: ClassVar[str] = "duo-scale/submission"
     VERSION: ClassVar[int] = 2
@@ -77,17 +77,18 @@ class Submission(Record):
     # A sweep's job, and the run that each of its elements trains.
     array_job: str | None = None
     array_runs: tuple[str, ...] = ()
-    # Since version 2: the same for the array before it, which trains what several trials share.
+    # The same for the array before it, which trains the steps that several trials share.
     shared_job: str | None = None
     shared_runs: tuple[str, ...] = ()
 
     @property
     def arrays(self) -> dict[str | None, tuple[str, ...]]:
+        """The runs of each job array, by the job's name."""
         return {self.array_job: self.array_runs, self.shared_job: self.shared_runs}
 
 
 class HeartbeatRecord(Record):
-    """The process that leads the work rewrites this every few seconds."""
+    """A launch's sign of life, which the process that leads the work rewrites every few seconds."""
 
     FORMAT: ClassVar[str] = "duo-scale/pulse"
     NAME: ClassVar[str] = "pulse.json"
@@ -120,7 +121,7 @@ class Stage(Part):
     root: str
     launch: str
     device: Device
-    # Only the tasks of this stage, or only this trial of a sweep. With neither, all of them.
+    # The worker runs only this stage's tasks, or only this trial of a sweep. With neither, it runs all tasks.
     name: str | None = None
     trial: str | None = None
 
@@ -157,6 +158,7 @@ class Launch:
         return cls(root, f"{moment:%Y%m%d-%H%M%S}-{suffix}", record)
 
     def commit(self) -> None:
+        """Writes a draft's record to the root, which makes the launch visible."""
         self.store.write(LaunchRecord.NAME, self.record.encode())
 
     @classmethod
@@ -192,9 +194,11 @@ class Launch:
         return Stage(root=self.root.url, launch=self.id, device=device, name=name, trial=trial)
 
     def is_named(self, name: str) -> bool:
+        """Says whether `name` is the launch's id, or a run that it trains or reads."""
         return name in (self.id, self.record.subject, *self.record.runs)
 
     def note(self, record: Submission | HeartbeatRecord) -> None:
+        """Stores the record, in place of any earlier one of its kind."""
         self.store.write(record.NAME, record.encode())
 
     def submission(self) -> Submission | None:
@@ -217,6 +221,7 @@ class Launch:
 
     @contextlib.contextmanager
     def ending_on_error(self) -> Iterator[None]:
+        """Ends the launch if the block raises one of our errors or is interrupted."""
         try:
             yield
         except (DuoScaleError, KeyboardInterrupt) as error:
@@ -246,7 +251,10 @@ class Launch:
         self.write_log(self.new_log_part(), f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n", is_whole=True)
 
     def log_lines(self, seen: dict[str, int | None]) -> Iterator[str]:
-        """Yields the lines past the byte counts in `seen`, and updates those. None marks a whole part."""
+        """Yields the log's new lines.
+
+        `seen` maps each part to the bytes read so far, or to None once it is whole. It is updated in place.
+        """
         for part in self.store.list(_LOG):
             if (start := seen.get(part, 0)) is not None:
                 content = self.store.read(f"{_LOG}/{part}")

@@ -28,7 +28,7 @@ def folder_of(ref: str) -> str:
 class PluginCode:
     """The source files of one version of a plug-in."""
 
-    # One file, or the files of a package with the package's folder in front.
+    # Each file's content by its name. In a package, every name begins with the package's folder.
     files: dict[str, bytes]
 
     @property

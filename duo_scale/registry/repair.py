@@ -19,9 +19,11 @@ def repair(registry: Registry, run: Run) -> Iterator[str]:
     has_lost_entries = False
     for number in journal.unreadable:
         journal.replace(number, copies.get(number))
-        has_lost_entries |= number not in copies
-        how = "restored from its copy" if number in copies else "replaced by an empty one"
-        yield f"{run.name}: journal entry {number} was {how}"
+        if number in copies:
+            yield f"{run.name}: journal entry {number} was restored from its copy"
+        else:
+            has_lost_entries = True
+            yield f"{run.name}: journal entry {number} was replaced by an empty one"
     if has_lost_entries:
         yield from _reconcile(Registry(registry.root).get(run.name))
     yield from _copy_frozen_weights(registry, run)
@@ -35,7 +37,7 @@ def repair(registry: Registry, run: Run) -> Iterator[str]:
 
 
 def _copy_frozen_weights(registry: Registry, run: Run) -> Iterator[str]:
-    """Runs that have the same frozen weights, such as a student and its teacher, have the same files."""
+    """Restores damaged files of frozen weights from another run that has them, such as the run's teacher."""
     try:
         damaged = damaged_frozen_files(Entry(run, run.checkpoints[-1])) if run.checkpoints else []
     except DamagedError:

@@ -76,9 +76,9 @@ class SweepRecord(Record):
 
     recipe: Recipe
     trials: list[Trial]
-    # These are ASHA's rungs. Version 1 lacks them, and they then follow from the trials.
+    # These are ASHA's rungs. Format version 1 lacks them, and they then follow from the trials.
     rungs: list[int] | None = None
-    # RUN@STEP or the key of an outside model, if the ranking needs a judge. Earlier versions lack it.
+    # The ranking's judge, if any: RUN@STEP or a Hugging Face model's key. Format versions 1 and 2 lack it.
     judge: str | None = None
 
     @property
@@ -110,9 +110,9 @@ class TrialScore(Record):
     FORMAT: ClassVar[str] = "duo-scale/trial-score"
     VERSION: ClassVar[int] = 2
 
-    # None if its samples never reach the entropy of real text.
+    # This is None if the trial's samples never reach the entropy of real text.
     value: float | None
-    # A digest of the trial's weights, held-out rows and precision. Version 1 lacks this and the judge.
+    # A digest of the trial's weights, held-out rows and precision. Format version 1 lacks this and the judge.
     inputs: str | None = None
     judge_sha256: str | None = None
 
@@ -229,10 +229,10 @@ class SweepFolder:
 
 def worker_hours(run: Run) -> float:
     """Adds up the worker hours of the steps that were kept, from their logged speed."""
-    return sum(steps * seconds for steps, seconds in paces(run)) / 3600
+    return sum(steps * seconds for steps, seconds in step_times(run)) / 3600
 
 
-def paces(run: Run) -> Iterator[tuple[float, float]]:
+def step_times(run: Run) -> Iterator[tuple[float, float]]:
     """Yields the steps of each logged stretch of training, and the worker seconds that one of them took."""
     recipe = run.record.recipe
     stage = recipe.distill if run.record.round and recipe.distill else recipe.train

@@ -11,7 +11,7 @@ DISTILLER_LABEL = "[a-z][a-z-]{0,11}"
 
 
 class MethodTraits(Part):
-    """These are the attributes of the same names that the run's `Method` had."""
+    """The attributes that describe a run's method. `Method` has them under the same names."""
 
     title: str
     process: Annotated[str, Field(min_length=1)]
@@ -25,7 +25,10 @@ class MethodTraits(Part):
     @model_validator(mode="before")
     @classmethod
     def _with_implied_traits(cls, given: Any) -> Any:
-        """Up to format version 2 a record names only its process, which is then a built-in one."""
+        """Fills in the traits that a built-in process implies, where they are not stated.
+
+        The papers' methods in the report state none, and nor does a run's record before format version 3.
+        """
         if not isinstance(given, dict):
             return given
         return TRAITS_OF_PROCESS.get(str(given.get("process")), {}) | given

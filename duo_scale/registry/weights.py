@@ -97,7 +97,10 @@ def _stored_set(index: CheckpointIndex, which: WeightSet) -> dict[str, StoredTen
 
 
 def _assemble(store: Store, index: CheckpointIndex, which: WeightSet) -> WeightStream:
-    """Each worker wrote its pieces in the order of their names, so one file of each is open at a time."""
+    """Yields a set's whole tensors, put together from their pieces.
+
+    Each worker wrote its pieces in the order of their names, so only one file of each is open at a time.
+    """
     unused_pieces: dict[int, dict[str, Tensor]] = {}
     stored = _stored_set(index, which)
     for name in sorted(stored):
@@ -111,6 +114,7 @@ def _assemble(store: Store, index: CheckpointIndex, which: WeightSet) -> WeightS
 
 
 def _with_frozen(trained: WeightStream, store: Store, frozen_files: Iterable[Blob]) -> WeightStream:
+    """Yields the trained and the frozen weights together, in the order of their names."""
     frozen = (weight for file in frozen_files for weight in in_order(read_tensors(store, file)))
     yield from heapq.merge(trained, frozen, key=operator.itemgetter(0))
 
@@ -133,7 +137,7 @@ class WeightsDigest:
         self.parameters = 0
 
     def add(self, name: str, weight: Tensor) -> None:
-        """Weights must be added in the order of their names."""
+        """Adds one weight to the hash. Weights must be added in the order of their names."""
         self._digest.update(f"{name}{list(weight.shape)}".encode())
         self._digest.update(weight.contiguous().numpy().data)
         self.parameters += weight.numel()
@@ -164,8 +168,8 @@ def finish(entry: Entry) -> None:
     index = entry.read_index()
     trained = _assemble(store, index, "ema")
     file = None
-    numbers = sum(torch.Size(tensor.shape).numel() for tensor in _stored_set(index, "ema").values())
-    if fits_on_host(numbers * torch.float32.itemsize):
+    parameters = sum(torch.Size(tensor.shape).numel() for tensor in _stored_set(index, "ema").values())
+    if fits_on_host(parameters * torch.float32.itemsize):
         weights = dict(trained)
         content = safetensors.torch.save(weights, {"format": "pt"})
         file = Blob.write(store, f"{folder}/model.safetensors", content)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from duo_scale.evaluation.bound import is_cut_off, perplexity
-from duo_scale.registry.sweeps import paces
+from duo_scale.registry.sweeps import step_times
 from duo_scale.report.comparisons import Comparison, Variant, detail_of
 from duo_scale.report.formatting import MISSING, format_count, format_number, format_share
 from duo_scale.report.results import BOUND
@@ -91,7 +91,7 @@ def _label(variant: Variant, comparison: Comparison) -> str:
 
 def _steady_seconds(run: ReportedRun) -> float:
     """Returns a run's training time, with passing delays such as compiling smoothed away."""
-    logged = pd.DataFrame(paces(run.stored), columns=["steps", "seconds"])
+    logged = pd.DataFrame(step_times(run.stored), columns=["steps", "seconds"])
     steady = logged.seconds.rolling(_MEDIAN_WINDOW, min_periods=1, center=True).median()
     return float((logged.steps * steady).sum())
 
