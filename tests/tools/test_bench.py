@@ -15,14 +15,15 @@ from duo_scale.config.training import Window
 from duo_scale.recipes.load import load_recipe
 from duo_scale.runtime.gpus import gpu_by_name
 from duo_scale.sampling import draws
-from duo_scale.tools.bench import dense, host_case, model_cases, nucleus_case, psi_case, setup, timing
+from duo_scale.tools.bench import dense, host_case, model_cases, sampler_cases, setup, timing
 from duo_scale.training import throughput
 from tests.bare.test_steps import SMALL
 from tests.workbench import settings
 
 
 def test_the_benchmarks_settings_are_the_papers():
-    owt, bench = load_recipe("owt"), setup.Setup("cpu", 2)
+    owt = load_recipe("owt")
+    bench = setup.Setup("cpu", 2)
     pairs = [
         (setup.OPTIMIZATION, owt.train),
         (setup.CURRICULUM, owt.curriculum),
@@ -59,7 +60,7 @@ def test_the_benchmark_gives_its_figures(bench, monkeypatch):
 
 def test_the_psi_case_sets_each_schedule_against_the_ancestral_step():
     small = setup.Setup("cpu", 1, 1, length=16, vocabulary=64, width=16, blocks=1, heads=2, compile="none")
-    figures = psi_case.step_costs(small)
+    figures = sampler_cases.psi_costs(small)
     assert [name for name, value in figures.items() if value > 0] == [
         "network_seconds", "cap_to_ancestral", "rescale_to_ancestral", "loop_to_ancestral",
     ]  # fmt: skip
@@ -77,7 +78,7 @@ def test_the_nucleus_case_times_the_search_and_the_sort_on_the_same_tokens(monke
 
     monkeypatch.setattr(draws, "cut_to_nucleus", counting("searched", draws.cut_to_nucleus))
     monkeypatch.setattr(dense, "nucleus", counting("sorted", dense.nucleus))
-    figures = nucleus_case.run_costs(SMALL)
+    figures = sampler_cases.nucleus_costs(SMALL)
     assert rows["searched"] == rows["sorted"] > 0
     assert [name for name, value in figures.items() if value > 0] == [
         f"{figure}_{steps}_steps"
@@ -112,7 +113,7 @@ def test_the_bare_tests_need_no_compiled_package_but_torch():
     assert outcome.returncode == 0 and " passed" in outcome.stdout, outcome.stdout + outcome.stderr
 
 
-def test_the_pace_separates_waiting_from_working(monkeypatch):
+def test_the_throughput_separates_waiting_from_working(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(throughput.time, "monotonic", lambda: clock[0])
 

@@ -1,4 +1,4 @@
-"""Preparing against the bare tokenizer, streaming from a cold cache, and how well the shuffle mixes."""
+"""Measures preparing beside the bare tokenizer, streaming from a cold cache, and the shuffle's mixing."""
 
 import itertools
 import multiprocessing
@@ -28,16 +28,20 @@ from duo_scale.storage.store import Store, open_store
 from duo_scale.tools.bench.measure import Figures, isolated, peak_bytes
 
 _LENGTH = 1024
-# One GPU's share of the paper's batch on eight.
-_LANES = 64
-# About 4 kB, like a document of OpenWebText.
+# This is one GPU's share of the paper's batch on eight GPUs.
+_WORKER_ROWS = 64
+# This makes about 4 kB, like a document of OpenWebText.
 _PARAGRAPHS_PER_DOCUMENT = 35
 _BARE_BATCH_DOCUMENTS = 1000
-_OPENWEBTEXT_ROWS, _PAPER_BATCH = 8_800_000, 512
+_OPENWEBTEXT_ROWS = 8_800_000
+_PAPER_BATCH = 512
 
 
 def run(root: Store, tokenizer: Tokenizer, megabytes: int) -> Iterator[tuple[str, Figures]]:
-    """At `megabytes` of text and ten times that. The shards go to the root, and are removed afterwards."""
+    """Yields the figures for `megabytes` of text and for ten times that.
+
+    The shards go to the root, and are removed afterwards.
+    """
     yield "shuffle", measure_shuffle()
     folder = f"bench-{uuid.uuid4().hex[:8]}"
     try:
@@ -64,10 +68,12 @@ def _write_text(path: Path, size: int) -> None:
 
 
 def _bare_tokenizer(text: Path, tokenizer: Tokenizer) -> Figures:
-    """The library's fastest batch call on every core. Only the calls are timed, not the reading."""
+    """Times the library's fastest batch call on every core, without the reading of the file."""
     import tokenizers
 
-    backend, tokens, seconds = tokenizers.Tokenizer.from_str(tokenizer.definition), 0, 0.0
+    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    tokens = 0
+    seconds = 0.0
     with open(text, encoding="utf-8") as file:
         while batch := list(itertools.islice(file, _BARE_BATCH_DOCUMENTS)):
             started = time.perf_counter()
@@ -78,7 +84,7 @@ def _bare_tokenizer(text: Path, tokenizer: Tokenizer) -> Figures:
 
 
 def _prepare(text: Path, tokenizer: Tokenizer, url: str) -> Figures:
-    """From the file to the committed manifest, with the start of the workers."""
+    """Times preparing from the file to the committed manifest, including the start of the workers."""
     plan = Preparation(Text([Source(url=str(text))]), _LENGTH, tokenizer.name, lambda _: tokenizer)
     store = open_store(url)
     store.check()
@@ -98,21 +104,22 @@ def _prepare(text: Path, tokenizer: Tokenizer, url: str) -> Figures:
 
 
 def _stream(url: str, cache_folder: str) -> Figures:
-    """One epoch, with the checksums and the writes to the cache."""
+    """Times one epoch, including the checksums and the writes to the cache."""
     os.environ[cache.FOLDER_VARIABLE] = cache_folder
     data = Dataset.open(open_store(url), DataRef(url=url))
     started = time.perf_counter()
-    with RowStream(data, _LANES, 0, range(_LANES), 0) as stream:
-        tokens = sum(rows.size for rows in itertools.islice(stream, max(1, data.rows // _LANES)))
+    with RowStream(data, _WORKER_ROWS, 0, range(_WORKER_ROWS), 0) as stream:
+        tokens = sum(rows.size for rows in itertools.islice(stream, max(1, data.rows // _WORKER_ROWS)))
         seconds = time.perf_counter() - started
     return {"tokens": tokens, "tokens_per_second": tokens / seconds, "peak_bytes": peak_bytes()}
 
 
 def measure_shuffle() -> Figures:
-    """At OpenWebText's size, beside a perfect shuffle. It needs no data: the order is arithmetic."""
-    order, rows_per_shard = RowOrder(_OPENWEBTEXT_ROWS, _LENGTH, _PAPER_BATCH, 0), SHARD_TOKENS // _LENGTH
+    """Compares our order with a perfect shuffle at OpenWebText's size. The order needs no data."""
+    order = RowOrder(_OPENWEBTEXT_ROWS, _LENGTH, _PAPER_BATCH, 0)
+    rows_per_shard = SHARD_TOKENS // _LENGTH
     steps = np.linspace(0, _OPENWEBTEXT_ROWS // _PAPER_BATCH - 1, 100).astype(int)
-    ours = np.array([[order.row(int(step), lane) for lane in range(_PAPER_BATCH)] for step in steps])
+    ours = np.array([[order.row(int(step), slot) for slot in range(_PAPER_BATCH)] for step in steps])
     perfect = np.random.default_rng(0).choice(_OPENWEBTEXT_ROWS, ours.shape, replace=False)
 
     def shards_per_batch(rows: np.ndarray) -> float:

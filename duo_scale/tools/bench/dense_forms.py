@@ -24,12 +24,13 @@ from duo_scale.tools.bench.setup import CURRICULUM, DISTILLATION, LEVELS, OPTIMI
 def _logits(setup: Setup, network: DiT, inputs: Tensor | SoftTokens, alpha: Tensor) -> Tensor:
     dtype = setup.numerics.dtype
     with torch.autocast(setup.device_type, dtype, enabled=dtype != torch.float32):
-        hidden, layer = network(inputs, alpha).hidden, network.output_layer.linear
-        return layer(hidden.flatten(0, 1)).float()
+        hidden = network(inputs, alpha).hidden
+        return network.output_layer.linear(hidden.flatten(0, 1)).float()
 
 
 def _training(setup: Setup, loss_of: Callable[[DiT, Batch], Tensor]) -> Action:
-    network, steps = setup.network().to(setup.device), itertools.count()
+    network = setup.network().to(setup.device)
+    steps = itertools.count()
     weights = list(network.parameters())
     averages = [weight.detach().clone() for weight in weights]
     optimizer = torch.optim.AdamW(weights, OPTIMIZATION.lr / OPTIMIZATION.warmup, weight_decay=0, fused=True)
@@ -48,12 +49,12 @@ def _training(setup: Setup, loss_of: Callable[[DiT, Batch], Tensor]) -> Action:
 
 
 def _latents(setup: Setup, clean: Tensor, *mus: Tensor) -> list[Tensor]:
-    """w/σ [rows, length, K] at each level, for one ε."""
+    """Returns w/σ [rows, length, K] at each level, for one ε."""
     epsilon = torch.randn(clean.numel(), setup.vocabulary, device=setup.device)
     flat = (
         dense.gaussian_latents(epsilon, clean.flatten(), mu.repeat_interleave(setup.length)) for mu in mus
     )
-    return [each.unflatten(0, clean.shape) for each in flat]
+    return [latents.unflatten(0, clean.shape) for latents in flat]
 
 
 def curriculum_step(setup: Setup) -> Action:
@@ -63,20 +64,23 @@ def curriculum_step(setup: Setup) -> Action:
     def loss(network: DiT, batch: Batch) -> Tensor:
         level = window.at(batch.time)
         soft = SparseLatents.draw(batch.tokens, level, CURRICULUM.tau, setup.vocabulary, top_k, batch.noise)
-        logits, noisy = _logits(setup, network, soft, level.alpha), soft.tokens
-        alpha, slope = (each.repeat_interleave(setup.length) for each in (level.alpha, level.slope))
-        return dense.nelbo(logits, batch.tokens.flatten(), noisy.flatten(), alpha, slope).mean()
+        logits = _logits(setup, network, soft, level.alpha)
+        alpha = level.alpha.repeat_interleave(setup.length)
+        slope = level.slope.repeat_interleave(setup.length)
+        return dense.nelbo(logits, batch.tokens.flatten(), soft.tokens.flatten(), alpha, slope).mean()
 
     return _training(setup, loss)
 
 
 def dcd_step(setup: Setup) -> Action:
-    window, delta = GaussianWindow(DISTILLATION.window, setup.vocabulary), DISTILLATION.delta
+    window = GaussianWindow(DISTILLATION.window, setup.vocabulary)
+    delta = DISTILLATION.delta
     teacher = setup.frozen_network(Numerics(setup.numerics.dtype), seed=1)
 
     def loss(network: DiT, batch: Batch) -> Tensor:
         t = (batch.time + delta).clamp(max=1)
-        noisier, cleaner = window.at(t), window.at(t - delta)
+        noisier = window.at(t)
+        cleaner = window.at(t - delta)
         z_t, z_s = (w.argmax(-1) for w in _latents(setup, batch.tokens, noisier.mu, cleaner.mu))
         target = _logits(setup, teacher, z_s, cleaner.alpha)
         return dense.kl(_logits(setup, network, z_t, noisier.alpha), target).mean()
@@ -85,9 +89,12 @@ def dcd_step(setup: Setup) -> Action:
 
 
 def sampling(setup: Setup) -> Action:
-    """One step, as all of them cost the same."""
-    network, tokens = setup.frozen_network(Numerics(setup.numerics.dtype)), setup.batch(0).tokens
-    alpha_t, alpha_s = LEVELS[len(LEVELS) // 2 - 1 :][:2]
+    """Returns one step of the sampler, as in this form all steps cost the same."""
+    network = setup.frozen_network(Numerics(setup.numerics.dtype))
+    tokens = setup.batch(0).tokens
+    middle = len(LEVELS) // 2
+    alpha_t = LEVELS[middle - 1]
+    alpha_s = LEVELS[middle]
     level = torch.full((setup.rows,), alpha_t, device=setup.device)
 
     def step() -> Tensor:
@@ -100,5 +107,6 @@ def sampling(setup: Setup) -> Action:
 def latents(setup: Setup) -> Action:
     batch = setup.batch(0)
     window = GaussianWindow(DISTILLATION.window, setup.vocabulary)
-    noisier, cleaner = window.at(batch.time).mu, window.at(batch.time / 2).mu
+    noisier = window.at(batch.time).mu
+    cleaner = window.at(batch.time / 2).mu
     return lambda: [w.argmax(-1) for w in _latents(setup, batch.tokens, noisier, cleaner)]

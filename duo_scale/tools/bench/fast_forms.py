@@ -39,9 +39,10 @@ def dcd_step(setup: Setup) -> Action:
 
 
 def sampling(setup: Setup) -> Action:
-    """A whole run."""
-    network, sample = setup.frozen_network(setup.numerics), torch.no_grad()(UniformSampler().sample)
-    # Compiles and allocates, in less time than a whole run would take on a CPU.
+    """Returns a whole run of the sampler, as its steps differ in cost."""
+    network = setup.frozen_network(setup.numerics)
+    sample = torch.no_grad()(UniformSampler().sample)
+    # This compiles and allocates, in less time than a whole run would take on a CPU.
     list(sample(network, setup.sample_batch([0.5, 1])))
     return lambda: list(sample(network, setup.sample_batch(LEVELS)))
 
@@ -49,7 +50,8 @@ def sampling(setup: Setup) -> Action:
 def latents(setup: Setup) -> Action:
     batch = setup.batch(0)
     window = GaussianWindow(DISTILLATION.window, setup.vocabulary)
-    noisier, cleaner = window.at(batch.time).mu, window.at(batch.time / 2).mu
+    noisier = window.at(batch.time).mu
+    cleaner = window.at(batch.time / 2).mu
 
     def pair() -> tuple[torch.Tensor, torch.Tensor]:
         trajectory = Trajectory.draw(batch.tokens, setup.vocabulary, batch.noise)

@@ -25,7 +25,12 @@ from duo_scale.training.schedules import Constant
 from duo_scale.training.sharding import Sharded
 from duo_scale.training.state import TrainState
 
-_RANKS, _RANKS_A_NODE, _BATCH, _LENGTH, _VOCABULARY, _STEPS = 64, 8, 512, 4, 256, 200
+_RANKS = 64
+_RANKS_A_NODE = 8
+_BATCH = 512
+_LENGTH = 4
+_VOCABULARY = 256
+_STEPS = 200
 
 
 class _Skipped(torch.autograd.Function):
@@ -46,11 +51,13 @@ def _skip(places: list[tuple[dict[str, Any], str]], stream: Tensor, time: Tensor
 
 
 class _Miniature(DiT):
+    """A tiny network whose blocks compute nothing, in the FSDP groups of the paper's."""
+
     def __init__(self) -> None:
         super().__init__(DiTShape(width=8, heads=2, time_width=8), _VOCABULARY)
         for block in self.blocks:
             # FSDP swaps the parameters in these dictionaries.
-            owners = [each._parameters for each in block.modules()]
+            owners = [module._parameters for module in block.modules()]
             places = [(owner, name) for owner in owners for name in owner if owner[name] is not None]
             block.forward = functools.partial(_skip, places)
 
@@ -58,24 +65,24 @@ class _Miniature(DiT):
         with torch.device("meta"):
             papers = DiT(DiTShape(), _VOCABULARY)
         names = {module: name for name, module in papers.named_modules()}
-        return [[self.get_submodule(names[each]) for each in group] for group in papers.fsdp_groups()]
+        return [[self.get_submodule(names[module]) for module in group] for group in papers.fsdp_groups()]
 
 
 def host_time() -> Figures:
+    """Returns the median time of a step, and the number of collectives in one."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.set_num_threads(1)
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=_RANKS)
     world = World("cpu", alone=True)
-    world.size, world.hosts = _RANKS, [str(rank // _RANKS_A_NODE) for rank in range(_RANKS)]
+    world.size = _RANKS
+    world.hosts = [str(rank // _RANKS_A_NODE) for rank in range(_RANKS)]
     # torch warns that a fake group has no time-out.
     with warnings.catch_warnings(action="ignore"):
         layout = Sharded(world, torch.bfloat16)
         state = TrainState(_Miniature(), OPTIMIZATION, AdamW(), Constant(), layout, seed=0)
-    method, share = (
-        Duo(curriculum=CURRICULUM, vocabulary=Vocabulary(_VOCABULARY)),
-        Share.of(_BATCH, 0, _RANKS, _BATCH),
-    )
+    method = Duo(curriculum=CURRICULUM, vocabulary=Vocabulary(_VOCABULARY))
+    share = Share.of(_BATCH, 0, _RANKS, _BATCH)
     rows = torch.zeros(len(share.slots), _LENGTH, dtype=torch.long)
 
     def step() -> None:

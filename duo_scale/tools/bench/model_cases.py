@@ -1,4 +1,4 @@
-"""Our path against the dense form and the device's matrix-product rate. It needs no package but torch."""
+"""Compares our code with the dense forms and with the device's matmul rate. It needs only torch."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,8 +8,7 @@ from duo_scale.sampling.uniform import UniformSampler
 from duo_scale.tools.bench import dense_forms, fast_forms
 from duo_scale.tools.bench.host_case import host_time
 from duo_scale.tools.bench.measure import Figures, isolated
-from duo_scale.tools.bench.nucleus_case import run_costs
-from duo_scale.tools.bench.psi_case import step_costs
+from duo_scale.tools.bench.sampler_cases import nucleus_costs, psi_costs
 from duo_scale.tools.bench.setup import LEVELS, Setup
 from duo_scale.tools.bench.timing import time_form
 
@@ -17,11 +16,12 @@ _LARGE_VOCABULARY = 150_000
 
 
 def _compared(name: str, setup: Setup, ours: Figures, flops_a_row: float) -> Figures:
+    """Times the dense form of the case `name`, and sets our figures beside it."""
     dense = isolated(time_form, getattr(dense_forms, name), setup)
-    done = setup.rows * flops_a_row / ours["seconds"]
+    flops_a_second = setup.rows * flops_a_row / ours["seconds"]
     figures = {
         "speedup": dense["seconds"] / ours["seconds"],
-        "matmul_share": done / ours["rate"],
+        "matmul_share": flops_a_second / ours["rate"],
         "seconds": ours["seconds"],
         "dense_seconds": dense["seconds"],
         "peak_bytes": ours["peak_bytes"],
@@ -30,7 +30,7 @@ def _compared(name: str, setup: Setup, ours: Figures, flops_a_row: float) -> Fig
         "dense_matmul_rate": dense["rate"],
     }
     if setup.device_type == "cuda":
-        figures["flop_utilisation"] = done / peak_rate(setup.device, setup.numerics.dtype)
+        figures["flop_utilisation"] = flops_a_second / peak_rate(setup.device, setup.numerics.dtype)
     return figures
 
 
@@ -47,21 +47,21 @@ def dcd_step(setup: Setup) -> Figures:
 
 
 def sampling(setup: Setup) -> Figures:
-    """The mean network call of a whole run, the last one with all its logits included."""
+    """Times the mean network call of a whole run. That includes the last call, which needs all logits."""
     cost = UniformSampler().cost(replace(setup, device_type="cpu").sample_batch(LEVELS))
-    calls, runs = cost.body, setup.repeats if setup.device_type == "cuda" else 1
-    run = isolated(time_form, fast_forms.sampling, replace(setup, repeats=runs), False)
-    return _compared(
-        "sampling", setup, {**run, "seconds": run["seconds"] / calls}, setup.flops_of(cost) / calls
-    )
+    calls = cost.body
+    repeats = setup.repeats if setup.device_type == "cuda" else 1
+    whole_run = isolated(time_form, fast_forms.sampling, replace(setup, repeats=repeats), False)
+    one_call = {**whole_run, "seconds": whole_run["seconds"] / calls}
+    return _compared("sampling", setup, one_call, setup.flops_of(cost) / calls)
 
 
 def nucleus(setup: Setup) -> Figures:
-    return isolated(run_costs, setup)
+    return isolated(nucleus_costs, setup)
 
 
 def psi(setup: Setup) -> Figures:
-    return isolated(step_costs, setup)
+    return isolated(psi_costs, setup)
 
 
 def latents(setup: Setup) -> Figures:
@@ -73,14 +73,14 @@ def host(setup: Setup) -> Figures:
 
 
 def memory(setup: Setup) -> Figures:
-    """The peak of a small network's curriculum step as tokens and K grow, beside one tensor of its logits."""
+    """Measures a small network's peak memory as tokens and K grow, beside the size of all its logits."""
     small = replace(setup, repeats=1, width=64, blocks=2, heads=2)
     longer = replace(small, rows=10 * small.rows)
     sizes = {"base_": small, "tenfold_": longer, "": replace(longer, vocabulary=_LARGE_VOCABULARY)}
     figures = {}
-    for prefix, each in sizes.items():
-        figures[f"{prefix}peak_bytes"] = isolated(time_form, fast_forms.curriculum_step, each)["peak_bytes"]
-        figures[f"{prefix}logits_bytes"] = 4 * each.rows * each.length * each.vocabulary
+    for prefix, sized in sizes.items():
+        figures[f"{prefix}peak_bytes"] = isolated(time_form, fast_forms.curriculum_step, sized)["peak_bytes"]
+        figures[f"{prefix}logits_bytes"] = 4 * sized.rows * sized.length * sized.vocabulary
     return figures
 
 

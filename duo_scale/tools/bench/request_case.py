@@ -27,17 +27,19 @@ log = logging.getLogger(__name__)
 
 Command = Callable[[list[str]], None]
 
-RUNS, _LAUNCHES = 55, 300
+RUNS = 55
+_LAUNCHES = 300
 # The paper's cadence logs ten rows between checkpoints.
-ROWS = 10
+ROWS_A_CHECKPOINT = 10
 _RESUMED = "demo"
 _SETTINGS = (
     "model={width: 16, blocks: 1, heads: 2}",
     "resources={workers: 1, compile: none, device: cpu}",
     "cadence={keep: 1, validate_every: 1000000}",
 )
-TRAIN = ("train", _RESUMED, "--on", "local", *(f"--set={each}" for each in _SETTINGS), "--until")
-# What grows with the model, the batch or the time taken, by a part of its URL.
+# This command is followed by the step to stop at.
+TRAIN_UNTIL = ("train", _RESUMED, "--on", "local", *(f"--set={setting}" for setting in _SETTINGS), "--until")
+# These requests grow with the model, the batch or the time taken. Each kind is known by a part of its URL.
 _KINDS = {
     "checkpoint_files": "/checkpoints/0",
     "rows": ".bin",
@@ -47,7 +49,7 @@ _KINDS = {
 
 
 def run(root: Store, entries: int, command: Command) -> Iterator[tuple[str, Figures]]:
-    """The runs go to a folder in the root, and are removed afterwards."""
+    """Yields each command's figures. The runs go to a folder in the root, and are removed afterwards."""
     if root.local_path:
         raise UserError("--case requests counts HTTP requests, so it needs an s3:// --root")
     root.check(writable=True)
@@ -57,11 +59,11 @@ def run(root: Store, entries: int, command: Command) -> Iterator[tuple[str, Figu
         return isolated(count_requests, command, [*arguments, "--root", store.url])
 
     try:
-        count(*TRAIN, "1")
+        count(*TRAIN_UNTIL, "1")
         fill(Registry(store), _RESUMED, RUNS, entries, _LAUNCHES)
         yield "first_status", count("status")
         yield "status", count("status")
-        yield "resume", count(*TRAIN, "2")
+        yield "resume", count(*TRAIN_UNTIL, "2")
     finally:
         log.info("Removing %s.", store.url)
         folders = [f"{top}/{name}" for top in ("runs", "launches") for name in store.list(top)]
@@ -71,8 +73,12 @@ def run(root: Store, entries: int, command: Command) -> Iterator[tuple[str, Figu
 
 
 def fill(registry: Registry, name: str, runs: int, entries: int, launches: int) -> None:
-    """Copies of a trained run and its launch, with no shortcuts. The run itself gets a tenth of `entries`."""
-    model, launch = registry.get(name), next(Launch.newest_first(registry.root))
+    """Fills the root with copies of a trained run and of its launch, and writes no caches for them.
+
+    The run's own journal grows to a tenth of `entries`, and the copies share the rest.
+    """
+    model = registry.get(name)
+    launch = next(Launch.newest_first(registry.root))
     objects = dict(_entries(model, name, len(model.journal.entries), entries // 10))
     for number in range(1, runs):
         record = model.record.model_copy(update={"name": f"other-{number}"})
@@ -86,18 +92,20 @@ def fill(registry: Registry, name: str, runs: int, entries: int, launches: int) 
 
 
 def _entries(model: Run, name: str, first: int, end: int) -> Iterator[tuple[str, bytes]]:
-    """Checkpoints that were saved and pruned, as nearly all of a long run's are."""
+    """Yields journal files of checkpoints that were saved and pruned, as nearly all of a long run's are."""
     saved = model.checkpoints[-1]
     for number in range(first, end):
         folder = f"checkpoints/gone-{(number - first) // 2}"
         event: Event = Dropped(folder=folder, reason="pruned")
         if (number - first) % 2 == 0 and number < end - 1:
-            event = Checkpoint(**{**dict(saved), "folder": folder, "history": [saved.metrics] * ROWS})
+            event = Checkpoint(
+                **{**dict(saved), "folder": folder, "history": [saved.metrics] * ROWS_A_CHECKPOINT}
+            )
         yield f"runs/{name}/journal/{number:08d}.json", JournalEntry(time=now(), event=event).encode()
 
 
 def count_requests(command: Command, arguments: list[str]) -> Figures:
-    """botocore announces each request that any client of this process sends, retries and pages included."""
+    """Runs a command with a cold row cache, and counts its S3 requests, retries and pages included."""
     from botocore.handlers import BUILTIN_HANDLERS
 
     urls: list[str] = []
@@ -105,6 +113,7 @@ def count_requests(command: Command, arguments: list[str]) -> Figures:
     def note(request: Any, **_: Any) -> None:
         urls.append(unquote(request.url))
 
+    # botocore calls this for every client that the process makes from now on.
     BUILTIN_HANDLERS.append(("before-send.s3", note))
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as cold, contextlib.redirect_stdout(io.StringIO()):

@@ -20,7 +20,7 @@ from duo_scale.runtime.hardware import Numerics, fastest_precision
 from duo_scale.sampling.base import SampleBatch, Vocabulary
 from duo_scale.training.batches import Share
 
-# On a GPU, few enough rows for the baseline's tensors of tokens × K to fit as well.
+# On a GPU these are few enough rows for the baseline's tensors of tokens × K to fit as well.
 ROWS = {"cpu": 2, "cuda": 16}
 
 
@@ -40,6 +40,8 @@ LEVELS = linear_levels(32)
 
 @dataclass(frozen=True)
 class Setup:
+    """The device, the batch and the network that a case is measured on."""
+
     device_type: str
     rows: int
     repeats: int = 3
@@ -82,7 +84,7 @@ class Setup:
         )
 
     def network(self, seed: int = 0) -> DiT:
-        """A network with nothing at zero, as in a run that is under way."""
+        """Returns a network with no tensor at zero, as in a run that is under way."""
         torch.manual_seed(seed)
         network = DiT(self.shape, self.vocabulary)
         for parameter in network.parameters():
@@ -95,7 +97,6 @@ class Setup:
         return network.for_inference(network.state_dict(), self.device, numerics)
 
     def batch(self, step: int) -> Batch:
-        tokens = torch.randint(
-            self.vocabulary, (self.rows, self.length), generator=torch.Generator().manual_seed(step)
-        )
+        generator = torch.Generator().manual_seed(step)
+        tokens = torch.randint(self.vocabulary, (self.rows, self.length), generator=generator)
         return Share.of(self.rows, 0, 1, self.rows).split(tokens, 0, step, self.device)[0]

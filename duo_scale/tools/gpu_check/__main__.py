@@ -6,14 +6,15 @@ import sys
 
 from duo_scale.errors import DuoScaleError
 
+_SAME_NAME = (
+    *("torch", "numpy", "pytest", "pydantic", "typer", "rich", "packaging"),
+    *("tokenizers", "safetensors", "tensorboard", "fsspec", "pyarrow"),
+    *("pandas", "scipy", "matplotlib", "jinja2", "pylatexenc"),
+)
 # From each module that the acceptance test imports to the package that brings it.
-_NEEDED = {
-    **{name: name for name in ("torch", "numpy", "pytest", "pydantic", "typer", "rich", "packaging")},
-    **{name: name for name in ("tokenizers", "safetensors", "tensorboard", "fsspec", "pyarrow")},
-    **{name: name for name in ("pandas", "scipy", "matplotlib", "jinja2", "pylatexenc")},
-    "yaml": "pyyaml",
-    **({"backports.zstd": "backports.zstd"} if sys.version_info < (3, 14) else {}),
-}
+_NEEDED = {name: name for name in _SAME_NAME} | {"yaml": "pyyaml"}
+if sys.version_info < (3, 14):
+    _NEEDED["backports.zstd"] = "backports.zstd"
 
 
 def _is_installed(module: str) -> bool:

@@ -18,7 +18,7 @@ from duo_scale.errors import DuoScaleError, UserError
 from duo_scale.storage.records import now
 from duo_scale.storage.store import open_store
 from duo_scale.tools.gpu_check import machine, runs, speed
-from duo_scale.tools.gpu_check.parts import Check, Figures, run_together
+from duo_scale.tools.gpu_check.parts import Check, Measurement, run_together
 from duo_scale.tools.gpu_check.record import CheckResult, GpuCheck, Machine, Speed
 from duo_scale.tools.gpu_check.summary import summarise
 from duo_scale.version import code_version
@@ -35,7 +35,10 @@ class PartName(StrEnum):
 
 
 def _stages(data: str, rows: list[int]) -> list[list[Check]]:
-    """The parts of one stage run side by side. With one GPU, the limits add up to less than 8 minutes."""
+    """Returns the parts in stages. Those of one stage run side by side.
+
+    With one GPU, the time limits add up to less than 8 minutes.
+    """
     return [
         [Check("machine", machine.describe, 30)],
         [
@@ -69,7 +72,7 @@ def gpu_check(
     folder.check(writable=True)
     wanted = {"machine", *(part or PartName)}
     stages = [
-        [replace(each, seconds=patience * each.seconds) for each in stage if each.name in wanted]
+        [replace(check, seconds=patience * check.seconds) for check in stage if check.name in wanted]
         for stage in _stages(data, rows or list(_ROWS))
     ]
     check = _run(stages)
@@ -80,6 +83,7 @@ def gpu_check(
 
 
 def _require_replaceable(out: Path) -> None:
+    """Raises UserError if `out` exists and is anything but the file of an earlier check."""
     try:
         if out.exists():
             GpuCheck.decode(out.read_bytes(), str(out))
@@ -92,17 +96,20 @@ def _require_replaceable(out: Path) -> None:
 def _run(stages: list[list[Check]]) -> GpuCheck:
     started = time.monotonic()
     results: list[CheckResult] = []
-    figures: list[Figures] = []
+    measurements: list[Measurement] = []
     for stage in filter(None, stages):
         print(f"Checking: {', '.join(check.name for check in stage)}", file=sys.stderr, flush=True)
         with tempfile.TemporaryDirectory(prefix="duo-scale-check-", ignore_cleanup_errors=True) as scratch:
-            results += run_together(stage, Path(scratch), figures.append)
+            results += run_together(stage, Path(scratch), measurements.append)
+    machines = [found for found in measurements if isinstance(found, Machine)]
+    # Each report of the speed also holds the timings of those before it.
+    speeds = [found for found in measurements if isinstance(found, Speed)]
     return GpuCheck(
         created=now(),
         code_version=code_version(),
         passed=all(result.outcome in ("passed", "not tried") for result in results),
         seconds=time.monotonic() - started,
-        machine=next((each for each in figures if isinstance(each, Machine)), None),
+        machine=machines[0] if machines else None,
         parts=results,
-        speed=next((each for each in reversed(figures) if isinstance(each, Speed)), None),
+        speed=speeds[-1] if speeds else None,
     )

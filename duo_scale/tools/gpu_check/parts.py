@@ -17,11 +17,12 @@ from duo_scale.errors import DuoScaleError, first_line
 from duo_scale.runtime.display import display
 from duo_scale.runtime.fallbacks import fallbacks_in
 from duo_scale.runtime.processes import Spawner
-from duo_scale.tools.gpu_check.record import CheckResult, Machine, Outcome, Speed
+from duo_scale.tools.gpu_check.record import CheckOutcome, CheckResult, Machine, Speed
 
 _LOG_LINES_KEPT = 60
 
-Figures = Machine | Speed
+# What a part may measure and hand to the driver.
+Measurement = Machine | Speed
 
 
 class CheckFailedError(DuoScaleError):
@@ -41,7 +42,7 @@ class Job:
     # The file that receives everything that the part and its children print.
     log: Path
     # Hands over figures, which are kept even if the part fails later.
-    send: Callable[[Figures], None]
+    send: Callable[[Measurement], None]
 
 
 @dataclass(frozen=True)
@@ -50,31 +51,32 @@ class Check:
 
     name: str
     run: Callable[[Job], str]
+    # The time limit.
     seconds: float
 
 
 def run_together(
-    checks: Sequence[Check], scratch: Path, receive: Callable[[Figures], None]
+    checks: Sequence[Check], scratch: Path, receive: Callable[[Measurement], None]
 ) -> list[CheckResult]:
     """Runs the parts side by side, each until it ends or its time is up."""
-    running: list[_Running] = []
+    running: list[_PartProcess] = []
     results: dict[str, CheckResult] = {}
     try:
         for check in checks:
-            running.append(_Running(check, scratch))
+            running.append(_PartProcess(check, scratch))
         while running:
-            wait([each.pipe for each in running], timeout=0.2)
-            for each in list(running):
-                if ending := each.poll(receive):
-                    running.remove(each)
-                    results[each.check.name] = each.finish(*ending)
+            wait([part.pipe for part in running], timeout=0.2)
+            for part in list(running):
+                if ending := part.poll(receive):
+                    running.remove(part)
+                    results[part.check.name] = part.finish(*ending)
     finally:
-        for each in running:
-            each.kill()
+        for part in running:
+            part.kill()
     return [results[check.name] for check in checks]
 
 
-class _Running:
+class _PartProcess:
     """A part's process, as the driver sees it."""
 
     def __init__(self, check: Check, scratch: Path) -> None:
@@ -85,12 +87,12 @@ class _Running:
         folder.mkdir()
         context = Spawner()
         self.pipe, child_pipe = context.Pipe(duplex=False)
-        self._process = context.Process(target=_serve, args=(check, folder, self._log, child_pipe))
+        self._process = context.Process(target=_run_part, args=(check, folder, self._log, child_pipe))
         self._started = time.monotonic()
         self._process.start()
         child_pipe.close()
 
-    def poll(self, receive: Callable[[Figures], None]) -> tuple[Outcome, str] | None:
+    def poll(self, receive: Callable[[Measurement], None]) -> tuple[CheckOutcome, str] | None:
         """Passes the part's figures on, and returns how it ended if it has."""
         while self.pipe.poll():
             try:
@@ -114,7 +116,8 @@ class _Running:
         # A process that is stuck in a GPU's driver may never die.
         self._process.join(5)
 
-    def finish(self, outcome: Outcome, detail: str) -> CheckResult:
+    def finish(self, outcome: CheckOutcome, detail: str) -> CheckResult:
+        """Ends the process and returns the result. A part that fell back to slower code has failed."""
         seconds = time.monotonic() - self._started
         self.kill()
         text = self._log.read_text("utf-8", "replace")
@@ -132,13 +135,14 @@ class _Running:
         )
 
 
-def _serve(check: Check, folder: Path, log: Path, pipe: Connection) -> None:
+def _run_part(check: Check, folder: Path, log: Path, pipe: Connection) -> None:
+    """Runs a part in its own process, with its output going to `log`, and sends back how it ended."""
     os.setsid()
     threading.Thread(target=_end_with_driver, daemon=True).start()
     with log.open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    ending: tuple[Outcome, str]
+    ending: tuple[CheckOutcome, str]
     try:
         with display():
             ending = "passed", check.run(Job(folder, log, pipe.send))
@@ -147,18 +151,19 @@ def _serve(check: Check, folder: Path, log: Path, pipe: Connection) -> None:
     except Exception as error:
         traceback.print_exc()
         is_ours = isinstance(error, DuoScaleError)
-        ending = "failed", _gist(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
+        ending = "failed", _cause(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
     sys.stderr.flush()
     pipe.send(ending)
 
 
-def _gist(error: Exception) -> str:
-    """A worker's crash comes with its traceback, whose last line names the cause."""
+def _cause(error: Exception) -> str:
+    """Returns an error's first line and its last, which in a worker's traceback names the cause."""
     first, *others = str(error).strip().splitlines()
     return f"{first} {others[-1]}" if others else first
 
 
 def _end_with_driver() -> None:
+    """Waits for the driver to end, and then kills this part with all its children."""
     driver = multiprocessing.parent_process()
     assert driver is not None
     driver.join()

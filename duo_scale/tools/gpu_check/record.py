@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from duo_scale.config.recipe import Recipe
 from duo_scale.storage.records import Part, Record
 
-Outcome = Literal["passed", "failed", "timed out", "not tried"]
+CheckOutcome = Literal["passed", "failed", "timed out", "not tried"]
 
 
 class Machine(Part):
@@ -28,7 +28,7 @@ class CheckResult(Part):
     """How one part of the acceptance test ended."""
 
     name: str
-    outcome: Outcome
+    outcome: CheckOutcome
     seconds: float
     detail: str
     fallbacks: list[str]
@@ -71,6 +71,8 @@ class Speed(Part):
 
 
 class GpuCheck(Record):
+    """The findings of one acceptance test."""
+
     FORMAT: ClassVar[str] = "duo-scale/gpu-check"
 
     created: str

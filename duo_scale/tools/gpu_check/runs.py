@@ -29,7 +29,7 @@ def reproduce(data: str, job: Job) -> str:
     registry = _registry(job)
 
     command = subprocess.Popen(_command(job, *arguments))
-    while not ((run := registry.find(NAME)) and run.checkpoints):
+    while not _has_checkpoint(registry):
         if command.poll() is not None:
             raise _failure(job, "reproduce", command.returncode)
         time.sleep(0.05)
@@ -44,9 +44,9 @@ def reproduce(data: str, job: Job) -> str:
         raise CheckFailedError("After the kill, the run did not resume from a checkpoint.")
     run = registry.get(NAME)
     bound = _check_training(run)
-    for each in (run, registry.get(f"{NAME}-dcd1")):
-        _require(each.finished is not None, f"{each.name} did not finish.")
-        _require(bool(each.result_keys(SampleResult)), f"{each.name} has no samples.")
+    for trained in (run, registry.get(f"{NAME}-dcd1")):
+        _require(trained.finished is not None, f"{trained.name} did not finish.")
+        _require(bool(trained.result_keys(SampleResult)), f"{trained.name} has no samples.")
     _require(registry.root.exists(PAGE), "There is no report.")
     assert run.finished is not None
     return (
@@ -54,6 +54,11 @@ def reproduce(data: str, job: Job) -> str:
         f"at step {resumed[1]} of {STEPS}, distilled, sampled and reported. The bound fell from "
         f"{math.log(VOCABULARY):.1f} to {bound:.1f} nats."
     )
+
+
+def _has_checkpoint(registry: Registry) -> bool:
+    run = registry.find(NAME)
+    return run is not None and bool(run.checkpoints)
 
 
 def _check_training(run: Run) -> float:
@@ -97,7 +102,9 @@ def require_agreement(alone: list[dict[str, float]], together: list[dict[str, fl
     """Returns the largest relative difference between two histories, unless it is too large."""
     largest = 0.0
     for one, several in zip(alone, together, strict=True):
-        for name in filter(one.__contains__, _COMPARED_FIGURES):
+        for name in _COMPARED_FIGURES:
+            if name not in one:
+                continue
             difference = abs(several[name] - one[name]) / abs(one[name])
             _require(
                 difference <= _TOLERANCE,

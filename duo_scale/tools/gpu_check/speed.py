@@ -29,7 +29,7 @@ from duo_scale.runtime.world import World
 from duo_scale.sizing import memory
 from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.tasks.tuning import usable_bytes
-from duo_scale.tools.bench.measure import peak_bytes, reset_peak
+from duo_scale.tools.bench.timing import peak_memory, reset_peak_memory
 from duo_scale.tools.gpu_check import experiment
 from duo_scale.tools.gpu_check.experiment import VOCABULARY
 from duo_scale.tools.gpu_check.parts import CheckFailedError, Job
@@ -55,30 +55,34 @@ def time_steps(row_counts: Sequence[int], job: Job) -> str:
     for rows in sorted(set(row_counts)):
         worker = functools.partial(_run_worker, recipe, spec, rows, f"{job.folder}/rendezvous-{rows}")
         workers = {f"worker {rank}": functools.partial(worker, rank) for rank in range(spec.workers)}
+        by_worker = run_children(workers, ignore_progress, Stop())
         # The slowest worker sets a run's pace.
-        timings.append(max(run_children(workers, ignore_progress, Stop()), key=lambda each: each.seconds))
+        timings.append(max(by_worker, key=lambda timing: timing.seconds))
         job.send(Speed(recipe=recipe, vocabulary=VOCABULARY, workers=spec.workers, timings=timings))
-    for each in timings:
-        if spec.device == "cuda" and each.peak_bytes > _MEMORY_MARGIN * each.estimated_bytes:
+    for timing in timings:
+        if spec.device == "cuda" and timing.peak_bytes > _MEMORY_MARGIN * timing.estimated_bytes:
             raise CheckFailedError(
-                f"{each.rows} rows took more memory than `plan` estimates, so a run may not fit. "
+                f"{timing.rows} rows took more memory than `plan` estimates, so a run may not fit. "
                 "Set resources.micro_batch yourself."
             )
-    return f"Curriculum steps of {', '.join(str(each.rows) for each in timings)} rows a worker were timed."
+    counts = ", ".join(str(timing.rows) for timing in timings)
+    return f"Curriculum steps of {counts} rows a worker were timed."
 
 
 def _run_worker(
     recipe: Recipe,
     spec: WorkerSpec,
     rows: int,
-    meeting_file: str,
+    rendezvous_file: str,
     rank: int,
     post: Post,
     should_stop: Callable[[], bool],
 ) -> Timing:
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(threads_per_worker(spec.workers))
-    join_on_loopback(torch.distributed.FileStore(meeting_file, spec.workers), rank, spec.workers, spec.device)
+    join_on_loopback(
+        torch.distributed.FileStore(rendezvous_file, spec.workers), rank, spec.workers, spec.device
+    )
     with keeping_freed_memory(spec.device):
         timing = _measure(recipe, rows, World(spec.device))
     torch.distributed.destroy_process_group()
@@ -96,11 +100,11 @@ def _measure(recipe: Recipe, rows: int, world: World) -> Timing:
 
     for _ in range(_WARM_UP_STEPS[device.type]):
         step()
-    _reset_peak_memory(device)
+    reset_peak_memory(device)
     count = _TIMED_STEPS[device.type]
     step_seconds = seconds(lambda: [step() for _ in range(count)], device) / count
     host_seconds = statistics.median(_queueing_seconds(step, device) for _ in range(count // 2))
-    peak = _peak_memory(device)
+    peak = peak_memory(device)
     kernels = _profile(step, device)
     flops = rows * work.network.flops_of(work.method.training_cost(distilling=False), work.length)
     return Timing(
@@ -136,21 +140,11 @@ def _training_step(work: Workload, share: Share, world: World, numerics: Numeric
 
 
 def _queueing_seconds(step: Callable[[], object], device: torch.device) -> float:
+    """Returns the time that the host takes to queue a step on an idle device."""
     torch.get_device_module(device).synchronize(device)
     started = time.perf_counter()
     step()
     return time.perf_counter() - started
-
-
-def _reset_peak_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        reset_peak()
-
-
-def _peak_memory(device: torch.device) -> int:
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_bytes()
 
 
 def _profile(step: Callable[[], object], device: torch.device) -> list[Kernel]:

@@ -12,7 +12,7 @@ _LONGEST_KERNEL_NAME = 70
 def summarise(check: GpuCheck, file: str) -> str:
     parts = [(part.name, part.outcome, f"{part.seconds:.0f} s", part.detail) for part in check.parts]
     sections = [_heading(check.machine), table(("Part", "Result", "Time", ""), parts)]
-    if fallbacks := [f"{part.name}: {each}" for part in check.parts for each in part.fallbacks]:
+    if fallbacks := [f"{part.name}: {notice}" for part in check.parts for notice in part.fallbacks]:
         sections.append("\n".join(["Fall-backs, each of which is a failure:", *fallbacks]))
     if check.speed:
         sections.append(_timings(check.speed.timings, check.machine))
