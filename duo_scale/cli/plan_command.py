@@ -16,7 +16,7 @@ from duo_scale.runtime.gpus import GPUS
 from duo_scale.tools.plan import cluster
 
 if TYPE_CHECKING:
-    from duo_scale.tools.plan.ledger import PlannedTask
+    from duo_scale.tools.plan.costs import PlannedTask
     from duo_scale.tools.plan.plan import Plan
 
 _WIDTH = 100

@@ -235,13 +235,15 @@ class _Step:
         logits = chunk * self._work.padded_vocabulary
         is_narrow = self._number < FLOAT_BYTES
         wide_copies = _TRAINING_COPIES
-        # In the network's type there are the logits, the teacher's, and the gradient of the chunk before.
-        narrow_copies = 2 if self._distilling else 1
+        # A distiller's loss may read the logits of the teacher and of every trained network.
+        networks_read = self._networks + 1 if self._distilling else 1
+        # In the network's type there are those logits, and the gradient of the chunk before.
+        narrow_copies = networks_read
         if self._tokens > chunk:
             narrow_copies += 1
         if self._distilling and is_narrow:
-            # Both networks' logits are widened.
-            wide_copies += 2
+            # All the networks' logits are widened.
+            wide_copies += networks_read
         head_numbers = self._trained_output + self._stream
         head_gradients = self._networks * FLOAT_BYTES * head_numbers
         during = head_gradients + logits * (FLOAT_BYTES * wide_copies + self._number * narrow_copies)

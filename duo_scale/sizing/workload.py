@@ -18,7 +18,7 @@ from duo_scale.methods.distiller import Distiller
 from duo_scale.models.head import VOCABULARY_MULTIPLE
 from duo_scale.models.network import Cost, Network
 from duo_scale.models.parameters import gathered_groups, has_tied_output, parameters_of
-from duo_scale.recipes.components import build, distiller_of, method_of
+from duo_scale.recipes.components import build, distiller_choice, distiller_of, method_of
 from duo_scale.runtime.scratch import fits_on_host
 from duo_scale.sampling.autoregressive import LeftToRight
 from duo_scale.sampling.base import SampleBatch, Sampler, Vocabulary
@@ -119,6 +119,19 @@ class Workload:
         vars(other).update(vars(self) | vars(other))
         return other
 
+    def with_recipe(self, recipe: Recipe) -> "Workload":
+        """Returns the work of another recipe on the same workers."""
+        return self if recipe == self.recipe else replace(self, recipe=recipe)
+
+    def for_each_distiller(self) -> list["Workload"]:
+        """Returns this work once for each of the recipe's distillers, with that one as its only one."""
+        return [alone.on(self.layout.workers) for alone in self._distillations]
+
+    @functools.cached_property
+    def _distillations(self) -> list["Workload"]:
+        recipes = [alone for alone in self.recipe.for_each_distiller if distiller_choice(alone)]
+        return [self.with_recipe(alone) for alone in recipes]
+
     def with_batch(self, batch: int, precision: str, micro_batch: int | None = None) -> "Workload":
         """Returns the same work with another training batch, precision and micro-batch."""
         resources = {"precision": precision, "micro_batch": micro_batch}
@@ -138,7 +151,7 @@ class Workload:
         return distilling and self.recipe.distill is not None and self.recipe.distill.teacher_mode == "frozen"
 
     def for_stage(self, distilling: bool) -> "Workload":
-        """A stage asks for no more workers than its batch has rows."""
+        """Returns the work on the workers that a stage asks for, which are at most as many as its rows."""
         return self.on(min(self.layout.workers, self.batch(distilling)))
 
     @property

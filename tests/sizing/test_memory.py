@@ -19,10 +19,13 @@ from tests.training.test_weight_layouts import PLUGIN
 
 BFLOAT16 = "resources.precision=bfloat16"
 CHECKPOINTED = "resources.activation_checkpointing=true"
+MOMENT_MATCHING = "distill.kind=moment-matching"
 WARM = "objective.curriculum.tau=0.5"
 # Vocabulary, length, width, blocks and logits in a chunk. In each, something else takes most of the memory.
-LOGITS, ACTIVATIONS = (4000, 64, 16, 1, 2**19), (300, 64, 64, 3, 2**17)
-WEIGHTS, LATENTS = (8000, 8, 128, 1, 2**25), (4000, 256, 16, 1, 2**17)
+LOGITS = (4000, 64, 16, 1, 2**19)
+ACTIVATIONS = (300, 64, 64, 3, 2**17)
+WEIGHTS = (8000, 8, 128, 1, 2**25)
+LATENTS = (4000, 256, 16, 1, 2**17)
 BLOCKS = (500, 16, 128, 6, 2**25)
 
 
@@ -44,6 +47,10 @@ def workload(sizes, workers, changes, monkeypatch):
         ("train", LATENTS, 4, 2, 1, [WARM]),
         ("distill", LOGITS, 4, 4, 1, [BFLOAT16, "distill={teacher_mode: ema, kl: teacher-student}"]),
         ("distill", WEIGHTS, 4, 1, 2, []),
+        ("distill", LOGITS, 1, 4, 1, [MOMENT_MATCHING]),
+        ("distill", LOGITS, 4, 4, 1, [MOMENT_MATCHING, BFLOAT16]),
+        ("distill", ACTIVATIONS, 4, 16, 1, [MOMENT_MATCHING]),
+        ("distill", WEIGHTS, 4, 1, 2, [MOMENT_MATCHING]),
         ("evaluate", LOGITS, 1, 4, 1, [BFLOAT16]),
         ("sample", LOGITS, 1, 4, 1, []),
     ],
@@ -128,6 +135,16 @@ def test_a_steps_flops_are_those_that_torch_counts(distilling, changes, monkeypa
     with peaks.fake_world(work.layout) as world:
         counted = counted_flops(peaks.training(work, world, Share.of(3, 0, 1, 2), distilling))
     assert compute.training(work, range(1), distilling).total == pytest.approx(counted, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["duo", "mdlm"])
+def test_moment_matchings_flops_are_those_that_torch_counts(kind, monkeypatch):
+    changes = [f"objective.kind={kind}", MOMENT_MATCHING, "distill.batch=64", "resources.micro_batch=64"]
+    work = workload((500, 32, 32, 1, 2**25), 1, changes, monkeypatch)
+    with peaks.fake_world(work.layout) as world:
+        counted = counted_flops(peaks.training(work, world, Share.of(64, 0, 1, 64), distilling=True))
+    # The student's step needs logits for a random share of the tokens. A whole pass is over 5% of the sum.
+    assert compute.training(work, range(1), distilling=True).total == pytest.approx(counted, rel=0.04)
 
 
 @pytest.mark.parametrize("kind", ["duo", "mdlm", "sedd-uniform", "d3pm-absorb"])

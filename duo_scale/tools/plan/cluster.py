@@ -9,15 +9,15 @@ from duo_scale.runtime.gpus import GPUS, Gpu, gpu_by_name
 DEFAULT_GPU = "h100"
 DEFAULT_WORKERS = 8
 DEFAULT_GPUS_PER_NODE = 8
-# The share of the peak rate that a run reaches. An assumption: it has never been measured on a GPU.
+# The share of the peak rate that a run reaches. This is an assumption, never measured on a GPU.
 DEFAULT_UTILISATION = 0.3
 
-# For a card that is not in the table: the least favourable ratio of those that are.
+# How much slower float32 is taken to be on an unknown card. It is the worst ratio of the known cards.
 _FLOAT32_SLOWDOWN = 30
 
 
 def find_gpu(name: str) -> Gpu:
-    """A card of the table, or any other as GIGABYTES:TFLOPS."""
+    """Returns a card of the table by its name, or any other card that is given as GIGABYTES:TFLOPS."""
     if known := GPUS.get(name.lower()):
         return known
     figures = re.fullmatch(r"([0-9]{1,5}(?:\.[0-9]+)?):([0-9]{1,6}(?:\.[0-9]+)?)", name)
@@ -26,7 +26,8 @@ def find_gpu(name: str) -> Gpu:
             f"unknown GPU {name!r}: choose one of {', '.join(GPUS)}, or give its gigabytes and dense "
             "bfloat16 TFLOP/s, as in --gpu 48:362"
         )
-    return Gpu("GPU", float(figures[1]), float(figures[2]), float(figures[2]) / _FLOAT32_SLOWDOWN)
+    gigabytes, tflops = map(float, figures.groups())
+    return Gpu("GPU", gigabytes, tflops, tflops / _FLOAT32_SLOWDOWN)
 
 
 def measured_gpu(name: str, gigabytes: float, tflops: float) -> Gpu:
@@ -39,7 +40,7 @@ def measured_gpu(name: str, gigabytes: float, tflops: float) -> Gpu:
 
 
 def card_named(label: str | None) -> str | None:
-    """The card that a site's label stands for, such as nvidia_a100-sxm4-40gb."""
+    """Returns the card that a site's label stands for, such as nvidia_a100-sxm4-40gb."""
     words = re.split(r"[^a-z0-9]+", (label or "").lower())
     if "a100" in words and {"40", "40g", "40gb"} & set(words):
         return "a100-40"

@@ -17,6 +17,8 @@ from duo_scale.training.batches import Share
 
 @dataclass(frozen=True)
 class Flops:
+    """A count of floating-point operations, divided by the precision that they run in."""
+
     network: float = 0  # in the run's precision
     float32: float = 0  # the dense curriculum's embedding and the judge, which stay in float32
 
@@ -29,34 +31,33 @@ class Flops:
 
 
 def rows_a_step(work: Workload, distilling: bool) -> int:
-    """The batch and its padding, over all workers."""
+    """Returns the rows that all the workers compute in a step: the batch and its padding."""
     share = training_share(work, distilling)
     return work.layout.workers * share.micro_batches * share.micro_rows
 
 
-def rows_dealt(work: Workload, count: int) -> int:
-    """Scoring gives every worker as many whole batches."""
-    turn = min(work.rows_at_once, count) * work.layout.workers
-    return math.ceil(count / turn) * turn
+def _rows_scored(work: Workload, count: int) -> int:
+    """Returns `count` with its padding, as scoring gives every worker the same number of whole batches."""
+    rows_at_once = min(work.rows_at_once, count) * work.layout.workers
+    return math.ceil(count / rows_at_once) * rows_at_once
 
 
 def training(work: Workload, steps: range, distilling: bool) -> Flops:
-    recipe = work.recipe
     rows = rows_a_step(work, distilling)
-    row = work.flops_of(work.step_cost(distilling))
     networks = work.trained_networks(distilling)
-    if recipe.resources.activation_checkpointing:
-        row += networks * work.network.flops(work.length)
-    warm = range(0) if distilling else work.dense_steps
-    dense = len(range(max(steps.start, warm.start), min(steps.stop, warm.stop)))
-    return Flops(
-        len(steps) * (rows * row + work.layout.workers * networks * work.update(distilling).flops),
-        dense * rows * 4 * work.length * work.network.width * work.vocabulary,
-    )
+    one_row = work.flops_of(work.step_cost(distilling))
+    if work.recipe.resources.activation_checkpointing:
+        one_row += networks * work.network.flops(work.length)
+    optimizers = work.layout.workers * networks * work.update(distilling).flops
+
+    dense = range(0) if distilling else work.dense_steps
+    dense_steps = len(range(max(steps.start, dense.start), min(steps.stop, dense.stop)))
+    dense_embedding = 4 * work.length * work.network.width * work.vocabulary
+    return Flops(len(steps) * (rows * one_row + optimizers), dense_steps * rows * dense_embedding)
 
 
 def scoring(work: Workload, rows: int, settings: Scoring) -> Flops:
-    rows = rows_dealt(work, max(2, rows * without_repeats(settings, work.method).draws))
+    rows = _rows_scored(work, max(2, rows * without_repeats(settings, work.method).draws))
     return Flops(rows * work.flops_of(work.method.scoring_cost(settings.protocol)))
 
 
@@ -64,8 +65,15 @@ def sampling(work: Workload, settings: Sampling) -> Flops:
     batch = sample_batch(work.method, settings, torch.arange(1), work.length)
     share = Share.of(settings.count, 0, work.layout.workers, work.rows_at_once)
     rows = work.layout.workers * share.micro_batches * share.micro_rows
-    return Flops(rows * work.flops_of(work.sampling_cost(sampler_of(work.method, settings.sampler), batch)))
+    cost = work.sampling_cost(sampler_of(work.method, settings.sampler), batch)
+    return Flops(rows * work.flops_of(cost))
 
 
 def judging(work: Workload, rows: int, parameters: int) -> Flops:
+    """Counts a judge's forward pass on each row."""
     return Flops(float32=2 * parameters * rows * work.length)
+
+
+def judge_gradients(work: Workload, rows: int, parameters: int) -> Flops:
+    """Counts a judge's forward and backward pass on each row."""
+    return Flops(float32=3 * judging(work, rows, parameters).float32)

@@ -11,10 +11,11 @@ from duo_scale.data.sources.builtin import BuiltinReader
 from duo_scale.data.sources.locate import locate
 from duo_scale.errors import DuoScaleError
 
-_GPT2_VOCABULARY, _GPT2_BYTES_A_TOKEN = 50258, 4.4
+_GPT2_VOCABULARY = 50258
+_GPT2_BYTES_A_TOKEN = 4.4
 _VOCABULARIES = {"gpt2": _GPT2_VOCABULARY, "bert-base-uncased": 30522}
-# By a piece of the URL: tokens in a record, and records where a recipe does not say. OpenWebText's are
-# nanoGPT's counts with GPT-2's tokenizer. The others are rough.
+# For the end of a URL, this gives the tokens in a record, and the records where a recipe does not say.
+# OpenWebText's are nanoGPT's counts with GPT-2's tokenizer. The others are rough.
 _PUBLISHED: dict[str, tuple[int, int | None]] = {
     "Skylion007/openwebtext": (1128, 8_013_769),
     "dvruette/lm1b": (32, None),
@@ -25,23 +26,28 @@ _PUBLISHED: dict[str, tuple[int, int | None]] = {
     "/pubmed-dataset.zip": (4500, None),
     "/arxiv-dataset.zip": (9000, None),
 }
-# Text for each byte of a file.
+# The bytes of text that each byte of a compressed file holds.
 _EXPANSION = {".gz": 2.7, ".tgz": 2.7, ".zip": 2.7, ".zst": 3, ".bz2": 3.3, ".xz": 3.3, ".parquet": 1.65}
 # `datasets` keeps the parquet files that it fetched, and the text unpacked from them.
 _HUB_CACHE = 1 + 1 / _EXPANSION[".parquet"]
-_SAMPLE_DOCUMENTS, _SAMPLE_BYTES = 1000, 2**20
-_USUAL_DOCUMENT_BYTES, _USUAL_ALPHABET = 2000, 100
+# Local text is measured on its beginning, up to whichever of these limits comes first.
+_SAMPLE_DOCUMENTS = 1000
+_SAMPLE_BYTES = 2**20
+_USUAL_DOCUMENT_BYTES = 2000
+_USUAL_ALPHABET = 100
 
 
 @dataclass(frozen=True)
 class TextSize:
+    """The estimated size of a source."""
+
     tokens: float
     documents: float
     download_bytes: int = 0
 
 
 def named_vocabulary(name: str) -> tuple[int, str | None]:
-    """Its size and, where that is only assumed, a sentence that says so."""
+    """Returns the size of a tokenizer's vocabulary, and a warning if that size is only assumed."""
     if size := tokenizers.bpe_size(name):
         return size, None
     if name == tokenizers.CHARACTERS:
@@ -57,18 +63,18 @@ def named_vocabulary(name: str) -> tuple[int, str | None]:
 
 
 def is_local(source: Source) -> bool:
-    """Whether it can be listed without the network. Listing a hub data set only checks its name."""
+    """Says whether a source can be listed offline. Listing a hub data set only checks its name."""
     return "://" not in source.url.removeprefix("file://")
 
 
 def bytes_a_token(vocabulary: int) -> float:
-    """From one at 256 tokens to GPT-2's figure for English, by the logarithm of the vocabulary."""
+    """Interpolates in the vocabulary's logarithm, from 1 at 256 tokens to GPT-2's figure for English."""
     share = math.log(max(vocabulary, 256) / 256) / math.log(_GPT2_VOCABULARY / 256)
     return 1 + (_GPT2_BYTES_A_TOKEN - 1) * min(share, 1)
 
 
 def text_size(source: Source, vocabulary: int, length: int) -> TextSize | None:
-    """An estimate, or None where there is nothing to go by."""
+    """Estimates the size of a source, or returns None if there is nothing to go by."""
     on_hub = source.url.startswith(HUB) and not os.path.isdir(os.path.expanduser(source.url[len(HUB) :]))
     row_bytes = (length - 2) * bytes_a_token(vocabulary)
     try:
@@ -85,14 +91,16 @@ def text_size(source: Source, vocabulary: int, length: int) -> TextSize | None:
 
 
 def _published(source: Source) -> tuple[float, float] | None:
-    """Bytes of text, and documents."""
-    for piece, (tokens, records) in _PUBLISHED.items():
-        if source.url.endswith(piece) and (count := source.expected_records or records or source.limit):
+    """Returns the bytes of text and the documents of a well-known data set, or None for any other."""
+    for ending, (tokens, records) in _PUBLISHED.items():
+        count = source.expected_records or records or source.limit
+        if count and source.url.endswith(ending):
             return count * tokens * _GPT2_BYTES_A_TOKEN, count
     return None
 
 
 def _on_disk(source: Source, row_bytes: float) -> tuple[float, float]:
+    """Estimates the bytes of text and the documents of a local source, from its size and its beginning."""
     if source.url.startswith(BUILTIN):
         size: float = BuiltinReader(source).size()
     else:
@@ -101,18 +109,22 @@ def _on_disk(source: Source, row_bytes: float) -> tuple[float, float]:
     # Reading a data set's folder would have `datasets` unpack all of it.
     if source.url.startswith(HUB):
         return size, source.expected_records or max(1, size / _USUAL_DOCUMENT_BYTES)
-    count = examples = read = 0
-    whole = source.model_copy(update={"limit": None, "expected_records": None})
+    documents = 0
+    pairs = 0
+    bytes_read = 0
     scale = 1.0
+    whole = source.model_copy(update={"limit": None, "expected_records": None})
     for text, _, _, is_last in Corpus([whole]):
-        examples += isinstance(text, Pair)
-        # A chat's examples repeat its turns, which the file holds once, as its last example does.
-        if isinstance(text, Pair) and not is_last:
-            continue
-        count += 1
-        read += len(text.encode(errors="replace") if isinstance(text, str) else text)
-        if read > _SAMPLE_BYTES or count == _SAMPLE_DOCUMENTS:
-            scale = max(size, read) / read
+        if isinstance(text, Pair):
+            pairs += 1
+            # A chat's examples repeat its turns, which the file holds once, as its last example does.
+            if not is_last:
+                continue
+        documents += 1
+        bytes_read += len(text.encode(errors="replace") if isinstance(text, str) else text)
+        if bytes_read > _SAMPLE_BYTES or documents == _SAMPLE_DOCUMENTS:
+            scale = max(size, bytes_read) / bytes_read
             break
     # A pair fills a row, however short it is.
-    return scale * (examples * row_bytes if examples else read), max(1, scale * count)
+    text_bytes = pairs * row_bytes if pairs else bytes_read
+    return scale * text_bytes, max(1, scale * documents)

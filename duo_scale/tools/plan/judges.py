@@ -1,6 +1,6 @@
 """A recipe's judge, as far as it is known without the network."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from duo_scale.config.recipe import DEFAULT_JUDGE, OWN_JUDGE
 from duo_scale.errors import UserError
@@ -8,13 +8,15 @@ from duo_scale.pipeline.artifacts import judging_run
 from duo_scale.recipes.load import baseline_of
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.hf_model import HfModel, hf_key, is_hf_model
-from duo_scale.sizing.workload import Workload
+from duo_scale.sizing.workload import FLOAT_BYTES, Workload
 
 _DEFAULT_PARAMETERS = 774_030_080
 
 
 @dataclass(frozen=True)
 class PlannedJudge:
+    """The size of a judge. With the defaults, it stands for no judge."""
+
     key: str | None = None  # as a JudgeTask names it
     parameters: int = 0
     stored_bytes: int = 0
@@ -27,7 +29,7 @@ def planned_judge(work: Workload, registry: Registry) -> PlannedJudge:
     if name is None or not work.recipe.evaluate.sample_steps:
         return PlannedJudge()
     if name == OWN_JUDGE:
-        return PlannedJudge(parameters=replace(work, recipe=baseline_of(work.recipe, "ar")).parameters)
+        return PlannedJudge(parameters=work.with_recipe(baseline_of(work.recipe, "ar")).parameters)
     if not is_hf_model(name):
         try:
             entry = judging_run(name, registry)
@@ -38,5 +40,8 @@ def planned_judge(work: Workload, registry: Registry) -> PlannedJudge:
     key = hf_key(name)
     if copy := HfModel.find(registry.root, key):
         return PlannedJudge(key, copy.record.parameters, sum(file.size for file in copy.record.weights))
-    guess = () if name == DEFAULT_JUDGE else (f"The judge {name} is priced as if it were {DEFAULT_JUDGE}.",)
-    return PlannedJudge(key, _DEFAULT_PARAMETERS, 4 * _DEFAULT_PARAMETERS, 4 * _DEFAULT_PARAMETERS, guess)
+    warnings = (
+        () if name == DEFAULT_JUDGE else (f"The judge {name} is priced as if it were {DEFAULT_JUDGE}.",)
+    )
+    size = FLOAT_BYTES * _DEFAULT_PARAMETERS
+    return PlannedJudge(key, _DEFAULT_PARAMETERS, stored_bytes=size, download_bytes=size, warnings=warnings)

@@ -27,23 +27,25 @@ from duo_scale.tasks.evaluation_specs import (
 from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 from duo_scale.tasks.trial_scores import scoring_tasks
 from duo_scale.tools.plan import cluster
+from duo_scale.tools.plan.costs import CostTable, PlannedTask
 from duo_scale.tools.plan.fit import MemoryPlan, fit, fits_on
 from duo_scale.tools.plan.inventory import Inventory
 from duo_scale.tools.plan.judges import PlannedJudge, planned_judge
-from duo_scale.tools.plan.ledger import Ledger, PlannedTask
 from duo_scale.tools.plan.pace import Pace
 from duo_scale.tools.plan.questions import Questions
-from duo_scale.tools.plan.space import Storage, storage
-from duo_scale.tools.plan.throughput import Measured, measured_throughput, rehearsed_throughput
+from duo_scale.tools.plan.storage import Storage, planned_storage
+from duo_scale.tools.plan.throughput import MeasuredSpeed, logged_speed, rehearsed_speed, step_kind
 from duo_scale.tools.plan.timing import Scaling, recommended, scaling
-from duo_scale.tools.plan.warnings import frequent_checkpoints, plan_warnings
+from duo_scale.tools.plan.warnings import checkpoint_warnings, plan_warnings, sweep_warnings
 
-# With GPT-2's tokenizer: see docs/performance.md.
+# This was measured with GPT-2's tokenizer: see docs/performance.md.
 _PREPARED_TOKENS_A_CORE_SECOND = 260_000
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The GPUs that a plan is made for."""
+
     gpu: Gpu
     workers: int
     nodes: int
@@ -52,7 +54,9 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenCounts:
+    """The tokens that are trained on, and those that the corpus holds."""
+
     train: int
     distill: int
     left: int  # of both, with those of the baselines
@@ -62,7 +66,9 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Expense:
+class TotalCost:
+    """The cost of all the tasks together."""
+
     flops: float
     gpu_hours: float
     gpu_hours_left: float
@@ -70,9 +76,9 @@ class Expense:
     prepare_core_hours_left: float
     price_left: float | None
     peak_tflops: float
-    # One of these two lies behind the hours.
+    # The hours rest on either the assumed utilisation or the measured speeds.
     assumed_utilisation: float | None
-    measured: list[Measured]
+    measured: list[MeasuredSpeed]
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,8 @@ class Saving:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that `plan` shows. The names of the fields are the keys of its JSON."""
+
     name: str
     root: str
     parameters: int
@@ -93,10 +101,10 @@ class Plan:
     length: int
     hardware: Hardware
     tasks: list[PlannedTask]
-    tokens: Tokens
+    tokens: TokenCounts
     storage: Storage
     memory: MemoryPlan
-    cost: Expense
+    cost: TotalCost
     scaling: list[Scaling]
     recommended_workers: int | None
     saving: Saving
@@ -114,113 +122,114 @@ def make_plan(
     questions: Sequence[Questions] = (),
     pace: Pace | None = None,
 ) -> Plan:
-    """The speed is `utilisation` or `pace`, or else one that the run has logged on GPUs, or else assumed."""
-    if pace and (utilisation is not None or gpu):
-        raise UserError("--pace gives the GPU and its speed; leave out --gpu and --utilisation")
-    if utilisation is not None and not 0.001 <= utilisation <= 1:
-        raise UserError("--utilisation is a share of the GPU's peak rate: give 0.001 to 1, such as 0.3")
-    if price is not None and not 0 <= price < math.inf:
-        raise UserError("--price is what a GPU hour costs: give a number of 0 or more")
-    site, root = site or SlurmSite(), registry.root
-    named = gpu or cluster.card_named(site.gpu_type or site.constraint)
-    card = pace.gpu if pace else cluster.find_gpu(named or cluster.DEFAULT_GPU)
-    is_unknown = site.gpu_type and not (named or pace)
-    unknown = [f"The site's {site.gpu_type} is no known card; give --gpu."] if is_unknown else []
+    """Plans a recipe or a sweep.
+
+    The speed comes from `utilisation` or `pace`. Without them it is one that the runs have logged on GPUs, or
+    else it is assumed.
+    """
+    _check_options(gpu, utilisation, price, pace)
+    site = site or SlurmSite()
+    card, card_warnings = _choose_card(gpu, site, pace)
     request = SweepRequest.of(registry, recipe) if recipe.sweep else ReproduceRequest(recipe=recipe)
     chosen = Artifacts(registry).chosen(recipe.name) if recipe.sweep else {}
     if isinstance(request, SweepRequest):
-        # It does only what its trials and their ranking need.
-        needs: dict[str, object] = {
-            "judge": recipe.evaluate.judge if request.needs_judge else None,
-            "sample_steps": (1,),
-            "zero_shot": {},
-        }
-        changes = {"evaluate": recipe.evaluate.model_copy(update=needs), "resources": request.resources}
-        recipe = request.recipe.model_copy(
-            update=changes | ({} if request.sweep.distils else {"distill": None})
-        )
+        recipe = _sweep_recipe(request, recipe)
     layout = Layout(
         recipe.resources.workers or site.gpus_per_node or cluster.DEFAULT_WORKERS,
         gpus_per_node or site.workers_per_node or site.gpus_per_node or cluster.DEFAULT_GPUS_PER_NODE,
     )
-    runs, clashes = _runs(runs_in(request.tasks(Placeholders(chosen=chosen))), registry)
+
+    runs, name_clashes = _existing_runs(runs_in(request.tasks(Placeholders(chosen=chosen))), registry)
     inventory = Inventory(recipe, registry, runs.get(recipe.name), list(runs))
     work = Workload(recipe, inventory.vocabulary, layout, usable_bytes=card.usable_bytes)
-    throughputs = {
-        "distill" if run.record.round else "train": throughput
-        for name, task in request.runs.items()
-        if utilisation is None
-        and (recipe.sweep or task.recipe == recipe)
-        and (run := runs.get(name))
-        and (throughput := measured_throughput(run, replace(work, recipe=task.recipe), card))
-    }
-    if not throughputs and utilisation is None and (rehearsed := rehearsed_throughput(work, registry, card)):
-        throughputs["train"] = rehearsed
+    speeds: dict[str, MeasuredSpeed] = {}
     if pace:
-        throughputs = {"train": pace.nearest(work.for_stage(False), False, card)}
-    ledger = Ledger(work, card, utilisation or cluster.DEFAULT_UTILISATION, registry, runs, throughputs, pace)
+        speeds = {"train": pace.nearest(work.for_stage(distilling=False), False, card)}
+    elif utilisation is None:
+        speeds = _logged_speeds(request.runs, runs, work, registry, card)
+    costs = CostTable(work, card, utilisation or cluster.DEFAULT_UTILISATION, registry, runs, speeds, pace)
+
     judge = planned_judge(work, registry)
     specs = request.tasks(Placeholders(judge.key, chosen))
-    trials = [spec for spec in specs if isinstance(spec, TrialTask) and not spec.followers]
-    followers = [each for spec in specs if isinstance(spec, TrialTask) for each in spec.followers]
+    trial_tasks = [spec for spec in specs if isinstance(spec, TrialTask)]
+    trials = [task for task in trial_tasks if not task.followers]
+    followers = [follower for task in trial_tasks for follower in task.followers]
     if trials:
         specs = [*runs_in(specs).values(), *(part for trial in trials for part in scoring_tasks(trial))]
-    ended = {trial.trial.run for trial in trials if not clashes and trial.is_done(registry)}
-    shared = {each.trial.run: each.step for each in followers if not each.trial.teacher}
-    tasks = [*map(ledger.prepare, inventory.items), *_planned(specs, ledger, inventory, judge, shared)]
-    tasks = [
-        replace(task, state="done", tokens_left=0, gpu_hours_left=0) if task.name in ended else task
-        for task in tasks
-    ]
-    tasks += [ledger.questions(each, inventory.train) for each in questions]
-    workloads = _distinct(work, [trial.trial.recipe for trial in trials])
-    caches = [fit(each, card) for each in workloads]
-    reported = all(task.state == "done" for task in tasks) and root.exists(PAGE)
-    tasks.append(PlannedTask("report", PAGE, "done" if reported else "to do"))
-    counts = _scaling(ledger, workloads)
+
+    tasks = [costs.prepare(item) for item in inventory.items]
+    tasks += _priced(specs, costs, inventory, judge, followers)
+    if not name_clashes:
+        tasks = _with_ended_trials(tasks, trials, registry)
+    tasks += [costs.score(asked, inventory.train) for asked in questions]
+    is_reported = all(task.state == "done" for task in tasks) and registry.root.exists(PAGE)
+    tasks.append(PlannedTask("report", PAGE, "done" if is_reported else "to do"))
+
+    workloads = _distinct_workloads(work, [task.trial.recipe for task in trials])
+    memory_plans = [fit(workload, card) for workload in workloads]
+    worker_counts = _scaling(costs, workloads)
+    first_run = next(task for task in tasks if task.kind in ("train", "distill"))
     return Plan(
         name=recipe.name,
-        root=root.url,
+        root=registry.root.url,
         parameters=work.parameters,
         vocabulary=work.vocabulary,
         vocabulary_assumed=inventory.vocabulary_is_assumed,
         length=work.length,
         hardware=Hardware(card, layout.workers, layout.nodes, layout.mesh, work.precision),
         tasks=tasks,
-        tokens=_tokens(tasks, bool(recipe.sweep)),
-        storage=storage(work, specs, inventory, root, judge),
-        memory=max(caches, key=lambda memory: memory.peak_bytes),
-        cost=_cost(tasks, ledger, price),
-        scaling=counts,
-        recommended_workers=recommended(counts),
-        saving=_saving(followers, ledger),
+        tokens=_token_counts(tasks, bool(recipe.sweep)),
+        storage=planned_storage(work, specs, inventory, registry.root, judge),
+        memory=max(memory_plans, key=lambda memory: memory.peak_bytes),
+        cost=_total_cost(tasks, costs, price),
+        scaling=worker_counts,
+        recommended_workers=recommended(worker_counts),
+        saving=_saving(followers, costs),
         warnings=[
-            *clashes,
-            *unknown,
+            *name_clashes,
+            *card_warnings,
             *(pace.warnings(work) if pace else []),
             *inventory.warnings,
             *judge.warnings,
             *plan_warnings(work, inventory),
-            *frequent_checkpoints(
-                work, next(task.gpu_hours for task in tasks if task.kind in ("train", "distill"))
-            ),
-            *_sweep_warnings(recipe),
+            *checkpoint_warnings(work, first_run.gpu_hours),
+            *sweep_warnings(recipe),
         ],
     )
 
 
-def _saving(followers: list[Follower], ledger: Ledger) -> Saving:
-    hours = (
-        ledger.step_hours(
-            ledger.of(each.trial.recipe).work, range(each.step), "distill" if each.trial.teacher else "train"
-        )
-        for each in followers
-    )
-    return Saving(sum(each.step for each in followers), sum(hours))
+def _check_options(
+    gpu: str | None, utilisation: float | None, price: float | None, pace: Pace | None
+) -> None:
+    if pace and (utilisation is not None or gpu):
+        raise UserError("--pace gives the GPU and its speed; leave out --gpu and --utilisation")
+    if utilisation is not None and not 0.001 <= utilisation <= 1:
+        raise UserError("--utilisation is a share of the GPU's peak rate: give 0.001 to 1, such as 0.3")
+    if price is not None and not 0 <= price < math.inf:
+        raise UserError("--price is what a GPU hour costs: give a number of 0 or more")
 
 
-def _runs(wanted: dict[str, TrainTask], registry: Registry) -> tuple[dict[str, Run], list[str]]:
-    """The recipe's runs, up to the first whose name another experiment has taken."""
+def _choose_card(gpu: str | None, site: SlurmSite, pace: Pace | None) -> tuple[Gpu, list[str]]:
+    """Returns the GPU to plan for, and a warning if the site names one that is not known."""
+    if pace:
+        return pace.gpu, []
+    if name := gpu or cluster.card_named(site.gpu_type or site.constraint):
+        return cluster.find_gpu(name), []
+    warnings = [f"The site's {site.gpu_type} is no known card; give --gpu."] if site.gpu_type else []
+    return cluster.find_gpu(cluster.DEFAULT_GPU), warnings
+
+
+def _sweep_recipe(request: SweepRequest, recipe: Recipe) -> Recipe:
+    """Returns the sweep's recipe with only the stages that its trials and their ranking need."""
+    judge = recipe.evaluate.judge if request.needs_judge else None
+    evaluate = recipe.evaluate.model_copy(update={"judge": judge, "sample_steps": (1,), "zero_shot": {}})
+    distill = request.recipe.distill if request.sweep.distils else None
+    changes = {"evaluate": evaluate, "resources": request.resources, "distill": distill}
+    return request.recipe.model_copy(update=changes)
+
+
+def _existing_runs(wanted: dict[str, TrainTask], registry: Registry) -> tuple[dict[str, Run], list[str]]:
+    """Returns the recipe's runs, up to the first whose name another experiment has, and a warning of that."""
     runs: dict[str, Run] = {}
     for name, planned in wanted.items():
         if run := registry.find(name):
@@ -232,80 +241,117 @@ def _runs(wanted: dict[str, TrainTask], registry: Registry) -> tuple[dict[str, R
     return runs, []
 
 
-def _planned(
+def _logged_speeds(
+    wanted: dict[str, TrainTask], runs: dict[str, Run], work: Workload, registry: Registry, card: Gpu
+) -> dict[str, MeasuredSpeed]:
+    """Returns the speed of each kind of step that the runs, but no baselines, or a rehearsal have logged."""
+    own_recipes = [work.recipe, *work.recipe.for_each_distiller]
+    speeds = {}
+    for name, task in wanted.items():
+        if name in runs and (work.recipe.sweep or task.recipe in own_recipes):
+            own_work = work.with_recipe(task.recipe)
+            if speed := logged_speed(runs[name], own_work, card):
+                speeds[step_kind(own_work, bool(task.round))] = speed
+    if not speeds and (speed := rehearsed_speed(work, registry, card)):
+        speeds["train"] = speed
+    return speeds
+
+
+def _priced(
     specs: Sequence[Task],
-    ledger: Ledger,
+    costs: CostTable,
     inventory: Inventory,
     judge: PlannedJudge,
-    shared: dict[str, int],
+    followers: list[Follower],
 ) -> Iterator[PlannedTask]:
-    ledgers = {spec.run: ledger.of(spec.recipe) for spec in specs if isinstance(spec, TrainTask)}
+    """Prices each task that uses a GPU, by the recipe of the run that it belongs to."""
+    by_run = {spec.run: costs.for_recipe(spec.recipe) for spec in specs if isinstance(spec, TrainTask)}
+    shared_steps = {follower.trial.run: follower.step for follower in followers if not follower.trial.teacher}
     for spec in specs:
         match spec:
             case TrainTask():
-                task = ledgers[spec.run].train(spec, inventory.validation, shared.get(spec.run, 0))
+                task = by_run[spec.run].train(spec, inventory.validation, shared_steps.get(spec.run, 0))
             case EvaluateTask():
-                task = ledgers[run_of(spec.ref)].evaluate(spec, inventory.scored_at(spec.data))
+                task = by_run[run_of(spec.ref)].evaluate(spec, inventory.scored_at(spec.data))
             case SampleTask():
-                task = ledgers[run_of(spec.ref)].sample(spec)
+                task = by_run[run_of(spec.ref)].sample(spec)
             case JudgeTask() | MetricTask(real=RealText()) | JudgeRealTask():
-                task = ledger.judge(spec, judge.parameters)
+                task = costs.judge(spec, judge.parameters)
             case _:
                 # A metric that needs no judge uses no GPU.
                 continue
         yield replace(task, baseline=getattr(spec, "baseline", None))
 
 
-def _distinct(work: Workload, trials: list[Recipe]) -> list[Workload]:
-    """One for each setting of a sweep, or else the recipe's own."""
-    settings = {(each.model, each.objective, each.train, each.distill, each.data): each for each in trials}
-    only_training = {"evaluate": work.recipe.evaluate} | ({} if work.recipe.distill else {"distill": None})
-    return [replace(work, recipe=each.model_copy(update=only_training)) for each in settings.values()] or [
-        work
+def _with_ended_trials(
+    tasks: list[PlannedTask], trials: list[TrialTask], registry: Registry
+) -> list[PlannedTask]:
+    """Marks the trials that have ended as done, since one that was stopped early has no finished run."""
+    ended = {task.trial.run for task in trials if task.is_done(registry)}
+    return [
+        replace(task, state="done", tokens_left=0, gpu_hours_left=0) if task.name in ended else task
+        for task in tasks
     ]
 
 
-def _scaling(ledger: Ledger, workloads: list[Workload]) -> list[Scaling]:
-    """For one GPU, a node, twice that and so on up to one row a GPU, and for the planned number."""
-    work, train = ledger.work.for_stage(False), ledger.work.recipe.train
+def _saving(followers: list[Follower], costs: CostTable) -> Saving:
+    hours = 0.0
+    for follower in followers:
+        work = costs.work.with_recipe(follower.trial.recipe)
+        hours += costs.step_hours(work, range(follower.step), distilling=bool(follower.trial.teacher))
+    return Saving(sum(follower.step for follower in followers), hours)
+
+
+def _distinct_workloads(work: Workload, trials: list[Recipe]) -> list[Workload]:
+    """Returns a workload for each setting of a sweep, or the recipe's own if there are no trials."""
+    if not trials:
+        return [work]
+    by_settings = {
+        (trial.model, trial.objective, trial.train, trial.distill, trial.data): trial for trial in trials
+    }
+    changes: dict[str, object] = {"evaluate": work.recipe.evaluate}
+    if work.recipe.distill is None:
+        changes["distill"] = None
+    return [work.with_recipe(trial.model_copy(update=changes)) for trial in by_settings.values()]
+
+
+def _scaling(costs: CostTable, workloads: list[Workload]) -> list[Scaling]:
+    """Compares the planned number of GPUs with one, a node, two nodes and so on, up to one row a GPU."""
+    work = costs.work.for_stage(distilling=False)
+    train = work.recipe.train
     doubled = (work.layout.gpus_per_node * 2**power for power in range(train.batch.bit_length()))
     counts = {1, work.layout.workers, *(count for count in doubled if count <= train.batch)}
     steps = range(max(1, train.steps))
-    fitting = {count for count in counts if all(fits_on(each.on(count), ledger.gpu) for each in workloads)}
-    return scaling({count: ledger.step_hours(work.on(count), steps, "train") for count in counts}, fitting)
+    gpu_hours = {count: costs.step_hours(work.on(count), steps, distilling=False) for count in counts}
+    fitting = {count for count in counts if all(fits_on(other.on(count), costs.gpu) for other in workloads)}
+    return scaling(gpu_hours, fitting)
 
 
-def _sweep_warnings(recipe: Recipe) -> Iterator[str]:
-    if recipe.sweep is None:
-        return
-    if recipe.sweep.asha or recipe.sweep.budget.worker_hours:
-        yield "Each trial is priced to its last step. ASHA or the budget will stop some sooner."
-    if recipe.sweep.search == "optuna":
-        yield "A trial that the search has yet to choose is priced as a random draw from the space."
-    if any(key.startswith("data") for key in recipe.sweep.space):
-        yield "The sweep varies the data. The vocabulary and the shards here are those of its base recipe."
+def _token_counts(tasks: list[PlannedTask], is_sweep: bool) -> TokenCounts:
+    corpus = tasks[0]
+    # The main run comes first, and any baselines after it.
+    by_run = [task.tokens or 0 for task in tasks if task.kind == "train"]
+    return TokenCounts(
+        train=sum(by_run) if is_sweep else by_run[0],
+        distill=sum(task.tokens or 0 for task in tasks if task.kind == "distill" and not task.baseline),
+        left=sum(task.tokens_left or 0 for task in tasks if task.steps),
+        corpus=corpus.tokens,
+        corpus_estimated=corpus.tokens_estimated,
+        epochs=by_run[0] / corpus.tokens if corpus.tokens and by_run else None,
+    )
 
 
-def _tokens(tasks: list[PlannedTask], is_sweep: bool) -> Tokens:
-    runs = [task.tokens or 0 for task in tasks if task.kind == "train"]
-    train = sum(runs) if is_sweep else runs[0]
-    distill = sum(task.tokens or 0 for task in tasks if task.kind == "distill" and not task.baseline)
-    left, corpus = sum(task.tokens_left or 0 for task in tasks if task.steps), tasks[0]
-    epochs = runs[0] / corpus.tokens if corpus.tokens and runs else None
-    return Tokens(train, distill, left, corpus.tokens, corpus.tokens_estimated, epochs)
-
-
-def _cost(tasks: list[PlannedTask], ledger: Ledger, price: float | None) -> Expense:
+def _total_cost(tasks: list[PlannedTask], costs: CostTable, price: float | None) -> TotalCost:
     left = sum(task.gpu_hours_left for task in tasks)
     unprepared = sum(task.tokens_left or 0 for task in tasks if task.kind == "prepare")
-    return Expense(
+    return TotalCost(
         flops=sum(task.flops for task in tasks),
         gpu_hours=sum(task.gpu_hours for task in tasks),
         gpu_hours_left=left,
-        hours_left=sum(task.gpu_hours_left / (task.workers or ledger.work.layout.workers) for task in tasks),
+        hours_left=sum(task.gpu_hours_left / (task.workers or costs.work.layout.workers) for task in tasks),
         prepare_core_hours_left=unprepared / _PREPARED_TOKENS_A_CORE_SECOND / 3600,
         price_left=None if price is None else price * left,
-        peak_tflops=ledger.gpu.peak(ledger.work.precision) / 1e12,
-        assumed_utilisation=None if ledger.throughputs else ledger.utilisation,
-        measured=list(ledger.throughputs.values()),
+        peak_tflops=costs.gpu.peak(costs.work.precision) / 1e12,
+        assumed_utilisation=None if costs.speeds else costs.utilisation,
+        measured=list(costs.speeds.values()),
     )

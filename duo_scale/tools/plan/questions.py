@@ -17,6 +17,8 @@ from duo_scale.tools.plan.corpora import bytes_a_token
 
 
 class Questions(NamedTuple):
+    """The pairs of a prompt and a response that one task scores, and the answers that it generates."""
+
     name: str
     pairs: Sequence[tuple[str, str]]
     scoring: ItemScoring
@@ -24,44 +26,71 @@ class Questions(NamedTuple):
 
 
 def of_harness(task: str, settings: HarnessSettings) -> Questions:
+    """Returns the questions of an lm-eval task, whose data is fetched."""
     require_extra("lm_eval")
     from duo_scale.evaluation.harness import requests_of, sampling_for, scored_pair
 
-    requests = requests_of([task], settings)
-    pairs = [scored_pair(each) for each in requests if each.request_type != "generate_until"]
-    asked = (each.args for each in requests if each.request_type == "generate_until")
-    return Questions(
-        task, pairs, settings.scoring, [sampling_for(how, [text], settings) for text, how in asked]
-    )
+    pairs = []
+    answers = []
+    for request in requests_of([task], settings):
+        if request.request_type == "generate_until":
+            prompt, options = request.args
+            answers.append(sampling_for(options, [prompt], settings))
+        else:
+            pairs.append(scored_pair(request))
+    return Questions(task, pairs, settings.scoring, answers)
 
 
-def cost_of(asked: Questions, work: Workload, has_pairs: bool) -> tuple[int, float]:
-    """The tokens of all the rows, and the FLOPs that they take."""
-    method, length, room = work.method, work.length, work.length - 2
+def cost_of(questions: Questions, work: Workload, trained_on_pairs: bool) -> tuple[int, float]:
+    """Returns the tokens of all the rows that the questions need, and the FLOPs that those take."""
 
-    def tokens(text: str) -> int:
-        return math.ceil(len(text.encode(errors="replace")) / bytes_a_token(work.vocabulary))
+    def flops(cost: Cost, length: int) -> float:
+        return work.network.flops_of(cost, length, work.padded_vocabulary)
 
-    def sampling(steps: int) -> Cost:
-        batch = sample_batch(method, Sampling(steps=steps, count=1), torch.arange(1), length)
-        return work.sampling_cost(method.own_sampler(), batch)
+    costs = _scoring_costs(questions.scoring, work)
+    tokens = 0
+    total = 0.0
+    for prompt, response in questions.pairs:
+        for length in _row_lengths(prompt, response, work, trained_on_pairs):
+            tokens += length
+            total += sum(flops(cost, length) for cost in costs)
+    for answer in questions.answers:
+        given = [0] * (1 + _tokens_in(answer.prompts[0], work))
+        windows = len(window_starts(given + [FREE] * (answer.new_tokens or 1), work.length))
+        tokens += windows * work.length
+        total += windows * flops(_sampling_cost(answer.steps, work), work.length)
+    return tokens, total
 
-    def flops(cost: Cost, size: int) -> float:
-        return work.network.flops_of(cost, size, work.padded_vocabulary)
 
-    passes, greedy = 1 if method.is_causal else asked.scoring.draws, asked.scoring.greedy_steps
-    costs = [Cost(*(passes * each for each in method.scoring_cost("strict")))]
-    costs += [sampling(greedy) if not method.is_causal else Cost(0, 1)] if greedy else []
-    sizes = []
-    for prompt, response in ((tokens(prompt), tokens(response)) for prompt, response in asked.pairs):
-        stride = room - overlap(length)
-        later = math.ceil(max(0, response - max(stride, room - prompt)) / stride)
-        is_padded = has_pairs and prompt and not method.is_causal
-        sizes += [length if is_padded else min(length, prompt + response + 2), *[length] * later]
-    total, windows = sum(flops(cost, size) for size in sizes for cost in costs), 0
-    for each in asked.answers:
-        count = len(
-            window_starts([0] * (1 + tokens(each.prompts[0])) + [FREE] * (each.new_tokens or 1), length)
-        )
-        total, windows = total + count * flops(sampling(each.steps), length), windows + count
-    return sum(sizes) + windows * length, total
+def _tokens_in(text: str, work: Workload) -> int:
+    return math.ceil(len(text.encode(errors="replace")) / bytes_a_token(work.vocabulary))
+
+
+def _sampling_cost(steps: int, work: Workload) -> Cost:
+    batch = sample_batch(work.method, Sampling(steps=steps, count=1), torch.arange(1), work.length)
+    return work.sampling_cost(work.method.own_sampler(), batch)
+
+
+def _scoring_costs(scoring: ItemScoring, work: Workload) -> list[Cost]:
+    """Returns the work on one row: its likelihood, and any check that the response is the greedy one."""
+    is_causal = work.method.is_causal
+    draws = 1 if is_causal else scoring.draws
+    one_draw = work.method.scoring_cost("strict")
+    costs = [Cost(draws * one_draw.body, draws * one_draw.head)]
+    if scoring.greedy_steps:
+        costs.append(Cost(0, 1) if is_causal else _sampling_cost(scoring.greedy_steps, work))
+    return costs
+
+
+def _row_lengths(prompt: str, response: str, work: Workload, trained_on_pairs: bool) -> list[int]:
+    """Returns the length of each row that scores a pair. A long response goes on in overlapping rows."""
+    prompt_tokens = _tokens_in(prompt, work)
+    response_tokens = _tokens_in(response, work)
+    # Each row spends two places on BOS and EOS.
+    room = work.length - 2
+    stride = room - overlap(work.length)
+    in_first_row = max(stride, room - prompt_tokens)
+    later_rows = math.ceil(max(0, response_tokens - in_first_row) / stride)
+    is_padded = trained_on_pairs and prompt_tokens > 0 and not work.method.is_causal
+    first = work.length if is_padded else min(work.length, prompt_tokens + response_tokens + 2)
+    return [first] + [work.length] * later_rows

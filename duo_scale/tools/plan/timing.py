@@ -11,12 +11,15 @@ from duo_scale.sizing.workload import Workload
 from duo_scale.tools.plan import compute
 
 # Bytes a second for each GPU: NVLink inside a node, and 200 Gbit/s between nodes.
-_INSIDE_A_NODE, _BETWEEN_NODES = 200e9, 25e9
+_INSIDE_A_NODE = 200e9
+_BETWEEN_NODES = 25e9
 # The embeddings' gradient comes last and the first weights are needed at once, so no computing hides them.
 _NEVER_HIDDEN = 1 / 3
 _BACKWARD_SHARE = 2 / 3
 # Python's time for a step, and for each forward or backward pass through a compiled block.
-_HOST_STEP_SECONDS, _HOST_PASS_SECONDS = 0.008, 0.0004
+_HOST_STEP_SECONDS = 0.008
+_HOST_PASS_SECONDS = 0.0004
+# No number of GPUs that is less efficient than this is recommended.
 _EFFICIENT = 0.8
 
 
@@ -46,12 +49,12 @@ def step_seconds(work: Workload, computing: float, distilling: bool) -> float:
     """Returns the time of a step in which each GPU computes for `computing` seconds."""
     passes = training_share(work, distilling).micro_batches
     networks = work.trained_networks(distilling)
-    talking = communication_seconds(work, distilling)
+    communicating = communication_seconds(work, distilling)
     if frees_gathered(work, distilling):
         # One group's weights and gradients travel while another group computes, all through the step.
-        exposed = max(talking / len(work.units), talking - computing)
+        exposed = max(communicating / len(work.units), communicating - computing)
     else:
-        exposed = max(_NEVER_HIDDEN * talking, talking - _BACKWARD_SHARE * computing / passes)
+        exposed = max(_NEVER_HIDDEN * communicating, communicating - _BACKWARD_SHARE * computing / passes)
     # The gradients that an optimiser needs whole are gathered after the backward pass.
     exposed += 4 * networks * work.update(distilling).whole_weights * _seconds_a_sharded_byte(work)
     # The host queues work while the GPU runs: two passes for each trained network, and one for a teacher.
@@ -60,7 +63,7 @@ def step_seconds(work: Workload, computing: float, distilling: bool) -> float:
 
 
 def gpu_seconds(work: Workload, steps: range, distilling: bool, gpu: Gpu, utilisation: float) -> float:
-    """The time of all the workers together, for these steps."""
+    """Returns the time that these steps take, summed over all the workers."""
     if not steps:
         return 0
     count = len(steps) * work.layout.workers
@@ -81,6 +84,7 @@ class Scaling:
 
 
 def scaling(gpu_hours: dict[int, float], fitting: set[int]) -> list[Scaling]:
+    """Compares the GPU hours of each number of workers with the fewest of any number that fits."""
     least = min(gpu_hours[workers] for workers in fitting or gpu_hours)
     return [
         Scaling(workers, hours / workers, hours, least / hours, workers in fitting)
@@ -90,5 +94,5 @@ def scaling(gpu_hours: dict[int, float], fitting: set[int]) -> list[Scaling]:
 
 def recommended(counts: list[Scaling]) -> int | None:
     """Returns the quickest count that fits and wastes at most a fifth of its GPU hours, if there is one."""
-    good = [each for each in counts if each.fits and each.efficiency >= _EFFICIENT]
-    return min(good, key=lambda each: each.hours).workers if good else None
+    good = [count for count in counts if count.fits and count.efficiency >= _EFFICIENT]
+    return min(good, key=lambda count: count.hours).workers if good else None

@@ -36,7 +36,7 @@ def write_check(bench, workers=8, parts=(), **machine):
 
 
 def hours_by_workers(plan):
-    return {each["workers"]: each["hours"] for each in plan["scaling"]}
+    return {count["workers"]: count["hours"] for count in plan["scaling"]}
 
 
 @pytest.mark.parametrize("rows", SECONDS)

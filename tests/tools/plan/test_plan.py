@@ -9,7 +9,7 @@ import pytest
 from duo_scale.config.recipe import Cadence
 from duo_scale.registry.records import Checkpoint, Launched
 from duo_scale.registry.results import BoundResult
-from duo_scale.tools.plan.space import checkpoints_kept
+from duo_scale.tools.plan.storage import checkpoints_kept
 from tests.workbench import settings
 
 
@@ -156,6 +156,43 @@ def test_baselines_are_priced_after_the_main_run(offline):
     assert "baseline  owt-mdlm " in offline.run("plan", "owt", "--baselines", "mdlm").out
 
 
+def test_a_further_distiller_is_planned_as_it_would_be_alone(offline):
+    base = "plan", "owt", "--workers", 64, *settings(evaluate__sample_steps="[]")
+    dcd = offline.json(*base)
+    alone = offline.json(
+        *base, *settings(distill="null"), *settings(distill="{kind: moment-matching, batch: 32}")
+    )
+    both = offline.json(*base, *settings(distill__also="{moment-matching: {batch: 32}}"))
+    untaught = offline.json(*base, *settings(distill="null"))
+
+    def rounds(plan):
+        return [task for task in plan["tasks"] if task["kind"] == "distill"]
+
+    def stage_bytes(plan):
+        return {stage["stage"]: stage["bytes"] for stage in plan["memory"]["stages"]}
+
+    def stored_by_rounds(plan):
+        return plan["storage"]["total_bytes"] - untaught["storage"]["total_bytes"]
+
+    assert rounds(both) == rounds(dcd) + rounds(alone)
+    assert stage_bytes(both)["distill (dcd)"] == stage_bytes(dcd)["distill"]
+    assert stage_bytes(both)["distill (moment-matching)"] == stage_bytes(alone)["distill"]
+    assert stored_by_rounds(both) == stored_by_rounds(dcd) + stored_by_rounds(alone)
+    # A checkpoint holds the EMA, and the weights and two moments of both the student and the critic.
+    checkpoints = alone["storage"]["checkpoints"] - untaught["storage"]["checkpoints"]
+    assert stored_by_rounds(alone) == 4 * alone["parameters"] * (7 * checkpoints + 1)
+    assert "distill.also.moment-matching.batch is 32" in " ".join(both["warnings"])
+
+
+def test_the_gradient_moment_keeps_all_workers_waiting_for_the_first(offline):
+    changes = settings(distill="null", evaluate__sample_steps="[8]", evaluate__metrics="[gradient-moment]")
+    tasks = offline.json("plan", "owt", "--workers", 4, *changes)["tasks"]
+    judging, metric = (task for task in tasks if task["kind"] == "judge")
+    # A forward pass on each sample gives its features. A sample and a real row then take three passes each.
+    assert metric["flops"] == pytest.approx((1 + 6) * judging["flops"])
+    assert metric["gpu_hours"] == pytest.approx((1 + 4 * 6) * judging["gpu_hours"])
+
+
 def test_a_zero_shot_set_on_the_web_is_known_by_its_result(copied):
     web = "http://127.0.0.1:9/text.txt"
     sets = settings(evaluate__zero_shot=f"{{local: {copied.text}, web: '{web}'}}")
@@ -209,7 +246,7 @@ def test_a_rehearsal_of_the_same_network_gives_the_pace(copied, width, is_used):
     run.journal.append(Launched(launch="1", code_version="", workers=1, device="H100", precision="bfloat16"))
     run.journal.append(Checkpoint(step=4, folder="4", index=index, milestone=False, history=history))
     plan = copied.json("plan", copied.recipe, *settings(name="real", train__steps=3600, model__width=width))
-    assert [each["run"] for each in plan["cost"]["measured"]] == ["real-small"] * is_used
+    assert [each["run"] for each in plan["cost"]["measured"]] == (["real-small"] if is_used else [])
     assert (plan["tasks"][2]["gpu_hours"] == pytest.approx(1, rel=0.02)) == is_used
 
 
