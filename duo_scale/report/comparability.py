@@ -182,7 +182,9 @@ def _training_reasons(run: ReportedRun, paper: Recipe, experiment: str) -> Itera
 
 def _distillation_reasons(run: ReportedRun, paper: Recipe) -> Iterator[str]:
     yield from _data_reasons(run.recipe, paper)
-    if paper.distill:
+    if "distill.kind" in run.settings:
+        yield f"distilled with {run.distiller}, which the paper does not use for this method"
+    elif paper.distill:
         papers = round_settings(paper, run.method.distiller)
         yield from _differences("distillation", "distill.", run.settings, papers)
     else:

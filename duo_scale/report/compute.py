@@ -8,11 +8,12 @@ import pandas as pd
 
 from duo_scale.evaluation.bound import is_cut_off, perplexity
 from duo_scale.registry.sweeps import step_times
-from duo_scale.report.comparisons import Comparison, Variant, detail_of
+from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import MISSING, format_count, format_number, format_share
 from duo_scale.report.results import BOUND
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.table import Table, TableRow
+from duo_scale.report.variants import Variant, detail_of
 from duo_scale.storage.records import digest
 from duo_scale.sweeps.ranking import paired_margin
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from duo_scale.report.comparisons import Comparison, Variant
-from duo_scale.report.formatting import change_span, difference_span, format_perplexity
+from duo_scale.report.comparisons import Comparison
+from duo_scale.report.formatting import change_span, difference_span, format_perplexity, format_steps
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, select
 from duo_scale.report.stats import Contrast, contrast
 from duo_scale.report.table import Span, Table, TableRow
+from duo_scale.report.variants import Variant, distillations
 
 # The paper's gain is greatest at these numbers of steps.
 _FEW_STEPS = (8, 16)
@@ -50,14 +51,15 @@ def distillation_findings(comparison: Comparison) -> list[Table]:
         return []
     sha256, judge = draws.value_counts(["judge_sha256", "judge"]).idxmax()
     chains = list(_chains(comparison, sha256))
-    rounds_tables = [_rounds_table(chain, judge) for chain in chains]
+    rounds_tables = [_rounds_table(chain, judge) for chain in chains if chain[-1].variant.is_numbered]
     return [*rounds_tables, _matching_steps_table(chains), *_head_to_head_tables(chains)]
 
 
 def _chains(comparison: Comparison, judge_sha256: str) -> Iterator[_Chain]:
     """Yields a chain for each way in which a model was distilled, without the rounds that were not judged."""
     for variant in comparison.undistilled:
-        for _, rounds in itertools.groupby(comparison.students_of(variant), lambda student: student.detail):
+        own_students = [student for student in comparison.students_of(variant) if not student.is_trial]
+        for rounds in distillations(own_students):
             teacher = _JudgedVariant(comparison, variant, judge_sha256)
             students = [_JudgedVariant(comparison, student, judge_sha256) for student in rounds]
             students = [student for student in students if not student.losses.empty]
@@ -75,7 +77,11 @@ def _rounds_table(chain: _Chain, judge: str) -> Table:
     for earlier, later in pairs:
         changes = (change for steps in shown for change in later.against(earlier, steps))
         rows.append(TableRow(later.stage, earlier.stage, *changes))
-    header = ["Model", "Against", *(f"{measure}, {steps} steps" for steps in shown for measure in _MEASURES)]
+    header = [
+        "Model",
+        "Against",
+        *(f"{measure}, {format_steps(steps)}" for steps in shown for measure in _MEASURES),
+    ]
     note = f"Judged by {judge}. Entropy is in nats; a gain that comes with less of it may be only repetition."
     return Table(header, rows, f"Does each round improve on the last? {chain[-1].variant.title}", note=note)
 
@@ -87,7 +93,7 @@ def _matching_steps_table(chains: list[_Chain]) -> Table:
         if teacher.empty:
             continue
         means = teacher.mean()
-        best = f"{format_perplexity(means.min())}, at {means.idxmin()} steps"
+        best = f"{format_perplexity(means.min())}, at {format_steps(means.idxmin())}"
         by_seed = "; ".join(_steps_to_match(teacher.loc[seed], student.loc[seed]) for seed in teacher.index)
         rows.append(TableRow(last.variant.label, best, _steps_to_match(means, student.mean()), by_seed))
     header = ["Model", "Best undistilled gen. ppl", "Steps", "Each seed"]
@@ -102,8 +108,9 @@ def _steps_to_match(teacher: pd.Series, student: pd.Series) -> str:
 
 def _head_to_head_tables(chains: list[_Chain]) -> Iterator[Table]:
     """Yields a table that sets the paper's two distilled methods against each other, if both were run."""
-    # Of a method's chains, the first one counts.
-    by_kind = {chain[0].variant.kind: chain for chain in reversed(chains)}
+    # Of the chains of a method's own distiller, the first one counts.
+    own = [chain for chain in chains if not chain[-1].variant.other_distiller]
+    by_kind = {chain[0].variant.kind: chain for chain in reversed(own)}
     ours, theirs = (by_kind.get(kind) for kind in PAPER.quality)
     if not ours or not theirs:
         return

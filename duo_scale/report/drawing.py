@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from duo_scale.registry.run import VALIDATION_METRIC
-from duo_scale.report.comparisons import Variant
 from duo_scale.report.published import PAPER
+from duo_scale.report.runs import SAMPLE_ENTROPY, SAMPLE_NLL
+from duo_scale.report.variants import Variant
 
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
@@ -30,6 +31,8 @@ STYLE: dict[Any, Any] = {
 }
 AXIS_LABELS = {
     VALIDATION_METRIC: "validation bound (nats a token)",
+    SAMPLE_NLL: "teacher's bound on samples (nats)",
+    SAMPLE_ENTROPY: "pooled entropy of samples (nats)",
     "loss": "training loss",
     "loss_variance": "variance of the loss",
     "grad_variance": "variance of the gradient",
@@ -121,10 +124,14 @@ def picture(panels: list[Axes], caption: str, fit: bool = False) -> Picture:
         figure.tight_layout(pad=0.4)
     if entries:
         figure.legend(entries.values(), labels, frameon=False, fontsize=8, ncols=columns, loc="lower center")
+    return Picture(svg_source(figure), caption, is_wide=len(panels) > 1)
+
+
+def svg_source(figure: Figure) -> str:
+    """Renders a figure as an SVG image in a data URL."""
     content = io.BytesIO()
     figure.savefig(content, format="svg", metadata={"Date": None})
-    source = "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
-    return Picture(source, caption, is_wide=len(panels) > 1)
+    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
 
 
 def reference_line(axes: Axes, level: float, label: str) -> None:

@@ -51,6 +51,11 @@ def format_count(count: float | None) -> str:
     return MISSING if count is None else f"{round(count):,}"
 
 
+def format_steps(steps: int) -> str:
+    """Writes a number of sampling steps, which is 0 for an autoregressive model."""
+    return "1 step" if steps == 1 else f"{steps or 'no'} steps"
+
+
 def format_progress(step: int, last_step: int, is_finished: bool) -> str:
     """Writes a run's step, and the step that it is to reach if it has not finished."""
     return format_count(step) if is_finished else f"{format_count(step)} of {format_count(last_step)}"

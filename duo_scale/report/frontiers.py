@@ -11,7 +11,13 @@ import pandas as pd
 from duo_scale.config.recipe import FRONTIER_POINTS
 from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.comparisons import Comparison
-from duo_scale.report.formatting import change_span, format_fixed, format_interval, format_perplexity
+from duo_scale.report.formatting import (
+    change_span,
+    format_fixed,
+    format_interval,
+    format_perplexity,
+    format_steps,
+)
 from duo_scale.report.quality_tables import QualityCurve
 from duo_scale.report.results import (
     ENTROPY,
@@ -70,11 +76,16 @@ class JudgedFrontiers(NamedTuple):
     """The frontiers that one judge scored, with a real text to hold them against."""
 
     judge: str
+    judge_sha256: str
     frontiers: list[FrontierCurve]
     # The real text's name and, where they are known, its entropy and the judge's loss on it.
     text: str
     entropy: float | None
     loss: float | None
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.text == _HELD_OUT
 
 
 def frontiers_of(comparison: Comparison) -> Iterator[JudgedFrontiers]:
@@ -87,9 +98,9 @@ def frontiers_of(comparison: Comparison) -> Iterator[JudgedFrontiers]:
         texts = select(comparison.results, kind=REAL_TEXT, judge_sha256=sha256).drop_duplicates("text")
         for real in texts.record:
             name = _HELD_OUT if real.data.fingerprint == comparison.text else source_names(real.data)
-            yield JudgedFrontiers(judge, frontiers, name, real.entropy, real.nll)
+            yield JudgedFrontiers(judge, sha256, frontiers, name, real.entropy, real.nll)
         if texts.empty:
-            yield JudgedFrontiers(judge, frontiers, _HELD_OUT, comparison.held_out_entropy, None)
+            yield JudgedFrontiers(judge, sha256, frontiers, _HELD_OUT, comparison.held_out_entropy, None)
 
 
 def _frontier_curves(comparison: Comparison, draws: pd.DataFrame) -> Iterator[FrontierCurve]:
@@ -127,7 +138,7 @@ def frontier_table(judged: JudgedFrontiers) -> Table:
         if baseline and not losses.empty:
             change = change_span(contrast(losses, baseline.loss_at(entropy)))
         cell = _perplexity_cell(frontier, losses, judged.judge)
-        group = f"{frontier.steps} steps" if frontier.steps else "No steps"
+        group = format_steps(frontier.steps).capitalize()
         rows.append(TableRow(frontier.label, cell, str(len(losses)), change, group=group))
     real_text = f"Real text ({judged.text}) has an entropy of {format_fixed(entropy)} nats"
     if judged.loss is not None:
@@ -172,6 +183,7 @@ def _perplexity_cell(frontier: FrontierCurve, losses: pd.DataFrame, judge: str) 
         "model": frontier.label,
         "method": frontier.curve.variant.kind,
         "round": frontier.curve.variant.round,
+        "distiller": frontier.curve.variant.distiller,
         "judge": judge,
         "steps": frontier.steps or None,
         "sampler": frontier.curve.sampler,

@@ -7,11 +7,13 @@ import yaml
 from duo_scale.config.source import portable
 from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.drawing import STYLE
+from duo_scale.report.few_steps_figure import few_steps_figure
 from duo_scale.report.formatting import format_count, format_fixed, format_perplexity, format_short_perplexity
 from duo_scale.report.quality_figures import quality_figures
 from duo_scale.report.run_figures import sampling_figures, training_figures_by_model
 from duo_scale.report.run_tables import precision_note, sampling_label, with_sampler
 from duo_scale.report.sections import INTERVALS_NOTE, Report
+from duo_scale.report.settings import without_nulls
 from duo_scale.report.sweep_figures import sweep_figures
 from duo_scale.report.training_figures import training_figures
 from duo_scale.version import code_version
@@ -27,6 +29,7 @@ _FILTERS = (
     precision_note,
     sampling_label,
     with_sampler,
+    without_nulls,
 )
 
 
@@ -47,9 +50,11 @@ def write_html(report: Report, stamp: str) -> str:
         curves = training_figures_by_model(report.own_results)
         for results, training in zip(report.own_results, curves, strict=True):
             models.append((results, training, sampling_figures(results), lone_sections.get(results.model)))
+        few_steps = [(shown, few_steps_figure(shown)) for shown in report.few_steps]
         sweeps = [(sweep, sweep_figures(sweep)) for sweep in report.sweeps]
     return _template().render(
         report=report,
+        few_steps=few_steps,
         sections=sections,
         models=models,
         sweeps=sweeps,

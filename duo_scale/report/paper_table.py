@@ -29,6 +29,7 @@ class MetricRow:
     metric: str = PERPLEXITY
     kind: str = ""
     round: int = 0
+    distiller: str = ""
     sampler: str = ""
     # This is "quoted", "imported" or "outside model" if the model was not trained here.
     origin: str = ""
@@ -225,11 +226,12 @@ def _own_cell(
 
 def _csv_line(row: MetricRow, column: str) -> dict[str, Any]:
     published = row.published.get(column)
-    steps = column.removesuffix(" steps")
+    steps = column.partition(" step")[0]
     data = {
         "model": row.label,
         "method": row.kind,
         "round": row.round,
+        "distiller": row.distiller,
         "origin": row.origin,
         "column": column,
         "steps": steps if row.metric != PERPLEXITY and steps.isdecimal() else None,

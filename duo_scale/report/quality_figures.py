@@ -10,16 +10,20 @@ from matplotlib.ticker import MaxNLocator
 
 from duo_scale.evaluation.bound import perplexity
 from duo_scale.report import drawing
-from duo_scale.report.comparisons import Comparison, Variant
+from duo_scale.report.comparisons import Comparison
 from duo_scale.report.drawing import Picture, picture
+from duo_scale.report.formatting import format_steps
 from duo_scale.report.frontiers import JudgedFrontiers
 from duo_scale.report.published import PAPER
 from duo_scale.report.quality_tables import QualityCurve
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY
 from duo_scale.report.sections import Section
 from duo_scale.report.stats import Estimate
+from duo_scale.report.variants import Variant, without_earlier_rounds
 
 _AXIS_LABELS = {GENERATIVE_PERPLEXITY: "generative perplexity", ENTROPY: "entropy of a sample (nats)"}
+# A method's colour is mixed with this one for the students of a distiller that is not its own.
+_OTHER_DISTILLER_TINT = "#e0007a"
 
 
 def quality_figures(section: Section) -> list[Picture]:
@@ -29,33 +33,56 @@ def quality_figures(section: Section) -> list[Picture]:
     pictures: list[Picture] = []
     for judge, curves in judged.items():
         pictures += _judged_figures(comparison, judge, curves)
-    is_distilled = any(curve.variant.round for curves in judged.values() for curve in curves)
+    is_distilled = any(_has_own_rounds(curves) for curves in judged.values())
     if is_distilled and section.is_papers_task and not comparison.is_lm1b:
         pictures.append(_published_figure())
     for frontiers in section.frontiers:
         pictures += _frontier_figures(frontiers, comparison.variants)
     # Other temperatures are only in the table, as their curves would look alike.
-    curves = [curve for curve in section.metric_curves if curve.temperature == 1]
+    curves = _main_curves([curve for curve in section.metric_curves if curve.temperature == 1])
     for metric in sorted({metric for curve in curves for metric in curve.points}):
         panels = _plot(curves, {metric: metric.partition(" (")[0]}, comparison.variants)
         pictures.append(picture(panels, f"The sample metric {metric}, with its standard error, if any."))
     return pictures
 
 
+def _has_own_rounds(curves: list[QualityCurve]) -> bool:
+    """Tells whether any curve is that of a student of its method's own distiller."""
+    return any(curve.variant.round and not curve.variant.other_distiller for curve in curves)
+
+
+def _main_curves(curves: list[QualityCurve]) -> list[QualityCurve]:
+    """Leaves out what only the tables have room for: earlier rounds, and trials beside other students."""
+    shown = without_earlier_rounds(curve.variant for curve in curves)
+    if any(variant.round and not variant.is_trial for variant in shown):
+        shown = [variant for variant in shown if not variant.is_trial]
+    return [curve for curve in curves if curve.variant in shown]
+
+
+def _round_curves(curves: list[QualityCurve]) -> list[list[QualityCurve]]:
+    """Returns, for each figure, the curves of one teacher of each method and of its own distiller."""
+    by_teacher: dict[Variant, list[QualityCurve]] = {}
+    for curve in curves:
+        if not curve.variant.other_distiller and not curve.variant.is_trial:
+            by_teacher.setdefault(curve.variant.teacher or curve.variant, []).append(curve)
+    figures: dict[int, list[QualityCurve]] = {}
+    for teacher, family in by_teacher.items():
+        if _has_own_rounds(family):
+            figures.setdefault(teacher.number, []).extend(family)
+    return [figures[number] for number in sorted(figures)]
+
+
 def _judged_figures(comparison: Comparison, judge: str, curves: list[QualityCurve]) -> Iterator[Picture]:
-    students = [curve.variant for curve in curves if curve.variant.round]
-    teachers = {run.base for student in students for run in student.runs}
-    chains = [curve for curve in curves if any(run.base in teachers for run in curve.variant.runs)]
     undistilled = [curve for curve in curves if not curve.variant.round]
-    # A lone teacher is drawn with its rounds.
-    if len(undistilled) == 1 and undistilled[0] in chains:
+    teachers = {curve.variant.teacher for curve in curves if not curve.variant.is_trial}
+    # A lone teacher is drawn with its students.
+    if len(undistilled) == 1 and undistilled[0].variant in teachers:
         undistilled = []
-    figures = {
-        "As the paper's Figure 7: the undistilled models.": undistilled,
-        "As the paper's Figures 2 and 8: darker with each round of distillation.": chains,
-    }
+    figures = [("As the paper's Figure 7: the undistilled models.", undistilled)]
+    for rounds in _round_curves(curves):
+        figures.append(("As the paper's Figures 2 and 8: darker with each round of distillation.", rounds))
     note = f"Judged by {judge}, with one standard error. Repetition scores well, so read the entropy too."
-    for caption, shown in figures.items():
+    for caption, shown in figures:
         if not shown:
             continue
         panels = _plot(shown, _AXIS_LABELS, comparison.variants)
@@ -67,11 +94,12 @@ def _judged_figures(comparison: Comparison, judge: str, curves: list[QualityCurv
 
 def _frontier_figures(judged: JudgedFrontiers, variants: list[Variant]) -> Iterator[Picture]:
     """Draws a figure for each number of steps. An autoregressive model has no steps, and is in them all."""
-    curves = [frontier.curve for frontier in judged.frontiers]
-    step_counts = sorted({frontier.steps for frontier in judged.frontiers if frontier.steps})
+    curves = _main_curves([frontier.curve for frontier in judged.frontiers])
+    frontiers = [frontier for frontier in judged.frontiers if frontier.curve in curves]
+    step_counts = sorted({frontier.steps for frontier in frontiers if frontier.steps})
     for steps in step_counts or [0]:
         (axes,) = drawing.new_panels((_AXIS_LABELS[ENTROPY], _AXIS_LABELS[GENERATIVE_PERPLEXITY]))
-        for frontier in judged.frontiers:
+        for frontier in frontiers:
             if frontier.steps not in (0, steps):
                 continue
             means = frontier.points.groupby(frontier.varied)[["value", "value_entropy"]].mean()
@@ -87,7 +115,7 @@ def _frontier_figures(judged: JudgedFrontiers, variants: list[Variant]) -> Itera
                 axes.plot(judged.entropy, perplexity(judged.loss), "k*", markersize=10, label="real text")
         axes.xaxis.set(major_locator=MaxNLocator(6), major_formatter="{x:g}")
         drawing.log_axis(axes)
-        title = f"Frontiers at {steps} steps" if steps else "Frontiers"
+        title = f"Frontiers at {format_steps(steps)}" if steps else "Frontiers"
         caption = (
             f"{title}, judged by {judged.judge}. "
             "Lower is better at equal entropy; the dotted line is that of real text."
@@ -110,6 +138,8 @@ def _curve_style(curve: QualityCurve, curves: list[QualityCurve], variants: list
     last_round = max(other.variant.round for other in curves)
     if curve.top_p < 1:
         style["color"] = shades(0.18)
+    elif variant.other_distiller:
+        style["color"] = LinearSegmentedColormap.from_list("", [style["color"], _OTHER_DISTILLER_TINT])(0.6)
     elif last_round:
         style["color"] = shades(0.2 + 0.5 * variant.round / last_round)
     return style
@@ -139,7 +169,7 @@ def _published_figure() -> Picture:
     curves = []
     for kind, rounds in PAPER.quality.items():
         for number, printed in enumerate(rounds):
-            curve = QualityCurve(Variant(kind, PAPER.methods[kind], number))
+            curve = QualityCurve(Variant.printed(kind, number))
             curves.append(curve)
             for metric, values in printed.items():
                 curve.points[metric] = dict(zip(PAPER.steps, map(Estimate, values), strict=True))

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from duo_scale.report.comparability import is_papers_judge
-from duo_scale.report.comparisons import Comparison, Variant
+from duo_scale.report.comparisons import Comparison
+from duo_scale.report.formatting import format_steps
 from duo_scale.report.paper_table import MetricRow, own_table, paper_table
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, SAMPLE_METRIC, SAMPLES, select
 from duo_scale.report.stats import Estimate, average_seeds
 from duo_scale.report.table import Table
+from duo_scale.report.variants import Variant
 
 
 @dataclass(eq=False)
@@ -35,6 +37,11 @@ class QualityCurve:
         if self.temperature != 1:
             parts.append(f"temperature {self.temperature:g}")
         return ", ".join(parts)
+
+    @property
+    def is_as_printed(self) -> bool:
+        """Tells whether it has its method's own sampler and distiller, as the rows of Table 4 have."""
+        return not self.sampler and not self.variant.other_distiller
 
 
 def judged_curves(comparison: Comparison) -> dict[str, list[QualityCurve]]:
@@ -77,16 +84,16 @@ def quality_table(
 ) -> Table:
     """Builds Table 4, with a row for each of the paper's models unless it has no figures for this text."""
     printed = PAPER.quality if is_printed else {}
-    measured = {(curve.variant.kind, curve.variant.round) for curve in curves if not curve.sampler}
+    measured = {(curve.variant.kind, curve.variant.round) for curve in curves if curve.is_as_printed}
     not_run = []
     for kind, rounds in printed.items():
         for number in range(len(rounds)):
             if (kind, number) not in measured:
-                not_run.append(QualityCurve(Variant(kind, PAPER.methods[kind], number)))
+                not_run.append(QualityCurve(Variant.printed(kind, number)))
     columns = _columns(curves, PAPER.steps if is_printed else [])
     rows = []
     for curve in sorted([*curves, *not_run], key=_sort_key):
-        rounds = [] if curve.sampler else printed.get(curve.variant.kind, [])
+        rounds = printed.get(curve.variant.kind, []) if curve.is_as_printed else []
         published = rounds[curve.variant.round] if curve.variant.round < len(rounds) else {}
         for metric in (GENERATIVE_PERPLEXITY, ENTROPY):
             rows.append(_metric_row(curve, metric, columns, published.get(metric, [])))
@@ -113,35 +120,37 @@ def metric_table(curves: list[QualityCurve]) -> Table:
     return own_table(None, "Sample metrics", columns, rows)
 
 
-def _heading(steps: int) -> str:
-    return f"{steps} steps" if steps else "no steps"
-
-
 def _columns(curves: list[QualityCurve], printed: list[int]) -> list[str]:
     """Returns a heading for each number of steps that was sampled, or that the paper prints."""
     all_steps = set(printed)
     for curve in curves:
         for points in curve.points.values():
             all_steps.update(steps for steps in points if steps)
-    return [_heading(steps) for steps in sorted(all_steps) or [0]]
+    return [format_steps(steps) for steps in sorted(all_steps) or [0]]
 
 
 def _metric_row(curve: QualityCurve, metric: str, columns: list[str], published: list[float]) -> MetricRow:
     variant = curve.variant
-    method = variant.method
-    is_printed = variant.kind in PAPER.quality
     return MetricRow(
-        group=f"{method.title} and {str(method.distiller).upper()}" if is_printed else "Other methods",
+        group=_group(variant),
         label=curve.label,
         metric=metric,
-        columns=[_heading(0)] if method.is_causal else columns,
-        ours={_heading(steps): estimate for steps, estimate in curve.points.get(metric, {}).items()},
-        published=dict(zip(map(_heading, PAPER.steps), published, strict=False)),
+        columns=[format_steps(0)] if variant.method.is_causal else columns,
+        ours={format_steps(steps): estimate for steps, estimate in curve.points.get(metric, {}).items()},
+        published=dict(zip(map(format_steps, PAPER.steps), published, strict=False)),
         kind=variant.kind,
         round=variant.round,
+        distiller=variant.distiller,
         sampler=curve.sampler,
         origin=variant.origin,
     )
+
+
+def _group(variant: Variant) -> str:
+    if variant.kind not in PAPER.quality:
+        return "Other methods"
+    distiller = "other distillers" if variant.other_distiller else Variant.printed(variant.kind, 1).distiller
+    return f"{variant.method.title} and {distiller}"
 
 
 def _sort_key(curve: QualityCurve) -> tuple:
@@ -151,6 +160,7 @@ def _sort_key(curve: QualityCurve) -> tuple:
     return (
         group,
         PAPER.position(variant.kind),
+        variant.other_distiller,
         curve.sampler,
         variant.round > 0,
         variant.number,

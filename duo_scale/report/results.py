@@ -83,6 +83,7 @@ class Measurement(NamedTuple):
     # These describe samples. An autoregressive model has no steps, and a method's own sampler no name.
     samples: int = 0
     steps: int = 0
+    network_calls: int = 0
     top_p: float = 1.0
     temperature: float = 1.0
     sampler: str = ""
@@ -228,6 +229,7 @@ def _sample_rows(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
     entropies = {}
     for drawn in current_results(run.stored, SampleResult):
         if columns := _draw_columns(run, drawn):
+            columns["network_calls"] = drawn.network_calls
             row = Measurement(SAMPLES, ENTROPY, drawn.entropy, drawn.entropy_stderr, None, **columns)
             if is_plain(row):
                 # Only the few texts that the page shows stay in memory.

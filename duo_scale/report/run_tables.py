@@ -11,6 +11,7 @@ from duo_scale.report.formatting import (
     format_fixed,
     format_progress,
     format_short_perplexity,
+    format_steps,
 )
 from duo_scale.report.results import BOUND, JUDGED, SAMPLES, Measurement
 from duo_scale.report.runs import ReportedRun
@@ -43,6 +44,18 @@ class ModelResults:
             own_draws = [draw for draw in self.draws if draw.run == run.name]
             for draw in sorted(own_draws, key=lambda draw: draw.sampler):
                 self.samples.setdefault((run, draw.sampler), []).append(draw)
+
+    @property
+    def distilled_with(self) -> list[str]:
+        """Names each of the model's distillers, such as `5 rounds of DCD` and `moment matching`."""
+        students = [run for run in self.model.family if run.round]
+        students.sort(key=lambda run: (not run.is_denoiser, run.round))
+        last_rounds = {run.distiller: run for run in students}
+        names = []
+        for distiller, run in last_rounds.items():
+            rounds = "1 round" if run.round == 1 else f"{run.round} rounds"
+            names.append(f"{rounds} of {distiller}" if run.is_numbered else distiller)
+        return names
 
     def animation(self) -> list[tuple[int, list[tuple[str, str]]]]:
         """Returns the frames of a sample being denoised: a network call, and each token's tag and text."""
@@ -98,7 +111,8 @@ def run_list(runs: list[ReportedRun]) -> Table:
     """Builds the table with a row for each run."""
     rows = []
     for run in runs:
-        method = "; ".join([run.method.title, *run.plugins])
+        title = f"{run.method.title} with {run.distiller}" if run.round else run.method.title
+        method = "; ".join([title, *run.plugins])
         state = "imported" if run.record.imported else run.state
         step = MISSING if run.record.imported else format_count(run.step)
         rows.append(TableRow(run.name, method, state, step, _parent(run), format_fixed(run.validation_nll)))
@@ -108,7 +122,7 @@ def run_list(runs: list[ReportedRun]) -> Table:
 def sampling_label(draw: Measurement) -> str:
     """Names a draw by its steps or, for an autoregressive model, by its nucleus."""
     if draw.steps:
-        return f"{draw.steps} steps"
+        return format_steps(draw.steps)
     return f"top-p {draw.top_p:g}" if draw.top_p < 1 else "plain"
 
 

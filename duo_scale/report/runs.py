@@ -1,5 +1,8 @@
 """The runs that a report covers, each model grouped with the rounds that were distilled from it."""
 
+import string
+from collections.abc import Collection
+
 import pandas as pd
 
 from duo_scale.config.choice import Choice, shortened
@@ -10,10 +13,20 @@ from duo_scale.registry.results import RESULT_KINDS
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.summary import summarize_run
 from duo_scale.registry.sweeps import SweepFolder
-from duo_scale.report.settings import distillation_settings, training_settings
+from duo_scale.report.settings import (
+    PAPERS_DISTILLERS,
+    distillation_settings,
+    distiller_title,
+    is_one_of_several_rounds,
+    training_settings,
+)
 from duo_scale.storage.records import digest
 
-_LOGGED = ["step", "loss", "loss_variance", "grad_variance", VALIDATION_METRIC, "validation_stderr"]
+# A student's validation scores its samples, and gives their entropy.
+SAMPLE_NLL = "sample_nll"
+SAMPLE_ENTROPY = "sample_entropy"
+_VALIDATED = [VALIDATION_METRIC, "validation_stderr", SAMPLE_NLL, SAMPLE_ENTROPY]
+_LOGGED = ["step", "loss", "loss_variance", "grad_variance", *_VALIDATED]
 
 
 def history_of(run: Run) -> pd.DataFrame:
@@ -30,7 +43,9 @@ def mean_history(histories: list[pd.DataFrame]) -> pd.DataFrame:
 class ReportedRun:
     """A run, with what the report reads from it more than once."""
 
-    def __init__(self, run: Run, base: "ReportedRun | None", parents: dict[str, Run]) -> None:
+    def __init__(
+        self, run: Run, base: "ReportedRun | None", parents: dict[str, Run], trials: Collection[str] = ()
+    ) -> None:
         self.stored = run
         self.name = run.name
         self.record = run.record
@@ -38,6 +53,11 @@ class ReportedRun:
         self.kind = self.recipe.objective.kind
         self.method = run.record.method
         self.round = run.record.round or 0
+        # The title of the distiller that trained it. A teacher's record names one too, which did not.
+        self.distiller = distiller_title(run.record) if self.round else ""
+        self.is_numbered = bool(self.round) and is_one_of_several_rounds(run.record)
+        # Such a student is ranked in its sweep, and would crowd the figures on its teacher.
+        self.is_trial = run.name in trials
         # The model that this round descends from. A model is its own base, as is a round that lost its own.
         self.base: ReportedRun = base or self
         # A base lists itself and then its rounds.
@@ -46,7 +66,7 @@ class ReportedRun:
         self.step = summary["step"]
         self.state = summary["state"]
         self.updated = summary["updated"]
-        self.validation_nll = summary["validation_nll"]
+        self.validation_nll = summary["validation_nll"] if self.is_denoiser else None
         self.warnings = summary["warnings"]
         self.has_checkpoint = bool(summary["checkpoints"])
         self.history = history_of(run)
@@ -60,6 +80,11 @@ class ReportedRun:
         self.tokenization = f"{run.record.tokenizer.fingerprint} {self.recipe.data.length}"
 
     @property
+    def is_denoiser(self) -> bool:
+        """Tells whether its bound means anything. Only the paper's distillers are known to keep it so."""
+        return not self.round or self.distiller in PAPERS_DISTILLERS.values()
+
+    @property
     def curriculum_steps(self) -> int:
         curriculum = None if self.record.imported else self.recipe.curriculum
         return curriculum.steps if curriculum else 0
@@ -71,6 +96,8 @@ class ReportedRun:
         stage = self.recipe.distill if self.round else self.recipe.train
         if stage:
             parts |= {"optimizer": stage.optimizer, "schedule": stage.schedule}
+        if self.round and (distill := self.recipe.distill) and distill.kind:
+            parts["distiller"] = Choice(kind=distill.kind, plugin=distill.plugin)
         return [
             f"{part} {choice.kind} from {shortened(choice.plugin)}"
             for part, choice in parts.items()
@@ -83,7 +110,11 @@ def read_models(registry: Registry, stored: list[Run], chosen: set[str] | None) 
     runs = {run.name: run for run in stored}
     parents, broken = _parents(registry, runs)
     rounds = _rounds_by_base(stored, parents)
-    trials = {trial.run for folder in SweepFolder.all(registry.root) for trial in folder.trials()}
+    trials: set[str] = set()
+    for folder in SweepFolder.all(registry.root):
+        trials.update(name for trial in folder.trials() for name in trial.runs)
+    # A trial that was asked for by name is shown as any other run is.
+    trials -= chosen or set()
 
     def is_shown(name: str) -> bool:
         if chosen is not None:
@@ -98,7 +129,7 @@ def read_models(registry: Registry, stored: list[Run], chosen: set[str] | None) 
     models = []
     for name in filter(is_shown, newest_first):
         model = ReportedRun(runs[name], None, parents)
-        model.family += [ReportedRun(run, model, parents) for run in rounds[name]]
+        model.family += [ReportedRun(run, model, parents, trials) for run in rounds[name]]
         if name in broken:
             model.warnings.append(broken[name])
         models.append(model)
@@ -108,7 +139,7 @@ def read_models(registry: Registry, stored: list[Run], chosen: set[str] | None) 
 def _rounds_by_base(runs: list[Run], parents: dict[str, Run]) -> dict[str, list[Run]]:
     """Maps the name of each base to the rounds that descend from it, each distillation's in order."""
     rounds: dict[str, list[Run]] = {}
-    for run in sorted(runs, key=lambda run: (run.name.rpartition("-")[0], run.record.round or 0)):
+    for run in sorted(runs, key=lambda run: (run.name.rstrip(string.digits), run.record.round or 0)):
         base = run
         while base.record.round and base.name in parents:
             base = parents[base.name]

@@ -9,6 +9,7 @@ from duo_scale.registry.sweeps import SweepFolder
 from duo_scale.report.comparisons import Comparison, group_models
 from duo_scale.report.compute import compute_curves, compute_tables
 from duo_scale.report.distillation_findings import distillation_findings
+from duo_scale.report.few_steps import FewSteps, few_steps_of
 from duo_scale.report.frontiers import frontier_table, frontiers_of
 from duo_scale.report.harness import harness_results, harness_tables
 from duo_scale.report.likelihood_tables import likelihood_table
@@ -99,7 +100,10 @@ class Report:
         self.harness = harness_tables(self.runs)
         self.harness_results = harness_results(self.runs)
         self.summary = summary_table(comparisons)
-        self.samples = sample_texts(comparisons, self.own_results)
+        self.few_steps = _few_steps(self.sections)
+        # The samples of a teacher and its students take the place of one model's.
+        has_samples = any(shown.samples for shown in self.few_steps)
+        self.samples = None if has_samples else sample_texts(comparisons, self.own_results)
 
         # The paper's tables that have no figure of ours stand at the end of the page.
         filled = {table.number for section in self.sections for table in section.tables}
@@ -110,8 +114,9 @@ class Report:
 
     @property
     def opening_tables(self) -> list[Table]:
-        """Returns the tables that belong to no one comparison or model."""
-        return [self.summary, *(sweep.table for sweep in self.sweeps), *self.harness]
+        """Returns the tables that stand before the comparisons."""
+        few_steps = [shown.table for shown in self.few_steps]
+        return [self.summary, *few_steps, *(sweep.table for sweep in self.sweeps), *self.harness]
 
     def tables(self) -> Iterator[tuple[str, Table]]:
         """Yields every table of our figures, with the name of the comparison or model that it is about."""
@@ -124,6 +129,15 @@ class Report:
             for table in (results.likelihood_table, results.entropy_table, results.lineage_table):
                 yield results.model.name, table
         yield "", run_list(self.runs)
+
+
+def _few_steps(sections: list[Section]) -> list[FewSteps]:
+    """Returns each teacher with its judged students. A teacher that is in several comparisons comes once."""
+    by_name: dict[str, FewSteps] = {}
+    for section in sections:
+        for shown in few_steps_of(section.comparison, section.frontiers, section.metric_curves):
+            by_name.setdefault(shown.teacher.name, shown)
+    return list(by_name.values())
 
 
 def _matching(names: list[str], patterns: Sequence[str]) -> set[str]:

@@ -5,12 +5,15 @@ from typing import Any
 from duo_scale.config.choice import PLUGIN_REF, Choice, shortened
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.training import WINDOW_UNITS, Window
+from duo_scale.registry.records import RunRecord
 from duo_scale.registry.run import Run
 from duo_scale.storage.records import digest
 
 # This maps a dotted key, such as `train.lr`, to its value.
 FlatSettings = dict[str, Any]
 FAST_RECIPE = "our fast recipe"
+# The titles of the paper's distillers, by their kinds. Any other is called by its kind.
+PAPERS_DISTILLERS = {"dcd": "DCD", "sdtt": "SDTT"}
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> FlatSettings:
@@ -24,6 +27,33 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> FlatSettings:
         else:
             flat[prefix + key] = shortened(value) if PLUGIN_REF.fullmatch(str(value)) else value
     return flat
+
+
+def without_nulls(tree: Any) -> Any:
+    """Leaves out the keys whose value is null, at any depth. pydantic keeps those of a plain mapping."""
+    if isinstance(tree, dict):
+        return {key: without_nulls(value) for key, value in tree.items() if value is not None}
+    return tree
+
+
+def distiller_title(record: RunRecord) -> str:
+    """Returns the name of a student's distiller, such as `DCD` or `moment matching`."""
+    distill = record.recipe.distill
+    kind = distill.kind if distill and distill.kind else str(record.method.distiller)
+    return PAPERS_DISTILLERS.get(kind, kind.replace("-", " "))
+
+
+def is_one_of_several_rounds(record: RunRecord) -> bool:
+    """Tells whether a student needs its round in its name. The paper's always do, as its tables have it."""
+    distill = record.recipe.distill
+    has_several = distill is not None and distill.rounds > 1
+    return has_several or distiller_title(record) in PAPERS_DISTILLERS.values()
+
+
+def round_title(record: RunRecord) -> str:
+    """Says how a student was distilled, such as `DCD, round 2` or `moment matching`."""
+    title = distiller_title(record)
+    return f"{title}, round {record.round}" if is_one_of_several_rounds(record) else title
 
 
 def format_window(window: dict[str, Any]) -> str:
@@ -64,7 +94,7 @@ def recipe_settings(recipe: Recipe) -> FlatSettings:
 def round_settings(recipe: Recipe, distiller: str | None) -> FlatSettings:
     """Returns the settings of a recipe that decide one round of distillation."""
     # SDTT has a window only so that it can share DCD's settings, and never reads it.
-    unused = {"rounds", "window"} if distiller == "sdtt" else {"rounds"}
+    unused = {"rounds", "also", "window"} if distiller == "sdtt" else {"rounds", "also"}
     return flatten(recipe.model_dump(mode="json", include={"distill"}, exclude={"distill": unused}))
 
 
@@ -95,6 +125,11 @@ def distillation_settings(run: Run, parents: dict[str, Run]) -> FlatSettings:
         teacher = inherited if parent.step == parent_run.record.last_step else f"at step {parent.step}"
     settings = round_settings(record.recipe, record.method.distiller)
     return {**settings, "distill.text": _training_text(run), "teacher": teacher}
+
+
+def is_distillation_key(key: str) -> bool:
+    """Tells whether a key comes from `distillation_settings`, and not from `training_settings`."""
+    return key == "teacher" or key.startswith("distill.")
 
 
 def _training_text(run: Run) -> str | None:

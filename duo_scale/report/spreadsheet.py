@@ -14,7 +14,7 @@ from duo_scale.report.sections import Report
 _CELL_COLUMNS = (
     "comparison", "table", "model", "method", "round", "origin", "column", "steps", "metric", "judge",
     "ours", "stderr", "nats", "nats_stderr", "seeds", "published", "gap",
-    "status", "reasons", "published_note", "runs", "precision", "sampler",
+    "status", "reasons", "published_note", "runs", "precision", "sampler", "distiller",
 )  # fmt: skip
 _RESULT_COLUMNS = (
     "run", "step", "seed", "kind", "metric", "value", "stderr", "nats", "nats_stderr", "precision",

@@ -25,6 +25,8 @@ class Estimate(NamedTuple):
     # Why it is not comparable with the paper's.
     reasons: Sequence[str] = ()
     precision: str = ""
+    # Each seed's own result, in the unit of `value`.
+    by_seed: Sequence[float] = ()
 
 
 class Contrast(NamedTuple):
@@ -50,19 +52,27 @@ def average_seeds(results: pd.DataFrame, by: list[str]) -> dict[tuple, Estimate]
 
 
 def _estimate(seeds: pd.DataFrame) -> Estimate:
+    estimate = mean_of_seeds(seeds, is_logarithm=seeds.metric.iloc[0] in (PERPLEXITY, GENERATIVE_PERPLEXITY))
+    reasons = list(dict.fromkeys(reason for reasons in seeds.reasons for reason in reasons))
+    precision = ", or ".join(sorted(set(seeds.precision_note)))
+    return estimate._replace(runs=list(seeds.ref), reasons=reasons, precision=precision)
+
+
+def mean_of_seeds(seeds: pd.DataFrame, is_logarithm: bool) -> Estimate:
+    """Averages a table with a `value` and a `stderr` for each seed. A logarithm becomes a perplexity."""
     mean = float(seeds.value.mean(skipna=False))
     mean_stderr = _pooled_stderr(seeds)
     value = mean
     stderr = mean_stderr
-    if seeds.metric.iloc[0] in (PERPLEXITY, GENERATIVE_PERPLEXITY):
+    by_seed = list(seeds.value)
+    if is_logarithm:
         value = perplexity(mean)
         # This is the delta method: the slope of exp is its value.
         stderr = mean_stderr * value if mean_stderr else mean_stderr
+        by_seed = [perplexity(loss) for loss in by_seed]
     if is_cut_off(value):
         stderr = None
-    reasons = list(dict.fromkeys(reason for reasons in seeds.reasons for reason in reasons))
-    precision = ", or ".join(sorted(set(seeds.precision_note)))
-    return Estimate(value, stderr, mean, mean_stderr, list(seeds.ref), reasons, precision)
+    return Estimate(value, stderr, mean, mean_stderr, by_seed=by_seed)
 
 
 def _pooled_stderr(seeds: pd.DataFrame) -> float | None:

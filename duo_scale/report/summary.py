@@ -2,20 +2,24 @@
 
 from typing import NamedTuple
 
-from duo_scale.report.comparisons import Comparison, Variant
+import pandas as pd
+
+from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import (
     MISSING,
     format_fixed,
     format_number,
     format_perplexity,
     format_progress,
+    format_steps,
     measured_span,
 )
 from duo_scale.report.results import BOUND, ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, select
 from duo_scale.report.run_tables import ModelResults, sampling_label
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.stats import average_seeds
-from duo_scale.report.table import Span, Table, TableRow
+from duo_scale.report.table import Cell, Span, Table, TableRow
+from duo_scale.report.variants import Variant, without_earlier_rounds
 
 _HEADER = ["Runs", "Perplexity", "Unigram", "Model", "Steps", "Gen. ppl of samples", "After distillation"]
 _NOTE = (
@@ -45,7 +49,7 @@ def summary_table(comparisons: list[Comparison]) -> Table:
     return Table([_HEADER[column] for column in kept], rows, "Summary", note=_NOTE, style="summary")
 
 
-def _cells(variant: Variant, comparison: Comparison) -> list[Span | str]:
+def _cells(variant: Variant, comparison: Comparison) -> list[Cell | Span | str]:
     """Returns a cell for each column of the header, with "" where there is nothing to show."""
     run = max(variant.runs, key=lambda run: run.step)
     others = len(variant.runs) - 1
@@ -76,12 +80,15 @@ def _perplexities(variant: Variant, run: ReportedRun, comparison: Comparison) ->
     return measured_span(estimate.value, estimate.stderr, [estimate.precision]), unigram
 
 
+def _summarized_draws(comparison: Comparison) -> pd.DataFrame:
+    """Returns the plain draws of the one judge that has scored the most."""
+    draws = select(comparison.results, kind=JUDGED, sampler="", top_p=1)
+    return select(draws, judge_sha256=next(iter(draws.judge_sha256.mode()), None))
+
+
 def _sample_quality(variant: Variant, comparison: Comparison) -> str:
     """Writes the generative perplexity and the entropy of the variant's samples, at the fewest steps."""
-    draws = select(comparison.results, kind=JUDGED, sampler="", top_p=1)
-    # The whole table has one judge: the one that has scored the most.
-    judge = next(iter(draws.judge_sha256.mode()), None)
-    draws = select(draws, variant=variant.key, judge_sha256=judge)
+    draws = select(_summarized_draws(comparison), variant=variant.key)
     if draws.empty:
         return ""
     steps = draws.steps.min()
@@ -89,15 +96,16 @@ def _sample_quality(variant: Variant, comparison: Comparison) -> str:
     by_metric = {metric: estimate.value for (metric,), estimate in estimates.items()}
     entropy = format_fixed(by_metric[ENTROPY], decimals=2)
     text = f"{format_number(by_metric[GENERATIVE_PERPLEXITY])} ({entropy})"
-    return f"{text} at {steps} steps" if steps else text
+    return f"{text} at {format_steps(steps)}" if steps else text
 
 
-def _quality_after_distillation(teacher: Variant, comparison: Comparison) -> str:
-    students = comparison.students_of(teacher)
-    # Several ways of distilling have no one figure.
-    if len({student.detail for student in students}) != 1:
-        return ""
-    return _sample_quality(max(students, key=lambda student: student.round), comparison)
+def _quality_after_distillation(teacher: Variant, comparison: Comparison) -> Cell | str:
+    """Makes a cell with a line for the last judged round of each distillation."""
+    students = [student for student in comparison.students_of(teacher) if not student.is_trial]
+    judged = set(_summarized_draws(comparison).variant)
+    shown = without_earlier_rounds(student for student in students if student.key in judged)
+    lines = [f"{student.short_label(shown)}: {_sample_quality(student, comparison)}" for student in shown]
+    return Cell([Span(line, "line") for line in lines]) if lines else ""
 
 
 def sample_texts(comparisons: list[Comparison], models: list[ModelResults]) -> SampleTexts | None:

@@ -14,6 +14,7 @@ from duo_scale.registry.sweeps import Trial, format_label, format_labels
 from duo_scale.report import drawing
 from duo_scale.report.drawing import COLOURS, DASHES, Picture, new_panels, picture, safe_label
 from duo_scale.report.formatting import format_fixed
+from duo_scale.report.runs import SAMPLE_ENTROPY, SAMPLE_NLL
 from duo_scale.report.sweeps import ReportedSweep
 from duo_scale.sweeps.ranking import typical_margin
 
@@ -27,8 +28,10 @@ _CAPTIONS = {
     "grad_variance": "Variance of a batch's gradient at fixed weights, summed over the weights.",
 }
 _ROUND_CAPTIONS = {
+    SAMPLE_NLL: "The teacher's bound on the samples of each validation. A band spans the seeds.",
+    SAMPLE_ENTROPY: "Their entropy. Dull samples score well, so read the two together.",
     VALIDATION_METRIC: "The students' bound, which distillation need not lower. A band spans the seeds.",
-    "loss": "Student against teacher. It grows with the gap in time, so it does not rank the settings.",
+    "loss": "The students' loss. Its scale depends on the distiller's settings, so it does not rank them.",
 }
 # The colour scale spans at least so many times the least difference that the seeds could show.
 _SCALE_IN_MARGINS = 4
@@ -89,7 +92,9 @@ def _line_styles(trials: list[Trial]) -> Iterator[dict[str, Any]]:
 
 def _curves(sweep: ReportedSweep, trials: list[Trial]) -> Iterator[Picture]:
     """Draws each logged metric against the step: these trials' settings in colour, and the rest in grey."""
-    captions = _ROUND_CAPTIONS if sweep.sweep.distils else _CAPTIONS
+    captions = dict(_ROUND_CAPTIONS if sweep.sweep.distils else _CAPTIONS)
+    if any(history[SAMPLE_NLL].count() for history in sweep.history_by_run.values()):
+        del captions[VALIDATION_METRIC]
     curriculum_ends = {trial.curriculum_steps for trial in trials if trial.curriculum_steps}
     for metric, caption in captions.items():
         # Each setting has a table with a column for each seed.
@@ -97,7 +102,7 @@ def _curves(sweep: ReportedSweep, trials: list[Trial]) -> Iterator[Picture]:
             setting: pd.concat([history[metric].dropna() for history in seeds], axis="columns").sort_index()
             for setting, seeds in sweep.histories.items()
         }
-        if not any((curve > 0).any(axis=None) for curve in curves.values()):
+        if not any((curve.abs() > 0).any(axis=None) for curve in curves.values()):
             continue
         (axes,) = new_panels(("step", drawing.AXIS_LABELS[metric]))
         for trial, style in zip(trials, _line_styles(trials), strict=True):

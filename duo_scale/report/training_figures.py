@@ -15,13 +15,14 @@ from duo_scale.errors import UserError
 from duo_scale.registry.catalog import run_of
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.report import drawing
-from duo_scale.report.comparisons import Comparison, Variant
+from duo_scale.report.comparisons import Comparison
 from duo_scale.report.compute import TIME_NOTE, ComputeCurve
 from duo_scale.report.drawing import COLOURS, DASHES, REFERENCE_COLOUR, Picture, new_panels, picture
 from duo_scale.report.published import PAPER
 from duo_scale.report.runs import mean_history
 from duo_scale.report.sections import Section
 from duo_scale.report.settings import format_window
+from duo_scale.report.variants import Variant
 
 _VARIANCES = {"loss_variance": "a batch's loss", "grad_variance": "a batch's gradient at fixed weights"}
 Histories = dict[Variant, pd.DataFrame]

@@ -121,6 +121,17 @@ class Root:
             run.store.write(f"hashes/{BLOB.sha256[:32]}-ema.json", WeightsHash(sha256=WEIGHTS).encode())
         return run
 
+    def distil(self, teacher, history=None):
+        """Adds every round of each of the recipe's distillers, and returns them by their suffixes."""
+        students = {}
+        for recipe in teacher.record.recipe.for_each_distiller:
+            run = teacher
+            for number in range(1, recipe.distill.rounds + 1):
+                suffix = f"{traits_of(recipe).distiller}{number}"
+                run = self.train(f"{teacher.name}-{suffix}", recipe, teacher=run, history=history)
+                students[suffix] = run
+        return students
+
     def score(self, run, ppl, label=HELD_OUT, data=None, step=None, precision=None, nll=None, **settings):
         result = BoundResult(
             precision=precision,

@@ -9,10 +9,20 @@ from duo_scale.old_formats.bounds_v1_v2 import corrected_bounds
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.records import DataPin, RunRecord
 from duo_scale.registry.results import BoundResult
+from duo_scale.report.settings import (
+    PAPERS_DISTILLERS,
+    distiller_title,
+    is_one_of_several_rounds,
+    round_title,
+)
 from duo_scale.storage.store import Store
 from duo_scale.tools.convert.layout import ExportRecord
 
 _SOURCES_SHOWN = 5
+# The steps that the examples sample with. A student of DCD or SDTT gets the fewest that the paper measures.
+_UNDISTILLED_STEPS = 32
+_PAPERS_STUDENT_STEPS = 8
+_OTHER_STUDENT_STEPS = 4
 
 
 def model_card(lineage: Sequence[Entry], exported: ExportRecord, parameters: int, root: Store) -> str:
@@ -24,7 +34,9 @@ def model_card(lineage: Sequence[Entry], exported: ExportRecord, parameters: int
     if "mixing" in shape:
         network += f", and local mixing over {shape['mixing']} positions, which the paper's lacks"
     facts = {
-        "Method": record.method.title,
+        "Method": f"{record.method.title} with {round_title(record)}"
+        if record.round
+        else record.method.title,
         "Parameters": f"{parameters:,}",
         "Network": network,
         "Length": f"{record.recipe.data.length} tokens",
@@ -41,7 +53,7 @@ def model_card(lineage: Sequence[Entry], exported: ExportRecord, parameters: int
         introduction,
         _table(("", ""), facts.items()),
         "## Use",
-        "```sh\nduo-scale import FOLDER --name model\nduo-scale sample model\n```",
+        _with_duo_scale(record),
         _with_transformers(record),
         "## Lineage",
         _table(("Checkpoint", "Origin", "Training data", "Code"), map(_lineage_row, lineage)),
@@ -49,6 +61,37 @@ def model_card(lineage: Sequence[Entry], exported: ExportRecord, parameters: int
         _bounds_table(entry, root),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _sampling_steps(record: RunRecord) -> int:
+    """Returns the number of steps to sample with, and never fewer than a student was trained for."""
+    distill = record.recipe.distill
+    if not record.round or not distill:
+        return _UNDISTILLED_STEPS
+    if distiller_title(record) in PAPERS_DISTILLERS.values():
+        return _PAPERS_STUDENT_STEPS
+    trained_for = distill.settings.get("sampling_steps")
+    return max(_OTHER_STUDENT_STEPS, trained_for) if isinstance(trained_for, int) else _OTHER_STUDENT_STEPS
+
+
+def _with_duo_scale(record: RunRecord) -> str:
+    """Returns the card's example of the commands and, for a student, how it was made and is to be sampled."""
+    commands = "duo-scale import FOLDER --name model\nduo-scale sample model"
+    distill = record.recipe.distill
+    if not record.round or not distill:
+        return f"```sh\n{commands}\n```"
+    budget = f"{distill.steps:,} training steps of {distill.batch:,} rows"
+    if is_one_of_several_rounds(record):
+        budget += " a round"
+    # A plug-in's other settings might name someone's folders.
+    numbers = [f"{key} {value:g}" for key, value in distill.settings.items() if type(value) in (int, float)]
+    how = escape(f"{round_title(record)} ({', '.join([budget, *numbers])})")
+    steps = _sampling_steps(record)
+    return (
+        f"It was distilled with {how}, to write in few steps. **Sample it with {steps} steps**, which take "
+        f"{steps + 1} network calls. Its likelihood bound is no measure of its samples.\n\n"
+        f"```sh\n{commands} --steps {steps}\n```"
+    )
 
 
 def _with_transformers(record: RunRecord) -> str:
@@ -60,7 +103,7 @@ def _with_transformers(record: RunRecord) -> str:
         options = f"do_sample=True, max_length={record.recipe.data.length}"
     else:
         auto = "AutoModelForMaskedLM"
-        options = "steps=32"
+        options = f"steps={_sampling_steps(record)}"
     end = ", tokenizer.eos_token_id" if record.trained_on_pairs else ""
     prompt = f'[tokenizer.bos_token_id, *tokenizer.encode("The", add_special_tokens=False){end}]'
     if record.trained_on_pairs and record.tokenizer.chat_template:
@@ -85,7 +128,8 @@ def _lineage_row(entry: Entry) -> tuple[str, ...]:
     if record.imported:
         origin = f"imported from {record.imported.source}, SHA-256 {record.imported.sha256[:12]}"
     elif record.round:
-        origin = f"distilled from {record.parent}, round {record.round}"
+        number = f", round {record.round}" if is_one_of_several_rounds(record) else ""
+        origin = f"distilled from {record.parent}{number}, with {distiller_title(record)}"
     elif record.parent:
         origin = f"{record.relation} from {record.parent}"
     else:
