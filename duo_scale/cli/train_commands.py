@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from duo_scale.tasks.specs import Task
 
 
-_MOST_MODELS_NAMED = 7
+_MOST_MODELS_NAMED = 8
 _SAMPLES_SHOWN = 3
 _NO_GPU_ADVICE = """this machine has no GPU, so nothing was downloaded. To run the plan above:
   on Ray, from anywhere     RAY_ADDRESS=http://HEAD:8265, with --root s3://BUCKET/PREFIX (docs/clusters.md)
@@ -68,11 +68,11 @@ def reproduce(
 def _print_reproduction(registry: "Registry", tasks: "Sequence[Task]", as_json: bool) -> None:
     from duo_scale.data.shards import Dataset
     from duo_scale.evaluation.bound import format_perplexity, perplexity
+    from duo_scale.pipeline.requests import main_and_further
     from duo_scale.registry.catalog import TENSORBOARD
     from duo_scale.registry.records import format_left_out
     from duo_scale.report.page import PAGE
     from duo_scale.tasks.evaluation_specs import EvaluateTask
-    from duo_scale.tasks.specs import TrainTask
 
     scored = next(task for task in tasks if isinstance(task, EvaluateTask))
     bound = scored.result(registry)
@@ -92,7 +92,9 @@ def _print_reproduction(registry: "Registry", tasks: "Sequence[Task]", as_json: 
     if left_out:
         score += f", leaving out {format_left_out(left_out)}"
 
-    refs = [task.final_ref for task in tasks if isinstance(task, TrainTask)]
+    # With the further distillers last, adding one to a recipe moves no other entry of the list.
+    main, further = main_and_further(tasks)
+    refs = [task.final_ref for task in (*main, *further)]
     models = ", ".join(refs[:_MOST_MODELS_NAMED]) or "none"
     if len(refs) > _MOST_MODELS_NAMED:
         models += f", and {len(refs) - _MOST_MODELS_NAMED} more"
@@ -174,7 +176,7 @@ def distill(
         str | None,
         Option(
             metavar="RUN",
-            help="Rounds are named RUN-dcd1, or RUN-sdtt1, and on.",
+            help="Rounds are named RUN-dcd1, RUN-sdtt1 or RUN-mm1, and on.",
             show_default="the teacher's",
         ),
     ] = None,
@@ -190,7 +192,11 @@ def distill(
     *,
     reading: Reading,
 ) -> None:
-    """Distil a model to fewer sampling steps, one run for each round: DCD for Duo and UDLM, SDTT for MDLM."""
+    """Distil a model to fewer sampling steps, one run for each round.
+
+    By default it uses DCD for Duo and UDLM, and SDTT for MDLM. --set distill.kind=moment-matching suits all
+    three.
+    """
     from duo_scale.api.launching import LaunchOptions, run_distillation
 
     options = LaunchOptions(root, workers, on, site, overrides, detach, dry_run)

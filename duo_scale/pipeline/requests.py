@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt, TypeAdapter
 
 from duo_scale.config.recipe import OWN_JUDGE, Data, Recipe, Resources
 from duo_scale.config.sweep import Asha, Sweep
+from duo_scale.config.training import Distillation
 from duo_scale.config.validation import validate
 from duo_scale.data.splits import Splits
 from duo_scale.errors import UserError
@@ -24,6 +25,7 @@ from duo_scale.pipeline.evaluation import (
     SampleRequest,
 )
 from duo_scale.recipes.components import compares
+from duo_scale.recipes.distillation import complete_distillation
 from duo_scale.recipes.plugins import load_published
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
@@ -310,12 +312,35 @@ def _student_recipe(teacher: Entry, recipe: Recipe, name: str | None) -> Recipe:
             recipe.data.length,
         )
     copied = trained.model_dump(include={"model", "objective"})
-    return validate(Recipe, {**recipe.model_dump(), **copied, "name": name}, "the students' recipe")
+    subject = "the students' recipe"
+    student = validate(Recipe, {**recipe.model_dump(), **copied, "name": name}, subject)
+    if student.distill and (student.distill.kind or student.distill.also):
+        # The distillers that it names were checked against the recipe's method, and not the teacher's.
+        distill = complete_distillation(student, student.plugins, subject)
+        student = student.model_copy(update={"distill": distill})
+    return student
+
+
+def main_and_further(tasks: Sequence[Task]) -> tuple[list[TrainTask], list[TrainTask]]:
+    """Splits the tasks that train into the main ones, and the rounds of a model's further distillers."""
+    first_distillers: dict[str, Distillation | None] = {}
+    main = []
+    further = []
+    for task in tasks:
+        if not isinstance(task, TrainTask):
+            continue
+        section = task.recipe.distill
+        if task.round and first_distillers.setdefault(task.recipe.name, section) != section:
+            further.append(task)
+        else:
+            main.append(task)
+    return main, further
 
 
 def trained_model(tasks: Sequence[Task], registry: Registry) -> Entry:
-    """Returns the latest checkpoint of the last run that these tasks trained."""
-    return registry.resolve([task.run for task in tasks if isinstance(task, TrainTask)][-1])
+    """Returns the latest checkpoint of the last run that these tasks trained, `distill.also` aside."""
+    main, _ = main_and_further(tasks)
+    return registry.resolve(main[-1].run)
 
 
 Request = (

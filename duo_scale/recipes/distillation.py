@@ -7,8 +7,9 @@ from typing import Any
 
 from duo_scale.config.choice import Choice
 from duo_scale.config.recipe import Recipe
-from duo_scale.config.training import DISTILLATION_BUDGET, Distillation
+from duo_scale.config.training import DISTILLATION_BUDGET, Distillation, distillers_by_kind
 from duo_scale.config.validation import validate
+from duo_scale.config.yaml_files import Tree
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
@@ -47,6 +48,18 @@ def complete_distillation(recipe: Recipe, plugins: Sequence[str], subject: str) 
         if suitable := _complete(section, recipe, plugins, subject, key):
             also[section.kind] = suitable
     return completed.model_copy(update={"also": also})
+
+
+def require_named_distillers(recipe: Recipe, changes: Tree, subject: str) -> None:
+    """Refuses a further distiller that an override asks for by name, but that does not suit the method."""
+    section = changes.get("distill")
+    named = section.get("also") if isinstance(section, dict) else None
+    if recipe.distill is None or not isinstance(named, str | list):
+        return
+    for kind in distillers_by_kind(named):
+        if kind not in (recipe.distill.kind, *recipe.distill.also):
+            reason = _refusal(Distillation(kind=kind), recipe, recipe.plugins, subject)
+            raise UserError(f"{subject}: distill.also: {reason}")
 
 
 def _refusal(section: Distillation, recipe: Recipe, plugins: Sequence[str], subject: str) -> str:

@@ -11,6 +11,7 @@ from duo_scale.config.yaml_files import MAX_DEPTH, Tree, read_mapping
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.recipes.components import omitted_defaults
+from duo_scale.recipes.distillation import require_named_distillers
 from duo_scale.recipes.finetuning import under_init_from
 from duo_scale.recipes.resolve import plugins_named, resolve
 
@@ -34,10 +35,12 @@ def load_recipe(
     """
     tree = _read(copy, seen=()) if copy else _find(name_or_path, Path(), seen=())
     overrides = list(overrides)
-    if apply_overrides({}, overrides).get("init_from"):
+    changes = apply_overrides({}, overrides)
+    if changes.get("init_from"):
         tree = under_init_from(tree)
     tree = complete(apply_overrides(tree, overrides))
     recipe = resolve(tree, f"recipe {name_or_path}")
+    require_named_distillers(recipe, changes, f"recipe {name_or_path}")
     if not tree.get("cadence", {}).keys() & {"checkpoint_every", "checkpoint_minutes"}:
         cadence = recipe.cadence.model_copy(update={"checkpoint_minutes": _default_minutes(recipe)})
         recipe = recipe.model_copy(update={"cadence": cadence})

@@ -25,6 +25,8 @@ class _Size:
 
 
 _STEP_KEYS = ("steps", "warmup")
+# These count the steps of a sampler, and not of training.
+_SAMPLING_KEYS = ("sample_steps", "sampling_steps")
 _SIZES: dict[Scale, _Size] = {
     # A minute or two on a laptop.
     "tiny": _Size(
@@ -141,7 +143,7 @@ def _shrink(value: Any, share: float, is_steps: bool = False) -> Any:
 
 
 def _counts_steps(key: object) -> bool:
-    return str(key).endswith(_STEP_KEYS) and key != "sample_steps"
+    return str(key).endswith(_STEP_KEYS) and not str(key).endswith(_SAMPLING_KEYS)
 
 
 def _scaled_sweep(sweep: Sweep, share: float) -> Tree:

@@ -206,3 +206,49 @@ def test_a_large_recipe_saves_by_the_clock_unless_it_says_otherwise(tmp_path, na
     assert load_recipe(str(written)).cadence == recipe.cadence
     by_steps = load_recipe(str(written), ["cadence.checkpoint_every=5"]).cadence
     assert by_steps.checkpoint_minutes == (3 if minutes == 3 else None)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "distillers"),
+    [
+        ([], [(None, 15), ("moment-matching", 200)]),
+        (["distill.also=moment-matching"], [(None, 15), ("moment-matching", 200)]),
+        (["distill.kind=moment-matching"], [("moment-matching", 200)]),
+        (["distill.also=null"], [(None, 15)]),
+        (["distill.also.moment-matching=null"], [(None, 15)]),
+        (["distill.also=null", "distill.also=moment-matching"], [(None, 15), ("moment-matching", 15)]),
+        (["objective.kind=mdlm"], [(None, 15), ("moment-matching", 200)]),
+        (["objective.kind=ar"], [(None, 15)]),
+    ],
+)
+def test_further_distillers_are_added_chosen_and_taken_out(tmp_path, overrides, distillers):
+    both = {"distill": {"steps": 15, "also": {"moment-matching": {"steps": 200}}}}
+    recipe = load_recipe("owt", [both, *overrides])
+    assert [(section.kind, section.steps) for section in recipe.distill.sections] == distillers
+    written = tmp_path / "written.yaml"
+    written.write_text(yaml.safe_dump(as_written(recipe)))
+    assert load_recipe(str(written)) == recipe
+
+
+@pytest.mark.parametrize(
+    ("recipe", "override", "message"),
+    [
+        ("owt", "distill.also=mm", "must be one of dcd, moment-matching, sdtt"),
+        ("owt", "distill.also=dcd", "already the distiller"),
+        ("owt", "distill.also=sdtt", "sdtt cannot distil the method duo"),
+        ("owt", "distill.also.moment-matching.sampling_step=2", "did you mean sampling_steps"),
+        ("owt-ar", "distill.also=moment-matching", "cannot distil the method ar"),
+        ("owt-ar", "distill.kind=moment-matching", "cannot distil the method ar"),
+    ],
+)
+def test_a_distiller_that_cannot_run_is_refused(recipe, override, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe(recipe, [override])
+
+
+def test_a_rehearsal_shortens_every_distiller_but_not_the_steps_that_it_is_trained_for():
+    asked = ["distill.also=moment-matching", "variations.four.distill.also.moment-matching.sampling_steps=4"]
+    small = load_recipe("owt", [*asked, *scaling(load_recipe("owt", asked), "tiny")])
+    assert [section.steps for section in small.distill.sections] == [5, 5]
+    (varied,) = variations_of(small)
+    assert varied.distill.also["moment-matching"].settings["sampling_steps"] == 4
