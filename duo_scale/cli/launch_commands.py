@@ -53,6 +53,12 @@ def _progress_text(run: dict[str, Any], launches: list[dict[str, Any]]) -> str:
     return text
 
 
+def _students_table(students: list[dict[str, Any]]) -> str:
+    keys = "sample_nll", "teacher_sample_nll", "sample_entropy", "teacher_sample_entropy"
+    rows = [(student["run"], *(o.figure(student[key]) for key in keys)) for student in students]
+    return o.table(("student", "score of samples", "teacher's", "entropy", "teacher's"), rows)
+
+
 def status(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False) -> None:
     """Show how far each run has come, and what is running, queued or has failed."""
     from duo_scale.backends.watching import current_launches
@@ -84,6 +90,8 @@ def status(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False) ->
     tables = []
     if rows:
         tables.append(o.table(("run", "state", "step", "loss", "bound", "updated"), rows))
+    if students := [summary for summary in summaries if summary["sample_nll"] is not None]:
+        tables.append(_students_table(students))
     if launches:
         # A run's step is shown once, in its own row.
         stepless = [{**launch, "detail": _LIVE_STEP.sub(r"\1 \2:", launch["detail"])} for launch in launches]

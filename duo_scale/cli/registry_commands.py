@@ -74,10 +74,18 @@ def _origin(entry: dict[str, Any]) -> str:
 
 def _facts(entry: dict[str, Any], parent: dict[str, Any] | None) -> dict[str, str]:
     """Returns the lines under a checkpoint's heading, by their labels."""
+    from duo_scale.registry.student_samples import SampleFigures
+
     facts = {}
     if metrics := entry["metrics"]:
         facts["metrics"] = (
             f"loss {o.figure(metrics.get('loss'))}, bound {o.figure(metrics.get('validation_nll'))}"
+        )
+    if samples := SampleFigures.find(metrics):
+        facts["samples"] = (
+            f"score {o.figure(samples.sample_nll)} (teacher's {o.figure(samples.teacher_sample_nll)}), "
+            f"entropy {o.figure(samples.sample_entropy)} "
+            f"(teacher's {o.figure(samples.teacher_sample_entropy)})"
         )
     if entry["weights_sha256"]:
         facts["weights"] = f"{entry['weights_sha256'][:12]}  {entry['safetensors']}"

@@ -20,6 +20,7 @@ from duo_scale.registry.records import (
 )
 from duo_scale.registry.results import Results
 from duo_scale.registry.snapshots import Snapshots
+from duo_scale.registry.student_samples import SampleFigures
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
 
@@ -170,10 +171,25 @@ class Run(Results):
             rows = self.rows_validated(checkpoint.metrics)
             # Taking it out and putting it back moves the latest number of rows to the end.
             best = lowest.pop(rows, checkpoint)
-            if checkpoint.metrics[VALIDATION_METRIC] < best.metrics[VALIDATION_METRIC]:
+            if self._rank(checkpoint.metrics) < self._rank(best.metrics):
                 best = checkpoint
             lowest[rows] = best
         return list(lowest.values())
+
+    def _rank(self, row: dict[str, float]) -> tuple[int, float]:
+        """Returns a class of validations and a figure within it. The lowest pair is the best.
+
+        A student goes by its samples, and dull ones win only if there are no others. Its validations that
+        have no samples, as in older roots, keep their order by the bound.
+        """
+        samples = SampleFigures.find(row) if self.record.round else None
+        if samples is None:
+            return 2, row[VALIDATION_METRIC]
+        if samples.has_blown_up:
+            return 3, samples.sample_nll
+        if samples.is_dull:
+            return 1, -samples.sample_entropy
+        return 0, samples.sample_nll
 
     @property
     def best(self) -> Checkpoint | None:

@@ -8,6 +8,7 @@ from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.results import RESULT_KINDS
 from duo_scale.registry.run import VALIDATION_METRIC, Run
+from duo_scale.registry.student_samples import SAMPLE_KEYS
 from duo_scale.registry.warnings import held_out_sources, warnings_about
 from duo_scale.storage.store import Store
 
@@ -21,19 +22,20 @@ def summarize_run(run: Run) -> dict[str, Any]:
     best = run.best
     history = run.history
     entries = run.journal.entries
-    validated = [row[VALIDATION_METRIC] for row in history if VALIDATION_METRIC in row]
+    validated = next((row for row in reversed(history) if VALIDATION_METRIC in row), {})
     return {
         "run": run.name,
         "state": _state_of(run),
         "step": run.step,
         "last_step": record.last_step,
         "loss": history[-1]["loss"] if history else None,
-        "validation_nll": validated[-1] if validated else None,
+        "validation_nll": validated.get(VALIDATION_METRIC),
         "best_step": best.step if best else None,
         "checkpoints": [checkpoint.step for checkpoint in run.checkpoints],
         "parent": str(record.parent) if record.parent else None,
         "warnings": list(warnings_about(run)),
         "updated": entries[max(entries)].time if entries else record.created,
+        **{key: validated.get(key) for key in SAMPLE_KEYS},
     }
 
 

@@ -50,6 +50,7 @@ from duo_scale.tasks.networks import (
 from duo_scale.tasks.pretrained import pretrained_in, starting_weights
 from duo_scale.tasks.register import register
 from duo_scale.tasks.specs import TrainTask
+from duo_scale.tasks.student_validation import StudentValidation, first_teacher
 from duo_scale.tasks.tuning import training_numerics, workload_of
 from duo_scale.tasks.validation import Validation
 from duo_scale.training import checkpoints
@@ -165,8 +166,9 @@ class Training:
         logger = self._logger(state.step) if world.is_leader else None
         throughput = self._throughput(state)
         log_bandwidth(world, state.gradient_bytes, throughput.least_step_seconds)
+        of_student = self._student_validation(validation) if self._task.round else None
         validate = Validation(
-            self._run, self._recipe, state, objective, data, validation, share, world, callbacks
+            self._run, self._recipe, state, objective, data, validation, share, world, callbacks, of_student
         )
         divergence = DivergenceWatch(
             self._run.record,
@@ -205,6 +207,18 @@ class Training:
                 batches = traced(batches, state.step, traced_steps, self._run.store)
             with contextlib.closing(batches):
                 yield loop, batches
+
+    def _student_validation(self, held_out: Dataset) -> StudentValidation:
+        teacher = first_teacher(self._context.registry, self._parent_entry())
+        record = teacher.run.record
+
+        def load_teacher() -> Network:
+            network = empty_network(method_in(record), record.recipe.seed)
+            return self._ready_to_score(network, stream_weights(teacher))
+
+        return StudentValidation(
+            self._method, self._recipe, held_out, load_teacher, self._world, self._layout.frees_gathered
+        )
 
     def _logger(self, step: int) -> TensorBoardLogger:
         logger = TensorBoardLogger(self._context.registry.root, self._run.name, step, self._hparams())
@@ -256,12 +270,15 @@ class Training:
     def _starting_network(self) -> Network:
         """Returns the network as the run began, ready to be scored."""
         self._context.watchdog.expect(f"a validation of the start of {self._run.name}")
+        return self._ready_to_score(empty_network(self._method, self._recipe.seed), self._starting_weights())
+
+    def _ready_to_score(self, network: Network, weights: WeightStream) -> Network:
+        """Fills an empty network that is needed for one validation only."""
+        if self._layout.frees_gathered:
+            return self._sharded_for_inference(network, weights)
         device = self._world.device
         numerics = Numerics.choose(device, self._recipe.resources.precision, "none")
-        network = empty_network(self._method, self._recipe.seed)
-        if self._layout.frees_gathered:
-            return self._sharded_for_inference(network, self._starting_weights())
-        network, _ = inference_network(network, self._starting_weights(), device, numerics)
+        network, _ = inference_network(network, weights, device, numerics)
         return network
 
     def _sharded_for_inference(self, network: Network, weights: WeightStream) -> Network:

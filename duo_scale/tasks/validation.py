@@ -18,6 +18,7 @@ from duo_scale.registry.run import VALIDATION_METRIC, VALIDATION_PADDING, VALIDA
 from duo_scale.runtime.world import World
 from duo_scale.tasks.drawing import draw
 from duo_scale.tasks.networks import method_in
+from duo_scale.tasks.student_validation import StudentValidation
 from duo_scale.training.batches import Share
 from duo_scale.training.callbacks import Callback, TrainingView
 from duo_scale.training.state import TrainingLoss, TrainState
@@ -46,10 +47,16 @@ class Validation:
     share: Share
     world: World
     callbacks: Sequence[Callback]
+    # None unless the run is a student.
+    of_student: StudentValidation | None
 
     def __call__(self) -> tuple[dict[str, float], list[str]]:
         # Gradients come first, while the EMA is still sharded.
-        return {**self._callback_figures(), **self._bound(self.state.ema)}, self._texts()
+        figures = self._callback_figures() | self._bound(self.state.ema)
+        # A network with no finite bound cannot be sampled, and is about to be refused.
+        if self.of_student and math.isfinite(figures[VALIDATION_METRIC]):
+            figures |= self.of_student(self.state.ema).as_row()
+        return figures, self._texts()
 
     @property
     def _rows_at_once(self) -> int:

@@ -7,6 +7,7 @@ from duo_scale.config.recipe import Cadence
 from duo_scale.registry.blow_ups import MARGIN_NATS, blow_up_in, guessing_nll
 from duo_scale.registry.records import RunRecord
 from duo_scale.registry.run import VALIDATION_METRIC
+from duo_scale.registry.student_samples import SampleFigures
 
 Row = dict[str, float]
 
@@ -21,7 +22,8 @@ class DivergenceWatch:
 
     Being worse than guessing is not enough: a pretrained network may begin so, and so does a loose bound.
     A run that has never been better is therefore compared with its starting weights. `measure_start` gives
-    their bound, and is called only then, by all workers at once.
+    their bound, and is called only then, by all workers at once. A student needs none of this, as its
+    samples are already compared with those of the teacher that it began as.
     """
 
     def __init__(
@@ -30,9 +32,8 @@ class DivergenceWatch:
         self._record = record
         self._cadence = cadence
         self._start = functools.cache(measure_start)
-        # A student begins as its teacher, which was not worse than guessing.
-        self._has_been_good = record.round is not None
-        # The latest validations, as far back as they are all worse than guessing.
+        self._has_been_good = False
+        # The latest validations, as far back as they all show a blow-up.
         self._streak: list[Row] = []
         for row in history:
             self.add(row)
@@ -55,11 +56,21 @@ class DivergenceWatch:
         if patience is None or not self._streak:
             return None
         last = self._streak[-1]
-        if last["step"] == self._record.last_step:
+        is_at_the_end = last["step"] == self._record.last_step
+        if self._record.round:
+            has_diverged = is_at_the_end or self._samples_stay_ruined(patience)
+        elif is_at_the_end:
             has_diverged = self._is_damaged(last)
         else:
             has_diverged = self._stays_damaged(patience) or self._has_stalled(2 * patience)
         return blow_up_in(last, self._record) if has_diverged else None
+
+    def _samples_stay_ruined(self, validations: int) -> bool:
+        if len(self._streak) < validations:
+            return False
+        before, last = map(SampleFigures.find, self._streak[-2:])
+        assert before and last
+        return not last.is_recovering_from(before)
 
     def _stays_damaged(self, validations: int) -> bool:
         if len(self._streak) < validations:
@@ -95,6 +106,6 @@ class DivergenceWatch:
             return True
         # The bound at τ = 0 counts once the curriculum or the run is over, or if the loss is as bad.
         curriculum = record.recipe.curriculum
-        if curriculum is None or record.round is not None or row["step"] == record.last_step:
+        if curriculum is None or row["step"] == record.last_step:
             return False
         return row["step"] <= curriculum.steps and row["loss"] <= guessing_nll(row, record)

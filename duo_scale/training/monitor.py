@@ -13,6 +13,7 @@ from torch import Tensor
 from duo_scale.errors import DuoScaleError, NonFiniteError, SupersededError
 from duo_scale.registry.blow_ups import blow_up_in
 from duo_scale.registry.run import VALIDATION_METRIC, Run
+from duo_scale.registry.student_samples import SampleFigures
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.runtime.watchdog import Watchdog
 from duo_scale.runtime.world import World
@@ -98,7 +99,11 @@ class Monitor:
         if not math.isfinite(row.get(VALIDATION_METRIC, 0)):
             raise self.non_finite("validation bound", step)
         self._figures |= {"loss": f"{row['loss']:.4g}", "tokens/s": f"{speed['tokens_per_second']:,.0f}"}
-        if VALIDATION_METRIC in row:
+        if samples := SampleFigures.find(row):
+            if not math.isfinite(samples.sample_nll + samples.teacher_sample_nll):
+                raise self.non_finite("score of the samples", step)
+            self._figures["samples"] = f"{samples.sample_nll:.3f} (teacher {samples.teacher_sample_nll:.3f})"
+        elif VALIDATION_METRIC in row:
             self._figures["bound"] = f"{row[VALIDATION_METRIC]:.3f}"
         if self._world.is_leader and (fault := blow_up_in(row, self._run.record)):
             log.warning("%s. If it stays so, the rate is probably too high.", fault)

@@ -9,6 +9,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
 from duo_scale.registry.catalog import TENSORBOARD
+from duo_scale.registry.student_samples import SAMPLE_KEYS
 from duo_scale.storage.store import Store
 
 # An object cannot be appended to, so a remote log is uploaded whole each time, and kept short.
@@ -31,6 +32,7 @@ _TAGS = {
     "validation_padding": "bound/validation_padding",
     "validation_rows": "bound/validation_rows",
     **{name: f"schedule/{name}" for name in ("tau", "alpha_low", "alpha_high", "delta")},
+    **{name: f"student/{name}" for name in SAMPLE_KEYS},
 }
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from duo_scale.config.recipe import Cadence
+from duo_scale.registry.student_samples import SampleFigures
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.training.divergence import DivergenceWatch
 from duo_scale.training.state import TrainState
@@ -15,7 +16,9 @@ from tests.workbench import settings
 OFTEN = settings(train__steps=40, cadence__validate_every=2, objective__curriculum="null")
 
 
-def stopped_at(bounds, start=10, is_whole=False, round=None, curriculum=0, process="uniform", loss=3):
+def stopped_at(
+    bounds, start=10, is_whole=False, round=None, curriculum=0, process="uniform", loss=3, samples=()
+):
     """Returns the step at which these validations stop a run for which guessing scores 10."""
     record = SimpleNamespace(
         name="run",
@@ -27,7 +30,8 @@ def stopped_at(bounds, start=10, is_whole=False, round=None, curriculum=0, proce
     )
     watch = DivergenceWatch(record, Cadence(validate_every=1), [], lambda: start)
     for step, nll in enumerate(bounds, 1):
-        watch.add({"step": step, "loss": loss, "validation_nll": nll})
+        of_samples = samples[step - 1] if samples else {}
+        watch.add({"step": step, "loss": loss, "validation_nll": nll, **of_samples})
         if watch.fault():
             return step
     return None
@@ -42,7 +46,8 @@ def stopped_at(bounds, start=10, is_whole=False, round=None, curriculum=0, proce
         ([5, 30, 5, 30, 5, 30], {}, None),
         ([30], {"is_whole": True}, 1),
         ([5, 30, 20], {"is_whole": True}, 3),
-        ([12] * 9, {"round": 2, "start": 19, "curriculum": 99}, 3),
+        # A student's bound says nothing.
+        ([5, 30, 40, 50], {"round": 2, "is_whole": True}, None),
         # A slow average recovers in time, or does not.
         ([5, *(12 - 0.05 * step for step in range(60))], {}, None),
         ([5, *(12 - 0.001 * step for step in range(60))], {}, 4),
@@ -60,6 +65,34 @@ def stopped_at(bounds, start=10, is_whole=False, round=None, curriculum=0, proce
 )
 def test_the_rule(bounds, run, step):
     assert stopped_at(bounds, **run) == step
+
+
+def sampled(nll=6, entropy=6, stderr=0.05, teacher_entropy=6, held_out_entropy=6.2):
+    """Returns the figures of a student whose teacher's own samples score 6."""
+    return SampleFigures(nll, stderr, entropy, 6, teacher_entropy, held_out_entropy).as_row()
+
+
+@pytest.mark.parametrize(
+    ("samples", "step"),
+    [
+        ([sampled(nll=4.5)] * 4, None),
+        ([sampled(nll=6 + math.log(1.4), entropy=5.2)] * 4, None),
+        ([sampled(nll=9)] * 4, 3),
+        ([sampled(nll=900, stderr=400)] * 4, 3),
+        ([sampled(nll=1, entropy=2)] * 4, 3),
+        ([sampled(), sampled(nll=9)], 2),
+        # These recover.
+        ([sampled(nll=nll) for nll in (11, 10, 9, 6)], None),
+        ([sampled(nll=1, entropy=entropy) for entropy in (1, 2, 3, 6)], None),
+        # Few samples give a noisy score.
+        ([sampled(nll=7.5, stderr=0.4)] * 4, None),
+        # A weak teacher's samples are noise, and short answers have little entropy to lose.
+        ([sampled(entropy=3, teacher_entropy=7, held_out_entropy=3)] * 4, None),
+        ([sampled(entropy=0.4, teacher_entropy=0.7)] * 4, None),
+    ],
+)
+def test_the_rule_for_a_student(samples, step):
+    assert stopped_at([30] * len(samples), is_whole=True, round=1, samples=samples) == step
 
 
 def damaged_after(step):
@@ -110,7 +143,10 @@ def test_a_round_and_a_trial_are_stopped_too(bench):
     command = "distill", bench.recipe, "--on", "local", "--teacher", "tiny", *short
     with damaged_after(0):
         outcome = bench.run(*command)
-    assert outcome.code == 1 and "duo-scale: tiny-dcd1 is worse than guessing" in outcome.err
+    assert outcome.code == 1 and "duo-scale: tiny-dcd1 has collapsed at step 4" in outcome.err
+    assert "has collapsed" in bench.json("status", "tiny-dcd1")["runs"][0]["warnings"][0]
+    refused = bench.run("distill", bench.recipe, "--on", "local", "--teacher", "tiny-dcd1")
+    assert refused.code == 1 and "It is not distilled" in refused.err
     assert "cannot teach rows of 16" in bench.run(*command, "--name", "long", "--set", "data.length=16").err
     sweep = settings(sweep="{space: {train.lr: [0.01, 1000]}, seeds: [0]}")
     ranking = bench.json("sweep", bench.recipe, "--on", "local", "--name", "rates", *short, *sweep)

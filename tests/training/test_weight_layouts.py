@@ -10,6 +10,7 @@ import torch
 from duo_scale.errors import UserError
 from duo_scale.recipes.components import method_of
 from duo_scale.recipes.load import load_recipe
+from duo_scale.registry.student_samples import SAMPLE_KEYS
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.runtime import scratch
 from duo_scale.runtime.hardware import Numerics
@@ -89,6 +90,9 @@ def test_three_workers_agree_with_one_and_resume_to_the_bit(alone, bench, monkey
     bench.distill(*TIED, *distill)
     for which in ("model", "ema"):
         assert_same_weights(bench.weights("tiny-critic2", which), alone.weights("tiny-critic2", which))
+    # Three workers validated the end of the first round.
+    ours, theirs = (root.registry.get("tiny-critic1").history[-1] for root in (bench, alone))
+    assert [ours[key] for key in SAMPLE_KEYS] == pytest.approx([theirs[key] for key in SAMPLE_KEYS], rel=1e-3)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
