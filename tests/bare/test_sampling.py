@@ -6,9 +6,6 @@ import pytest
 import torch
 
 from duo_scale.diffusion.schedule import linear_levels
-from duo_scale.methods.distiller import DistillationLoss
-from duo_scale.methods.mdlm import MaskedDiffusion
-from duo_scale.methods.sdtt import Sdtt
 from duo_scale.models import head
 from duo_scale.models.dit import CausalTransformer, DiT
 from duo_scale.runtime.hardware import Numerics
@@ -21,7 +18,7 @@ from duo_scale.sampling.psi import Psi, Remdm
 from duo_scale.sampling.uniform import UniformSampler, UniformScoreSampler
 from duo_scale.training.batches import Share
 from tests.bare.conftest import ON_GPU
-from tests.bare.test_steps import GAUSSIAN, IDS, frozen
+from tests.bare.test_steps import GAUSSIAN, IDS, OBJECTIVES, auxiliary_networks, frozen
 
 SAMPLERS = {
     "ancestral": (DiT, UniformSampler()),
@@ -83,9 +80,11 @@ def test_no_step_after_the_first_waits_for_a_gpu(name, manner, device):
     assert len(rest) == sampler.calls(batch) - 1
 
 
-def test_sdtts_teacher_reads_nothing_from_the_device(meta):
+@pytest.mark.parametrize("name", ["sdtt", "mm", "mm-masked"])
+def test_a_distiller_that_draws_tokens_reads_nothing_from_the_device(name, meta):
     network = frozen(DiT, meta, Numerics())
-    objective = DistillationLoss(Sdtt(method=MaskedDiffusion(vocabulary=IDS)), network)
+    _, make_objective = OBJECTIVES[name]
+    objective = make_objective(network, **dict.fromkeys(auxiliary_networks(name), network))
     for batch in Share.of(4, 0, 1, 2).split(torch.ones(4, 8, dtype=torch.long), 0, 0, meta):
         assert objective.loss(network, batch)[0].is_meta
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from duo_scale.diffusion.schedule import Ladder
 from duo_scale.methods import autoregressive, d3pm, duo, mdlm, plaid, sdtt, sedd, udlm
 from duo_scale.methods.distiller import DistillationLoss
+from duo_scale.methods.moment_matching import MomentMatching
 from duo_scale.models.dit import CausalTransformer, DiT
 from duo_scale.models.gaussian import GaussianDiT
 from duo_scale.runtime import compiler
@@ -65,7 +66,16 @@ def mixing(shape, vocabulary):
     return DiT(replace(shape, mixing=5), vocabulary)
 
 
-# A network, and its objective given a teacher.
+def moment_matching(method):
+    distiller = MomentMatching(method=method(vocabulary=IDS))
+    return lambda teacher, **critic: DistillationLoss(distiller, teacher, critic)
+
+
+def auxiliary_networks(name):
+    return MomentMatching.auxiliary_networks if name.startswith("mm") else ()
+
+
+# A network, and its objective given a teacher and any auxiliary networks.
 OBJECTIVES = {
     "curriculum": (DiT, lambda _: curriculum()),
     "fast": (mixing, lambda _: udlm.Udlm(training_loss="cross-entropy")),
@@ -77,6 +87,8 @@ OBJECTIVES = {
         DiT,
         lambda teacher: DistillationLoss(sdtt.Sdtt(method=mdlm.MaskedDiffusion(vocabulary=IDS)), teacher),
     ),
+    "mm": (DiT, moment_matching(udlm.Udlm)),
+    "mm-masked": (DiT, moment_matching(mdlm.MaskedDiffusion)),
     "sedd-absorb": (DiT, lambda _: sedd.AbsorbingScoreBound(MASK)),
     "sedd-uniform": (DiT, lambda _: sedd.UniformScoreBound()),
     "d3pm-absorb": (DiT, lambda _: d3pm.AbsorbingSteps(Ladder(1000, False), MASK, 0.01)),
@@ -91,16 +103,23 @@ def prepared(name, world, numerics, layout=Unsharded):
     network = network_of(architecture)
     network.tune(numerics)
     optimizer = Muon() if name == "fast" else AdamW()
-    state = TrainState(network, OPTIMIZATION, optimizer, Constant(), layout(world, numerics.dtype), seed=0)
+    weights = layout(world, numerics.dtype)
+    state = TrainState(network, OPTIMIZATION, optimizer, Constant(), weights, 0, auxiliary_networks(name))
     batch = replace(SMALL, device_type=world.device.type).batch(0)
-    return state, objective(frozen(DiT, world.device, numerics)), batch
+    return state, objective(frozen(DiT, world.device, numerics), **state.auxiliary), batch
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_a_step_has_the_plain_cpus_loss_and_gradient(name, world, caplog):
+def test_a_step_has_the_plain_cpus_loss_and_gradient(name, world, caplog, monkeypatch):
+    if name.startswith("mm"):
+        # Rounding would tip the student's draws, and the two steps would then be on different tokens.
+        for module in ("methods.moment_matching", "sampling.draws"):
+            monkeypatch.setattr(f"duo_scale.{module}.inverse_cdf", lambda p, draw: (draw * MASK).long())
     architecture, objective = OBJECTIVES[name]
     plain = network_of(architecture)
-    loss, _ = objective(frozen(DiT, "cpu", Numerics())).loss(plain, SMALL.batch(0))
+    auxiliary = {role: network_of(architecture) for role in auxiliary_networks(name)}
+    losses, _ = objective(frozen(DiT, "cpu", Numerics()), **auxiliary).loss(plain, SMALL.batch(0))
+    loss = losses.flatten()[0]
     expected = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(plain.parameters()))])
     on_gpu = world.device.type == "cuda"
     for numerics, tolerance in ((Numerics(), 1e-3), (Numerics(torch.bfloat16, on_gpu, on_gpu), 0.1)):
@@ -171,8 +190,8 @@ def test_a_step_never_waits_for_the_device(name, layout, world):
     finally:
         if strict:
             torch.cuda.set_sync_debug_mode("default")
-    # SDTT's are on the host's own copy of the batch, as test_sampling.py shows without a GPU.
-    assert reads.calls == (["nonzero"] * 2 if name == "sdtt" else [])
+    # These are on the host's own copy of the batch, as test_sampling.py shows without a GPU.
+    assert reads.calls == (["nonzero"] * 2 if name in ("sdtt", "mm", "mm-masked") else [])
 
 
 @pytest.fixture
@@ -216,8 +235,9 @@ def test_no_objective_breaks_or_repeats_a_graph(name, world, graphs):
     for step in range(2):
         state.update(objective, [replace(batch, step=step)])
     # A teacher's blocks have no gradients, and so a graph of their own. Plaid's loss is not compiled.
+    # Moment matching has two losses.
     is_fused = world.device.type == "cuda" and name in ("ar", "dcd", "fast", "mdlm", "sdtt", "d3pm-absorb")
-    expected = {"ar": 2, "fast": 2, "dcd": 3, "plaid": 0}.get(name, 1) - is_fused
+    expected = {"ar": 2, "fast": 2, "dcd": 3, "mm": 2, "mm-masked": 2, "plaid": 0}.get(name, 1) - is_fused
     assert (len(graphs), dict(counters["graph_break"])) == (expected, {})
 
 

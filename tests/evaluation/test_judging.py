@@ -17,7 +17,7 @@ from duo_scale.evaluation.generative import counted, featurize, judge_texts
 from duo_scale.evaluation.hf_model import copy_model, load_judge
 from duo_scale.evaluation.metrics import Mauve, Samples
 from duo_scale.registry.hf_model import HfModel, hf_store
-from duo_scale.registry.results import QualityResult
+from duo_scale.registry.results import MetricResult, QualityResult
 from duo_scale.runtime.world import World
 from duo_scale.tasks import judge as judge_task
 from duo_scale.tasks.context import Context
@@ -228,3 +228,39 @@ def test_a_judge_that_cannot_be_had_holds_up_nothing_and_is_tried_again(trained,
     assert outcome.code == 0 and "Leaving out generative perplexity" in outcome.err and not judged()
     shutil.copytree(trained.model, tmp_path / "judge")
     assert trained.json(*command, *changes)["refs"] == [] and len(judged()) == 1
+
+
+@pytest.mark.parametrize("is_run", [True, False])
+def test_the_gradient_moment_is_the_mean_product_of_two_differences(trained, is_run):
+    count = 64
+    asked = "tiny", "--steps", 2, "--count", count, *LOCAL
+    judge = "ar" if is_run else trained.model
+    options = "--judge", judge, "--metric", "gradient-moment", "--data", trained.text
+    found = trained.json("judge", *asked, *options)["metrics"]["gradient-moment"]
+
+    run = trained.registry.get("tiny")
+    tokenizer = run.tokenizer()
+    (result,) = [result for result in run.results(MetricResult) if result.value == found]
+    real = judge_task.real_rows(Dataset.open(trained.registry.root, result.data.ref), count)
+    drawn = [json.loads(line)["tokens"] for line in trained.run("sample", *asked, "--json").out.splitlines()]
+    network = duo_scale.load("ar", trained.root)._network.requires_grad_() if is_run else trained.causal
+
+    def gradient(row):
+        (ids,) = tokenizer.encode([tokenizer.decode(row[1:-1])])
+        if is_run:
+            ids = torch.tensor(ids if ids[0] == tokenizer.bos else [tokenizer.bos, *ids])[:11]
+            logits = network(ids[None]).at(slice(None))
+        else:
+            ids = torch.tensor(ids[:16])
+            logits = network(ids[None]).logits[0]
+        losses = torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")
+        gradients = torch.autograd.grad(losses[counted(ids, tokenizer.eos)].mean(), network.parameters())
+        return torch.nn.utils.parameters_to_vector(gradients).double()
+
+    differences = torch.stack(
+        [gradient(ours) - gradient(theirs) for ours, theirs in zip(drawn, real, strict=True)]
+    )
+    products = differences @ differences.T
+    assert found == pytest.approx(
+        (products.sum() - products.trace()).item() / (count * (count - 1)), rel=1e-4
+    )

@@ -32,16 +32,22 @@ def scaled_owt(bench, device="cpu"):
     return "owt", "--scale", "tiny", "--data", text, "--root", bench.root, *quick
 
 
-def assert_whole_graph(cluster, workers):
+def assert_whole_graph(cluster, workers, further=()):
+    """`further` names the students of the distillers beside DCD."""
     status = cluster.json("status")
     names = ["owt-web-tiny", "owt-web-tiny-ar", *(f"owt-web-tiny-dcd{number}" for number in range(1, 6))]
-    assert [(run["run"], run["state"]) for run in status["runs"]] == [(name, "finished") for name in names]
+    states = [(run["run"], run["state"]) for run in status["runs"]]
+    assert states == [(name, "finished") for name in (*names, *further)]
     assert not status["launches"]
     lineage = cluster.json("registry", "show", names[-1])["lineage"]
     assert [[launch["workers"] for launch in each["launches"]] for each in lineage] == [[workers]] * 6
     log = cluster.run("logs", names[-1]).out
     assert f"sample {names[-1]}@10 (8 steps): done" in log and log.strip().endswith("finished.")
     assert f"judge {names[-1]}@10 (8 steps): done" in log
+    for name in further:
+        student = cluster.json("registry", "show", name)
+        assert [launch["workers"] for launch in student["launches"]] == [workers]
+        assert f"judge {student['ref']} (8 steps): done" in log
     bucket = cluster.bench.folder / "duo-minio/duo" / AWKWARD
     assert (bucket / "report.html").exists()
     assert not list(cluster.bench.folder.rglob("hacked"))

@@ -33,7 +33,8 @@ def test_sbatch_takes_the_scaled_experiment_to_its_report_after_the_user_has_log
     site = bench.folder / "site.yaml"
     site.write_text(f"slurm:\n  folder: |-\n    {AWKWARD}\n  setup: ['echo \"$SLURM_JOB_NAME\" >> set-up']\n")
     with Cluster(bench, "minio", "slurm", WITH_ACCOUNTING="1") as cluster:
-        command = "reproduce", *scaled_owt(bench), *TWO_NODES, "--site", site
+        further = settings(distill__also="moment-matching")
+        command = "reproduce", *scaled_owt(bench), *further, *TWO_NODES, "--site", site
         user = cluster.start(*command, PYTHONPATH=str(bench.folder / "no-ray"))
         wait_until(lambda: "logging out" in user.log.read_text() or user.poll() is not None)
         user.send_signal(signal.SIGHUP)
@@ -41,7 +42,7 @@ def test_sbatch_takes_the_scaled_experiment_to_its_report_after_the_user_has_log
 
         back = cluster.run(*command)
         assert back.code == 0 and "submitted already" in back.err and "Held-out" in back.out, back.err
-        assert_whole_graph(cluster, workers=2)
+        assert_whole_graph(cluster, workers=2, further=["owt-web-tiny-mm1"])
         stages = [f"owt-web-tiny-{stage}" for stage in ("prepare", "train", "distill", "evaluate", "report")]
         assert (bench.folder / "set-up").read_text().split() == stages
         nodes = wait_until(lambda: cluster.shell("sacct", "-nPX", "-o", "NNodes").split()[:4])
