@@ -6,6 +6,7 @@ import matplotlib
 import pytest
 
 from duo_scale.recipes.load import load_recipe
+from duo_scale.registry.student_samples import SampleFigures
 from duo_scale.registry.sweeps import SweepFolder, SweepRecord, Trial
 from duo_scale.report.drawing import STYLE
 from duo_scale.report.few_steps_figure import few_steps_figure
@@ -152,8 +153,7 @@ def test_a_sweeps_trials_join_their_teachers_figure_only_when_they_are_named(roo
 def test_a_students_curves_show_its_critic_and_its_samples_and_never_a_meaningless_bound(root, has_samples):
     row = {"loss": -0.5, "critic_loss": 8.0, "validation_nll": 77.0, "validation_stderr": 0.1}
     if has_samples:
-        row |= {"sample_nll": 4.0, "sample_stderr": 0.1, "sample_entropy": 5.0, "held_out_entropy": 5.1}
-        row |= {"teacher_sample_nll": 5.0, "teacher_sample_entropy": 5.2}
+        row |= SampleFigures(4.0, 0.1, 5.0, 5.0, 5.2, 5.1).as_row()
     teacher = root.train("owt", "owt", "distill.kind=moment-matching")
     root.distil(teacher, [{"step": step, **row} for step in (5000, 10000)])
     (results,) = root.report().own_results
