@@ -182,8 +182,8 @@ class MomentMatching(Distiller):
         return {"student": of_student, "critic": of_critic}
 
     def cost(self) -> Cost:
-        """Two networks are trained and one is read. Each loss makes all three networks' logits."""
-        return Cost(7, 10.5)
+        """Two networks are trained and one is read. Each loss makes all their logits, and the step some."""
+        return Cost(7, 10.5 if self.method.has_mask_token else 11)
 
     def _levels(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns each row's α before and after the student's step."""
