@@ -38,9 +38,9 @@ def import_(
     as_json: o.Json = False,
 ) -> None:
     """Enter a published model in the registry. None of its code or pickled objects is run."""
-    from duo_scale.tools.convert.importing import Choices, import_model
+    from duo_scale.tools.convert.importing import ImportOptions, import_model
 
-    choices = Choices(tokenizer, method, time_conditioning, heads, length, averaged=ema)
+    choices = ImportOptions(tokenizer, method, time_conditioning, heads, length, averaged=ema)
     with display():
         entry = import_model(o.open_registry(root), path, name, choices)
     record = entry.run.record

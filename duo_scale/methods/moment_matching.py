@@ -146,7 +146,7 @@ class MomentMatching(Distiller):
     processes = ("uniform", "absorbing")
     auxiliary_networks = ("critic",)
     # Momentum makes two networks that chase each other overshoot.
-    defaults = MappingProxyType({"rounds": 1, "lr": 3e-4, "betas": (0.0, 0.99), "ema": 0.97})
+    defaults = MappingProxyType({"rounds": 1, "betas": (0.0, 0.99)})
 
     # The student's step spans up to 1/sampling_steps of the whole time.
     sampling_steps: int = setting(1, ge=1)

@@ -165,7 +165,10 @@ def _require_lasting(entry: Entry) -> None:
 def _check_distillable(recipe: Recipe) -> None:
     method = traits_of(recipe)
     if method.distiller is None and not (recipe.distill and recipe.distill.also):
-        raise UserError(f"{method.title} cannot be distilled: DCD needs Duo or UDLM, and SDTT needs MDLM")
+        raise UserError(
+            f"{method.title} cannot be distilled: DCD needs Duo or UDLM, SDTT needs MDLM, and moment "
+            "matching any of the three. A plug-in's distiller is chosen with distill.kind"
+        )
     if recipe.distill is None:
         raise UserError(
             "the recipe has no distill section; add one, or pass --set 'distill={}' for the paper's"

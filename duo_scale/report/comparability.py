@@ -77,7 +77,8 @@ class Comparability:
         if row.kind == BOUND:
             reasons += self._score_reasons(row, label)
             if blow_up(run.stored, row.step):
-                reasons.append(f"{row.ref} is worse than guessing")
+                fault = "has blown up" if run.round else "is worse than guessing"
+                reasons.append(f"{row.ref} {fault}")
         if row.sampler:
             reasons.append("not the method's own sampler")
         if row.judge and not is_papers_judge(row.judge):

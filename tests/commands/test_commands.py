@@ -245,7 +245,7 @@ def test_the_api_scores_familiar_text_better_than_strange_text(reproduced):
 def test_the_report_shows_both_bounds_and_keeps_text_as_text(reproduced, bench):
     page, outcome = Path(reproduced.outcome["report"]).read_text(), reproduced.outcome
     assert f"<b>{outcome['ppl']:.1f}</b>" in page and f"<b>{math.exp(outcome['unigram_nll']):.1f}</b>" in page
-    assert page.count("<img") == 3 and "http://" not in page and "https://" not in page
+    assert page.count("<img") == 4 and "http://" not in page and "https://" not in page
     odd = bench.text.rename(bench.folder / "<i>$(x) 'y'.txt")
     assert bench.train("--data", odd, "--until", 2)["ref"] == "tiny-i-x-y@2"
     page = Path(bench.json("report", "--out", bench.folder / "copy.html")["report"]).read_text()

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from duo_scale.data.sources.builtin import python_docs
+from duo_scale.registry.results import QualityResult
 from duo_scale.registry.weights import weights_sha256
 from tests.workbench import LONG, PROGRAM, has_ended, isolation, settings, wait_until
 
@@ -92,6 +93,11 @@ def test_the_quickstart_reaches_a_third_of_the_unigram_perplexity_without_a_netw
     result = json.loads(outcome.out)
     assert result["ppl"] < math.exp(result["unigram_nll"]) / 3
     assert Path(result["report"]).is_file() and bench.registry.get("quickstart-dcd5").finished
+    judged = {
+        name: {each.settings.steps: each.nll for each in bench.registry.get(name).results(QualityResult)}
+        for name in ("quickstart", "quickstart-mm1")
+    }
+    assert judged["quickstart-mm1"][4] < judged["quickstart"][4] - math.log(1.5)
     known = {word for paragraph in python_docs() for word in re.findall(r"[a-z]+", paragraph)}
     written = re.findall(r"[a-z]{3,}", " ".join(result["samples"]).replace("<|endoftext|>", " "))
     assert sum(word in known for word in written) > 0.75 * len(written) > 30

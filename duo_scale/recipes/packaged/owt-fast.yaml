@@ -7,3 +7,6 @@ model: {mixing: 5}
 objective: {training_loss: cross-entropy, curriculum: null}
 
 train: {steps: 200000, lr: 1.0e-3, betas: [0.9, 0.99], weight_decay: 0.05, ema: 0.999, optimizer: muon, schedule: wsd}
+
+# Moment matching beside DCD, with the budget and the rate of one of its rounds. That too is a guess at this size.
+distill: {also: moment-matching}

@@ -22,7 +22,22 @@ train:
   optimizer: {kind: muon, scale: 0.05}
   schedule: wsd
 
-distill: {rounds: 5, steps: 15, batch: 16, lr: 3.0e-4, warmup: 10, ema: 0.9, delta: 0.015625}
+# The paper's five rounds of DCD, in miniature, and moment matching, which gives the model to sample from.
+distill:
+  rounds: 5
+  steps: 15
+  batch: 16
+  lr: 3.0e-4
+  warmup: 10
+  ema: 0.9
+  delta: 0.015625
+  also:
+    moment-matching:
+      steps: 300
+      lr: 5.0e-3
+      ema: 0.97
+      optimizer: {kind: muon, scale: 0.1, momentum: 0.5}
+      schedule: wsd
 
 # The judge of the samples is an autoregressive model of the same text, so nothing is downloaded.
 evaluate: {draws: 2, sample_steps: [4, 8, 32], samples: 24, judge: "builtin:ar", judge_steps: 200}

@@ -33,6 +33,7 @@ distill:
     moment-matching:
       steps: 600
       lr: 5.0e-3
+      ema: 0.97
       optimizer: {kind: muon, scale: 0.1, momentum: 0.5}
       schedule: wsd
 

@@ -34,7 +34,7 @@ _IMPOSSIBLE_LOGIT = -1e6
 
 
 @dataclass(frozen=True)
-class Choices:
+class ImportOptions:
     """The options of `import`, which take precedence over what the files state."""
 
     tokenizer: str | None = None
@@ -45,7 +45,7 @@ class Choices:
     averaged: bool = True
 
 
-def import_model(registry: Registry, source: str, name: str, choices: Choices) -> Entry:
+def import_model(registry: Registry, source: str, name: str, choices: ImportOptions) -> Entry:
     """Reads and checks the model at `source`, and enters it in the registry as the run `name`."""
     # Mistakes in the command are found before a download.
     data = {"train": _NO_TEXT, "tokenizer": choices.tokenizer or _NO_TEXT, "length": choices.length or 3}
@@ -62,7 +62,7 @@ def import_model(registry: Registry, source: str, name: str, choices: Choices) -
     return register_import(registry, model)
 
 
-def _read(path: Path, source: str, name: str, choices: Choices) -> ImportedModel:
+def _read(path: Path, source: str, name: str, choices: ImportOptions) -> ImportedModel:
     found = read_model(path, choices.averaged)
     exported = found.exported
     tensors = StoredTensors(found.tensors, source)
@@ -125,7 +125,7 @@ def _unstated(found: ModelFiles, source: str, settings: dict[str, object]) -> Us
     return UserError(f"{source} has {cause}; add {' and '.join(f'--{name}' for name in lacking)}")
 
 
-def _method(found: ModelFiles, choices: Choices) -> MethodChoice | None:
+def _method(found: ModelFiles, choices: ImportOptions) -> MethodChoice | None:
     """Returns the method that the files state, as changed by the user's options."""
     method = found.stated.method
     if choices.method and not (method and method.kind == choices.method):
