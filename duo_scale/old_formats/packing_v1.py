@@ -99,6 +99,11 @@ def holds_out_only_the_end(text: HasPackingVersion) -> bool:
     return text.packing_version == 1
 
 
+def logs_unweighted_bounds(run: HasPackingVersion) -> bool:
+    """Says whether the run may have logged a mixture's bound that is not the weighted mean of its parts'."""
+    return run.packing_version == 1
+
+
 def leaves_files_uncounted(text: HasPackingVersion) -> bool:
     """Says whether the manifest omits the number of files, which `names_several_files` then stands in for."""
     return text.packing_version == 1

@@ -9,6 +9,7 @@ from duo_scale.config.choice import omit_if_default
 from duo_scale.config.recipe import Recipe
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.tokenizer import TokenizerInfo
+from duo_scale.old_formats import packing_v1, packing_v1_runs
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.storage.records import Blob, InnerName, Part, Record
 
@@ -113,6 +114,14 @@ class RunRecord(Record):
         if self.round:
             return "distilled"
         return "continued" if self.recipe.start_from else "fine-tuned"
+
+    @property
+    def held_out_sources(self) -> list[str]:
+        """The sources that the validation rows came from."""
+        recorded = self.validation_data.sources if self.validation_data else []
+        if packing_v1.holds_out_only_the_end(self) and self.train_data:
+            return packing_v1_runs.held_out_sources(self.recipe.data, self.train_data.sources, recorded)
+        return recorded
 
     @property
     def validation_rows(self) -> int:

@@ -1,12 +1,10 @@
 """One run: its record, the state its journal adds up to, and its results."""
 
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from duo_scale.data.shards import MixturePart
 from duo_scale.data.tokenizer import Tokenizer
+from duo_scale.old_formats import packing_v1, packing_v1_runs
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import (
     Checkpoint,
@@ -40,23 +38,6 @@ def checkpoint_folder(step: int, launch: int) -> str:
     return f"{CHECKPOINTS}/{step:09d}-{launch}"
 
 
-def _with_weighed_bounds(checkpoint: Checkpoint, mixture: Sequence[MixturePart]) -> Checkpoint:
-    """Corrects a mixture's bound from its sources' own. Packing version 1 took it from too few rows."""
-
-    def weighed(row: dict[str, float]) -> dict[str, float]:
-        if not row.get(VALIDATION_METRIC):
-            return row
-        total = sum(part.weight * row[f"{VALIDATION_METRIC}/{part.name}"] for part in mixture)
-        ratio = total / sum(part.weight for part in mixture) / row[VALIDATION_METRIC]
-        if math.isclose(ratio, 1):
-            return row
-        # These were not logged by source. In proportion, they judge the run against guessing as before.
-        scaled = row.keys() & {VALIDATION_METRIC, VALIDATION_PADDING, "validation_stderr"}
-        return row | {name: row[name] * ratio for name in scaled}
-
-    return checkpoint.model_copy(update={"history": [weighed(row) for row in checkpoint.history]})
-
-
 class Run(Results):
     """A run in the registry. Its journal is read when it is first needed."""
 
@@ -85,10 +66,21 @@ class Run(Results):
         events: list[Any] = [
             entry.event for entry in self.journal.entries.values() if type(entry.event) is kind
         ]
-        held_out = self.record.validation_data
-        if kind is Checkpoint and self.record.packing_version == 1 and held_out and held_out.ref.mixture:
-            events = [_with_weighed_bounds(event, held_out.ref.mixture) for event in events]
+        if kind is Checkpoint and packing_v1.logs_unweighted_bounds(self.record):
+            events = self._with_weighted_bounds(events)
         return events
+
+    def _with_weighted_bounds(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """Corrects the bounds that a run of packing version 1 logged, if it validated on a mixture."""
+        held_out = self.record.validation_data
+        if held_out is None or not held_out.ref.mixture:
+            return checkpoints
+        weights = {part.name: part.weight for part in held_out.ref.mixture}
+        corrected = []
+        for checkpoint in checkpoints:
+            history = [packing_v1_runs.with_weighted_bound(row, weights) for row in checkpoint.history]
+            corrected.append(checkpoint.model_copy(update={"history": history}))
+        return corrected
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -9,7 +9,7 @@ from duo_scale.registry.records import DataPin
 from duo_scale.registry.results import RESULT_KINDS
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.student_samples import SAMPLE_KEYS
-from duo_scale.registry.warnings import held_out_sources, warnings_about
+from duo_scale.registry.warnings import warnings_about
 from duo_scale.storage.store import Store
 
 # The rest of an imported run's recipe says nothing about it.
@@ -61,7 +61,7 @@ def describe_entry(entry: Entry, root: Store) -> dict[str, Any]:
     finished = entry.finished
     held_out = None
     if record.validation_data:
-        held_out = _describe_data(record.validation_data, root) | {"sources": held_out_sources(record)}
+        held_out = _describe_data(record.validation_data, root) | {"sources": record.held_out_sources}
     parent_weights = (
         record.parent.model_dump(include={"weights", "weights_sha256"}) if record.parent else None
     )

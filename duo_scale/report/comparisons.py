@@ -8,7 +8,6 @@ import pandas as pd
 from duo_scale.config.source import portable
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.results import HELD_OUT
-from duo_scale.registry.warnings import held_out_sources
 from duo_scale.report.comparability import Comparability, public_manifest
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND, HF_BOUND, SEEDS, select, source_names
@@ -96,7 +95,7 @@ def _held_out_texts(model: ReportedRun, bounds: pd.DataFrame) -> dict[str, DataP
     # An imported model has none of its own, but its rounds do.
     for run in model.family:
         if pin := run.record.validation_data:
-            texts[pin.fingerprint] = pin.model_copy(update={"sources": held_out_sources(run.record)})
+            texts[pin.fingerprint] = pin.model_copy(update={"sources": run.record.held_out_sources})
             break
     for result in select(bounds, label=HELD_OUT).record:
         texts.setdefault(result.data.fingerprint, result.data)
