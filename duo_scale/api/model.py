@@ -26,7 +26,13 @@ from duo_scale.data.packing import frame
 from duo_scale.diffusion.noise import derive_seed
 from duo_scale.diffusion.schedule import LEAST_ALPHA
 from duo_scale.errors import UserError
-from duo_scale.evaluation.bound import Score, estimate_bound, require_text_scored, without_repeats
+from duo_scale.evaluation.bound import (
+    RowsInMemory,
+    Score,
+    estimate_bound,
+    require_text_scored,
+    without_repeats,
+)
 from duo_scale.evaluation.items import Item
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry
@@ -49,17 +55,6 @@ class Sample:
     tokens: list[int]
     # Whether it is an answer that ran out of room before it ended.
     cut_off: bool = False
-
-
-class _Rows:
-    """Rows of tokens in memory, which can be read as a data set's are."""
-
-    def __init__(self, tokens: np.ndarray) -> None:
-        self._tokens = tokens
-        self.rows, self.length = tokens.shape
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self._tokens[start:stop]
 
 
 class Model:
@@ -233,7 +228,7 @@ class Model:
         """Returns the likelihood bound of one or more documents, packed as the training data was.
 
         What does not fill a row is scored as a shorter row, a length that the network never trained on.
-        Absorbing diffusion leaves out a mask token that the text spells.
+        Absorbing diffusion leaves out a mask token that occurs in the text itself.
         """
         settings = validate(Scoring, {"protocol": protocol, "draws": draws, "seed": seed}, "score")
         texts = [text] if isinstance(text, str) else text
@@ -257,7 +252,7 @@ class Model:
             estimate_bound(
                 self._network,
                 self._method.bound(settings.protocol),
-                _Rows(part),
+                RowsInMemory(part),
                 without_repeats(settings, self._method).model_copy(update={"seed": own_seed}),
                 self._rows_at_once,
                 self._world,

@@ -83,7 +83,10 @@ def follow(
 
 
 def cancel(launch: Launch, force: bool = False) -> None:
-    """Running work finds the request in the root, and saves in its own time. Waiting jobs are removed."""
+    """Cancels the launch, and removes its waiting jobs.
+
+    Running work finds the request in the root, and saves in its own time.
+    """
     launch.cancel()
     backend_of(launch).cancel(force)
 

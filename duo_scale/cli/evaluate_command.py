@@ -99,7 +99,7 @@ def _likelihood_text(found: "Likelihood", protocol: str) -> str:
 
     left_out = []
     if score.tokens_left_out:
-        left_out.append(f"{score.tokens_left_out:,} that spell the mask")
+        left_out.append(f"{score.tokens_left_out:,} that are the mask token")
     if score.examples_left_out:
         left_out.append(format_left_out(score.examples_left_out))
     if left_out:

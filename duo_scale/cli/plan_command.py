@@ -144,12 +144,13 @@ def _task_rows(tasks: "list[PlannedTask]") -> Iterator[tuple[str, ...]]:
     """Yields one row for each baseline, and one for each stretch of other tasks of one kind."""
     for key, grouped in itertools.groupby(tasks, lambda task: task.baseline or task.kind):
         group = list(grouped)
+        kind = "baseline" if group[0].baseline else key
         if group[0].baseline:
-            kind, subject = "baseline", key
+            subject = key
         elif len(group) == 1:
-            kind, subject = key, group[0].name
+            subject = group[0].name
         else:
-            kind, subject = key, f"{len(group)} {_PLURALS.get(key, 'sets')}"
+            subject = f"{len(group)} {_PLURALS.get(key, 'sets')}"
         tokens = "-" if kind == "report" else _group_tokens(group)
         hours_left = sum(task.gpu_hours_left for task in group)
         yield kind, subject, _group_state(group), tokens, _rounded(hours_left) if hours_left else "-"

@@ -91,7 +91,7 @@ def _baseline_list(value: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """null takes out one entry that a recipe has inherited, or all of them."""
+    """Applies null, which takes out one entry that a recipe has inherited, or all of them."""
     if isinstance(value, dict):
         return {key: entry for key, entry in value.items() if entry is not None}
     return {} if value is None else value
@@ -210,7 +210,7 @@ class Frontier(Settings):
 
     @property
     def points(self) -> list[dict[str, float]]:
-        """A lone nucleus holds for every temperature."""
+        """The temperature and top-p of each point. A lone nucleus holds for every temperature."""
         nuclei = self.nuclei or (1.0,)
         usual_temperatures = (1.0,) if len(nuclei) > 1 else _FRONTIER_TEMPERATURES
         temperatures = self.temperatures or usual_temperatures
@@ -247,11 +247,11 @@ class Evaluation(Settings):
 
 
 class Cadence(Settings):
-    """How often a run looks at itself, in steps. None of it changes the weights."""
+    """How often a run logs, saves and validates, in steps. None of it changes the weights."""
 
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
-    # Takes the place of checkpoint_every. Loading a large recipe that gives neither sets it.
+    # Takes the place of checkpoint_every. A large recipe that gives neither gets this one as it is loaded.
     checkpoint_minutes: PositiveFloat | None = omit_if_default(None)
     validate_every: PositiveInt = 10_000
     validation_rows: PositiveInt = 4096
@@ -326,18 +326,24 @@ class Recipe(Settings):
     )
 
     def name_with(self, suffix: str, longest_stem: int) -> str:
-        """A baseline's kind stays last, so that owt-mdlm and the baselines of owt come to the same name."""
+        """Returns the recipe's name with the suffix added.
+
+        A baseline's kind stays last, so that owt-mdlm and the baselines of owt come to the same name.
+        """
         stem = self.name.removesuffix(f"-{self.objective.kind}")
         return f"{stem[:longest_stem]}-{suffix}{self.name[len(stem) :]}"
 
     @property
     def parent(self) -> str | None:
-        """A fine-tuning run that is trained longer has both, and goes on from `start_from`."""
+        """The checkpoint that the run starts from.
+
+        A fine-tuning run that is trained longer also has `init_from`, but goes on from `start_from`.
+        """
         return self.start_from or self.init_from
 
     @property
     def curriculum(self) -> Curriculum | None:
-        """A method's setting of this name is always a Curriculum, so that sweeps and plots can read it."""
+        """The method's setting `curriculum`, which has one form so that sweeps and plots can read it."""
         given = self.objective.settings.get("curriculum")
         return None if given is None else Curriculum.model_validate(given)
 
@@ -358,7 +364,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _samples_fit_in_memory(self, info: ValidationInfo) -> Self:
-        """Otherwise they would be refused only after all the training."""
+        """Refuses too many samples now, and not only after all the training."""
         counts = {
             "evaluate.samples": self.evaluate.samples if self.evaluate.sample_steps else 0,
             "cadence.sample_texts": self.cadence.sample_texts or 0,

@@ -119,7 +119,7 @@ class Distillation(Optimization):
     @field_validator("also", mode="before")
     @classmethod
     def _by_kind(cls, value: Any) -> Any:
-        """Kinds may be given without settings, and null takes out one that was inherited, or all."""
+        """Gives each section its kind. A null takes out one distiller that was inherited, or all."""
         value = distillers_by_kind(value)
         if not isinstance(value, dict):
             return value

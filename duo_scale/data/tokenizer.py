@@ -170,7 +170,7 @@ class Tokenizer:
                 ) from None
             raise UserError(
                 f"the tokenizer {self.name} cannot encode {word[:_LONGEST_QUOTE]!r} ({first_line(error)}); "
-                "take it out of the text, or use a tokenizer that can spell it"
+                "take it out of the text, or use a tokenizer that can encode it"
             ) from None
         return [encoding.ids for encoding in encodings]
 

@@ -33,6 +33,17 @@ class Rows(Protocol):
     def read(self, start: int, stop: int) -> np.ndarray: ...
 
 
+class RowsInMemory:
+    """Rows of tokens in memory, which can be read as a data set's are."""
+
+    def __init__(self, tokens: np.ndarray) -> None:
+        self._tokens = tokens
+        self.rows, self.length = tokens.shape
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._tokens[start:stop]
+
+
 @dataclass(frozen=True)
 class Score:
     """A bound on the negative log-likelihood, in nats for each of the `tokens` that were scored."""

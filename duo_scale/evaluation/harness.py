@@ -98,7 +98,7 @@ class Adapter(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        """lm-eval names its cache of laid-out chats by this."""
+        """The name under which lm-eval caches the chats that it has laid out."""
         return "duo-scale"
 
     def apply_chat_template(

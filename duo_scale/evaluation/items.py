@@ -98,7 +98,7 @@ class Framing:
         return list(lay_out(prompt, responses))
 
     def grouped_as_trained(self, pairs: Sequence[tuple[str, str]]) -> Grouping:
-        """Groups the pairs, after removing a BOS or EOS that their text spells out, as training does.
+        """Groups the pairs, after removing a BOS or EOS that is written in their text, as training does.
 
         That is done here, and not in the layout, because the items are part of a result's key.
         """

@@ -75,7 +75,7 @@ class UniformDiffusion(Method):
         return {"tau": 0.0, "alpha_low": low, "alpha_high": high}
 
     def scoring_cost(self, protocol: Protocol) -> Cost:
-        """The reconstruction term takes a call of its own."""
+        """Counts a second network call under the strict protocol, for the reconstruction term."""
         return Cost(2, 2) if protocol == "strict" else Cost(1, 1)
 
 

@@ -50,7 +50,7 @@ class Logits:
         return replace(self, bias=self.bias.masked_fill(is_token, -1e6))
 
     def constant(self, values: Tensor) -> "Logits":
-        """Puts `values` [K] at every position, for a loss in `row_losses` that needs a number an id."""
+        """Puts `values` [K] at every position, for a loss in `row_losses` that needs a number per id."""
         ones = self.hidden.new_ones(*self.hidden.shape[:2], 1, dtype=values.dtype)
         return Logits(ones, *pad_vocabulary(values[:, None], torch.zeros_like(values)), len(values))
 
@@ -149,7 +149,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if by_hidden is None or by_bias is None:
                 by_hidden = torch.zeros_like(hidden, dtype=wide)
                 by_bias = torch.zeros_like(bias, dtype=wide)
-                # A frozen output layer is spared the largest of the three.
+                # A frozen output layer needs no weight gradient, which is the largest of the three.
                 by_weight = torch.zeros_like(weight, dtype=wide) if context.needs_input_grad[1] else None
             by_hidden[span] = by_logits @ weight
             if by_weight is not None:

@@ -41,7 +41,7 @@ from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 log = logging.getLogger(__name__)
 
 
-class _Training(Part):
+class _RecipeRequest(Part):
     """The base of the requests that train from a recipe."""
 
     recipe: Recipe
@@ -81,7 +81,7 @@ class _Training(Part):
         return [data.tokenizer, *(source.url for source in sources)]
 
 
-class ReproduceRequest(_Training):
+class ReproduceRequest(_RecipeRequest):
     """Asks for all that a recipe describes: training, distillation, evaluation and baselines."""
 
     kind: Literal["reproduce"] = "reproduce"
@@ -122,7 +122,7 @@ class ReproduceRequest(_Training):
         )
 
 
-class TrainRequest(_Training):
+class TrainRequest(_RecipeRequest):
     """Asks for one run to be trained, to its end or up to step `until`."""
 
     kind: Literal["train"] = "train"
@@ -133,7 +133,7 @@ class TrainRequest(_Training):
         return [TrainTask(run=self.recipe.name, recipe=self.recipe, data=data, until=self.until)]
 
 
-class DistillRequest(_Training):
+class DistillRequest(_RecipeRequest):
     """Asks for the rounds of distillation that start from a teacher."""
 
     kind: Literal["distill"] = "distill"
@@ -156,7 +156,7 @@ class DistillRequest(_Training):
         return [task.model_copy(update={"until": self.until}) for task in tasks if task.steps[0] < self.until]
 
 
-class SweepRequest(_Training):
+class SweepRequest(_RecipeRequest):
     """Asks for a sweep's trials, and for the teacher and the judge if it trains them."""
 
     kind: Literal["sweep"] = "sweep"

@@ -70,7 +70,7 @@ class Psi(Renoising, UniformSampler):
     """The Ψ-sampler of uniform diffusion, which replaces some tokens with noise in each step."""
 
     def _most_sigma(self, remdm_limit: float, alpha_s: float) -> float:
-        """At this σ, κ reaches 0."""
+        """Returns the largest σ, at which κ reaches 0."""
         return 1 - alpha_s
 
 

@@ -216,7 +216,7 @@ class _Step:
         ]
 
     def _tied_gradient(self) -> int:
-        """The output layer's gradient of tied weights waits for that of the embeddings."""
+        """Counts the output layer's gradient of tied weights, which waits for that of the embeddings."""
         return FLOAT_BYTES * self._trained_output if self._work.has_tied_output else 0
 
     def _head(self) -> int:

@@ -207,7 +207,7 @@ class Workload:
 
     @functools.cached_property
     def units(self) -> list[Unit]:
-        """What lies outside the network's units comes first, and the output layer last.
+        """The network's parts: first what lies outside its units, then those, and last the output layer.
 
         A tied output layer counts with the embeddings, and the last unit is then empty.
         """

@@ -49,7 +49,7 @@ class FormChooser:
         """Returns a chooser that gives every item the usual form."""
         return replace(self, asked=self.usual)
 
-    def _unless_implied(self, form: Form) -> Form | None:
+    def _omit_if_implied(self, form: Form) -> Form | None:
         """Returns None for the form that settings imply when they name none."""
         implied = "pair" if self.pair_share > 0 else "text"
         return None if form == implied else form
@@ -67,11 +67,11 @@ class FormChooser:
                     "for all with --form pair or --form text"
                 )
             form = "pair"
-        return settings.model_copy(update={"form": self._unless_implied(form)})
+        return settings.model_copy(update={"form": self._omit_if_implied(form)})
 
     def for_scoring(self, settings: ItemScoring) -> ItemScoring:
         is_by_item = self.asked == "auto" and 0 < self.pair_share < 1
-        form = "auto" if is_by_item else self._unless_implied(self.usual)
+        form = "auto" if is_by_item else self._omit_if_implied(self.usual)
         return settings.model_copy(update={"form": form})
 
     def for_harness(self, settings: HarnessSettings) -> HarnessSettings:

@@ -9,7 +9,13 @@ from duo_scale.data.shards import Dataset
 from duo_scale.errors import DamagedError, NonFiniteError
 from duo_scale.evaluation.bound import estimate_bound, format_perplexity, perplexity, weighted_score
 from duo_scale.evaluation.counts import mean_entropy
-from duo_scale.evaluation.generative import Judge, NothingToJudgeError, judge_texts, network_losses
+from duo_scale.evaluation.generative import (
+    Judge,
+    JudgeScore,
+    NothingToJudgeError,
+    judge_texts,
+    network_losses,
+)
 from duo_scale.evaluation.hf_model import HfLikelihood, load_judge
 from duo_scale.registry.catalog import is_run
 from duo_scale.registry.hf_model import HfModel, HfResult
@@ -25,12 +31,13 @@ from duo_scale.version import code_version
 
 
 def judge_named(name: str, context: Context) -> Judge:
+    """Returns the judge of this name, which a worker loads only once."""
     if name not in context.judges:
-        context.judges[name] = _load(name, context)
+        context.judges[name] = _open_judge(name, context)
     return context.judges[name]
 
 
-def _load(name: str, context: Context) -> Judge:
+def _open_judge(name: str, context: Context) -> Judge:
     if not is_run(name):
         return load_judge(HfModel.open(context.registry.root, name), context.world.device)
     entry = context.registry.resolve(name)
@@ -50,21 +57,30 @@ def _load(name: str, context: Context) -> Judge:
 
 
 def real_rows(data: Dataset, count: int) -> list[list[int]]:
-    """Rows from all over the text, as neighbours are of one document."""
+    """Returns rows from all over the text, because neighbouring rows come from one document."""
     places = np.linspace(0, data.rows - 1, min(count, data.rows)).round().astype(int).tolist()
     return [data.read(place, place + 1)[0].tolist() for place in places]
 
 
-def judge_real(task: JudgeRealTask, context: Context) -> None:
-    registry, reader = context.registry, judge_named(task.real.judge, context)
-    entry, data = registry.resolve(task.ref), Dataset.open(registry.root, task.real.data)
-    texts, name = [*map(entry.run.tokenizer().decode, real_rows(data, task.real.count))], "judge real text"
-    verdict, key = (
-        judge_texts(reader, texts, context.world, context.advancing(name)),
-        task.key(entry, registry),
-    )
-    if not math.isfinite(verdict.nll):
+def _finite_score(texts: list[str], reader: Judge, name: str, context: Context) -> JudgeScore:
+    """Has the judge read the texts, with progress shown under `name`, and refuses a non-finite loss."""
+    score = judge_texts(reader, texts, context.world, context.advancing(name))
+    if not math.isfinite(score.nll):
         raise NonFiniteError(f"the loss of the judge {reader.name} is not finite")
+    return score
+
+
+def judge_real(task: JudgeRealTask, context: Context) -> None:
+    """Stores the judge's loss on held-out rows."""
+    registry = context.registry
+    reader = judge_named(task.real.judge, context)
+    entry = registry.resolve(task.ref)
+    data = Dataset.open(registry.root, task.real.data)
+    tokenizer = entry.run.tokenizer()
+    texts = [tokenizer.decode(row) for row in real_rows(data, task.real.count)]
+    name = "judge real text"
+    score = _finite_score(texts, reader, name, context)
+    key = task.key(entry, registry)
 
     def save() -> None:
         result = RealTextResult(
@@ -76,48 +92,53 @@ def judge_real(task: JudgeRealTask, context: Context) -> None:
             entropy=mean_entropy(data, data.rows),
             judge=reader.name,
             judge_sha256=reader.sha256,
-            **vars(verdict),
+            **vars(score),
         )
         entry.run.add_result(str(key), result)
 
     context.world.on_leader(save)
-    context.report(Progress(name, 1, 1, {"perplexity": format_perplexity(perplexity(verdict.nll))}))
+    context.report(Progress(name, 1, 1, {"perplexity": format_perplexity(perplexity(score.nll))}))
 
 
 def judge(task: JudgeTask, context: Context) -> None:
-    registry, settings = context.registry, task.samples.settings
-    entry, samples = registry.resolve(task.samples.ref), task.samples.result(registry)
-    reader, key = judge_named(task.judge, context), task.key(entry, registry)
+    """Stores the judge's loss on samples that have already been drawn."""
+    registry = context.registry
+    entry = registry.resolve(task.samples.ref)
+    samples = task.samples.result(registry)
+    reader = judge_named(task.judge, context)
+    key = task.key(entry, registry)
     name = f"judge {task.samples.title}"
     if samples is None or key is None:
         raise DamagedError(f"the samples of {entry.ref}, or their judge, have gone; run the command again")
     try:
-        verdict = judge_texts(reader, samples.texts, context.world, context.advancing(name))
+        score = _finite_score(samples.texts, reader, name, context)
     except NothingToJudgeError:
         if not task.is_optional:
             raise
         context.report(Progress(name, 1, 1, {"perplexity": "none, as the samples hold no text"}))
         return
-    if not math.isfinite(verdict.nll):
-        raise NonFiniteError(f"the loss of the judge {reader.name} is not finite")
     result = QualityResult(
         step=samples.step,
         weights_sha256=samples.weights_sha256,
         code_version=code_version(),
         precision=samples.precision,
-        settings=settings,
+        settings=task.samples.settings,
         judge=reader.name,
         judge_sha256=reader.sha256,
-        **vars(verdict),
+        **vars(score),
     )
     context.world.on_leader(lambda: entry.run.add_result(key, result))
-    context.report(Progress(name, 1, 1, {"perplexity": format_perplexity(perplexity(verdict.nll))}))
+    context.report(Progress(name, 1, 1, {"perplexity": format_perplexity(perplexity(score.nll))}))
 
 
 def score_hf_model(task: HfScoreTask, context: Context) -> None:
-    root, world = context.registry.root, context.world
-    hf_model, data = HfModel.open(root, task.model), Dataset.open(root, task.data)
-    model, name = load_judge(hf_model, world.device), f"evaluate {hf_model.record.name}"
+    """Stores a Hugging Face model's likelihood on a prepared data set."""
+    root = context.registry.root
+    world = context.world
+    hf_model = HfModel.open(root, task.model)
+    data = Dataset.open(root, task.data)
+    model = load_judge(hf_model, world.device)
+    name = f"evaluate {hf_model.record.name}"
     likelihood = HfLikelihood(task.settings.protocol)
     scored = [part.sample(task.settings.rows) for part in data.parts]
     scores = [

@@ -50,9 +50,14 @@ def measure(task: MetricTask, context: Context) -> None:
         value, stderr = mean_and_stderr(build(Metric, task.metric), samples)
         if not math.isfinite(value):
             raise NonFiniteError(f"the metric {task.metric.kind} is not finite on the samples of {entry.ref}")
-        same = stored.model_dump(include={"step", "weights_sha256", "precision", "settings"})
+        from_samples = stored.model_dump(include={"step", "weights_sha256", "precision", "settings"})
         result = MetricResult(
-            **same, **comparison, code_version=code_version(), metric=task.metric, value=value, stderr=stderr
+            **from_samples,
+            **comparison,
+            code_version=code_version(),
+            metric=task.metric,
+            value=value,
+            stderr=stderr,
         )
         entry.run.add_result(key, result)
 

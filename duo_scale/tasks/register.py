@@ -148,7 +148,10 @@ def _require_continuable(task: TrainTask, entry: Entry) -> None:
 
 
 def _reopen_if_damaged(entry: Entry) -> None:
-    """A round takes over all of the last one's state. Until it is pinned, that state can still be redone."""
+    """Drops a round's last checkpoint if it is damaged, and raises DamagedError.
+
+    The next round takes over all of its state, which can be redone only until it is pinned.
+    """
     if fault := next(damage_in_checkpoint(entry), None):
         entry.run.journal.append(Dropped(folder=entry.checkpoint.folder, reason="damaged"))
         raise DamagedError(f"{fault}. Run the command again to redo the end of that round")

@@ -12,7 +12,7 @@ import torch
 from duo_scale.config.recipe import Recipe, Sampling, Scoring
 from duo_scale.data.pairs import is_counted
 from duo_scale.data.shards import Dataset
-from duo_scale.evaluation.bound import estimate_bound
+from duo_scale.evaluation.bound import RowsInMemory, estimate_bound
 from duo_scale.evaluation.counts import entropies
 from duo_scale.methods.base import Method
 from duo_scale.models.network import Network
@@ -63,17 +63,6 @@ def _as_answers(drawn: np.ndarray, held_out: np.ndarray, eos: int) -> np.ndarray
     has_ended[:, -1] = True
     answers = np.where(is_prompt[:, :1] & has_ended, eos, drawn)
     return np.where(is_prompt, held_out, answers)
-
-
-class _RowsInMemory:
-    """Lets a bound be estimated on rows that no data set holds."""
-
-    def __init__(self, marked: np.ndarray) -> None:
-        self._marked = marked
-        self.rows, self.length = marked.shape
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self._marked[start:stop]
 
 
 @dataclass(frozen=True)
@@ -148,7 +137,7 @@ class StudentValidation:
     def _score(self, samples: np.ndarray, teacher: Network) -> _Scored:
         bound = self._method.bound("paper")
         score = estimate_bound(
-            teacher, bound, _RowsInMemory(samples), Scoring(draws=_DRAWS), self._rows_at_once, self._world
+            teacher, bound, RowsInMemory(samples), Scoring(draws=_DRAWS), self._rows_at_once, self._world
         )
         # A bound pays for an answer's padding too. Divided by the answer's length, it would swing with that.
         to_drawn_positions = score.tokens / int((samples >= 0).sum())

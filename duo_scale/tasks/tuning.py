@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def training_numerics(task: TrainTask, run: Run, context: Context) -> Numerics:
-    """A new experiment takes the fastest precision that all workers have, and keeps it."""
+    """Returns the precision to train in, and what to compile.
+
+    With `auto`, a new experiment takes the fastest precision that all workers have, and keeps it.
+    """
     resources = task.recipe.resources
     world = context.world
     precision: str = resources.precision

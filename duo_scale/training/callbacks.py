@@ -42,17 +42,17 @@ class Callback(Component):
     role = "callback"
 
     def on_start(self, run: str, step: int, recipe: Mapping[str, Any]) -> None:
-        """Is called whenever a launch starts or resumes the run, with the number of steps already taken."""
+        """Runs whenever a launch starts or resumes the run, with the number of steps already taken."""
 
     def on_validation(self, training: TrainingView) -> Mapping[str, float]:
-        """Is called on every worker. The figures go into the run's history and to TensorBoard."""
+        """Runs on every worker, and returns figures that go into the run's history and to TensorBoard."""
         return {}
 
     def on_log(self, run: str, row: Mapping[str, float]) -> None:
-        """Is called with each logged row."""
+        """Receives each logged row."""
 
     def on_end(self, run: str, step: int, outcome: Outcome) -> None:
-        """Is called once after each `on_start`, unless the process is killed."""
+        """Runs once after each `on_start`, unless the process is killed."""
 
 
 def notify(callbacks: Sequence[Callback], step: int, call: Callable[[Callback], None]) -> None:

@@ -124,7 +124,10 @@ def _piece_bytes(item: WriteItem) -> int:
 
 
 def _files(items: list[WriteItem], most_bytes: int) -> Iterator[tuple[str, list[WriteItem]]]:
-    """A file holds one group, such as `ema`, so that weights can be read without the optimiser's state."""
+    """Yields each file's group and items.
+
+    A file holds one group, such as `ema`, so that weights can be read without the optimiser's state.
+    """
     ordered = sorted(items, key=lambda item: item.index.fqn)
     for group, members in itertools.groupby(ordered, lambda item: item.index.fqn.partition(".")[0]):
         file: list[WriteItem] = []

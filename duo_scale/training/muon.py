@@ -38,7 +38,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     return x.to(matrices.dtype)
 
 
-class _Muon(torch.optim.Optimizer):
+class _BatchedMuon(torch.optim.Optimizer):
     """Updates all the matrices of one shape together."""
 
     def step(self) -> None:  # type: ignore[override]
@@ -74,7 +74,7 @@ class Muon(Optimizer):
     ) -> Sequence[torch.optim.Optimizer]:
         options = {"lr": train.lr, "weight_decay": train.weight_decay, **vars(self)}
         rest = AdamW().build({group: groups[group] for group in self.elementwise}, train)
-        return [_Muon([{"params": groups["matrices"]}], options), *rest]
+        return [_BatchedMuon([{"params": groups["matrices"]}], options), *rest]
 
     def state_tensors(self, group: Group) -> int:
         return 1 if group == "matrices" else 2

@@ -37,7 +37,10 @@ _TAGS = {
 
 
 def board_name(run: str) -> str:
-    """TensorBoard's list shows only the start of a name, so what sets a long one apart goes first."""
+    """Returns the run's name in TensorBoard.
+
+    Its list shows only the start of a name, so what sets a long one apart goes first.
+    """
     if len(run) <= _SHOWN:
         return run
     if trial := re.fullmatch(r"[^.]+(\..*)\.seed([0-9]+)(-.*)?", run):

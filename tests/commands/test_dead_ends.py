@@ -84,7 +84,7 @@ def test_a_root_moves_with_the_prepared_data_inside_it(bench):
         bench.train(*settings(data__train=out))["finished"] and bench.json("evaluate", "tiny")["unigram_nll"]
     )
     assert bench.json("registry", "verify")["damage"] == []
-    # As the first release named it.
+    # A record of format version 1 names it by its whole path.
     assert Dataset.open(bench.registry.root, DataRef(url=out)).store.url == f"{bench.root}/mine/rows"
 
 

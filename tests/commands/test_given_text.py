@@ -92,5 +92,5 @@ def test_bpe_dropout_is_left_off(bench):
     first, second = (bench.run("prepare", bench.text, "--out", bench.folder / out, *options) for out in "ab")
     assert json.loads(first.out)["fingerprint"] == json.loads(second.out)["fingerprint"]
     assert "BPE dropout" in first.err
-    # As the first release stored it beside a run.
+    # A run of format version 1 stores the tokenizer with its dropout.
     assert Tokenizer("old", file.read_text(), 0, 0).encode(sentences(9)) == plain.encode(sentences(9))

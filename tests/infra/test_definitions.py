@@ -163,7 +163,7 @@ def test_kubernetes_exposes_nothing():
         assert rule["from"] and all(peer["podSelector"]["matchLabels"] for peer in rule["from"])
 
 
-def test_both_clusters_can_supply_the_job():
+def test_both_clusters_can_run_the_job():
     most = int(re.search(r"--workers (\d+)", JOB["entrypoint"])[1])
     least = int(re.search(r"min_workers=(\d+)", JOB["entrypoint"])[1])
     limits = PODS["worker"]["spec"]["containers"][0]["resources"]["limits"]

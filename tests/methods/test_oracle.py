@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from duo_scale.api.model import _Rows
 from duo_scale.config.recipe import Sampling, Scoring
 from duo_scale.config.training import Curriculum, Window
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.schedule import GaussianWindow
-from duo_scale.evaluation.bound import estimate_bound
+from duo_scale.evaluation.bound import RowsInMemory, estimate_bound
 from duo_scale.evaluation.counts import entropies, unigram_nll
 from duo_scale.methods.dcd import Dcd
 from duo_scale.methods.duo import Duo
@@ -116,7 +115,7 @@ def test_the_estimate_of_the_bound_is_unbiased_and_its_error_is_honest(protocol)
     pi, tokens = zipf(8), np.arange(8).repeat(64 * 64).reshape(-1, 64)
     network, bound = IgnoresItsInput(pi), UniformBound(protocol)
     scores = [
-        estimate_bound(network, bound, _Rows(tokens), Scoring(seed=seed), 200, World("cpu"))
+        estimate_bound(network, bound, RowsInMemory(tokens), Scoring(seed=seed), 200, World("cpu"))
         for seed in range(150)
     ]
     expected = -pi.log().mean().item()
@@ -216,5 +215,6 @@ def test_distillation_pairs_two_levels_of_one_trajectory(round_number, delta, kl
 
 def test_entropy_and_the_unigram_baseline():
     assert entropies(np.array([[1, 1, 1, 1], [1, 2, 2, 1], [1, 2, 3, 4]])) == pytest.approx(np.log([1, 2, 4]))
-    train, held_out = _Rows(np.array([[0, 1, 1, 1, 0], [0, 1, 2, 2, 0]])), _Rows(np.array([[0, 1, 2, 0, 0]]))
+    train = RowsInMemory(np.array([[0, 1, 1, 1, 0], [0, 1, 2, 2, 0]]))
+    held_out = RowsInMemory(np.array([[0, 1, 2, 0, 0]]))
     assert unigram_nll(train, held_out, 1, 3) == pytest.approx(-np.log(4.5 * 2.5 * 0.5 / 7.5**3) / 5)

@@ -1,4 +1,4 @@
-"""Snapshots and the other shortcuts: they save requests, and the records that they repeat stay the truth."""
+"""Snapshots and the other caches: they save requests, and the records that they repeat stay the truth."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""No figure is shown beside weights that it does not belong to, or without the caution that it needs."""
+"""No figure is shown beside weights that it does not belong to, or without the warning that it needs."""
 
 import json
 import shutil

@@ -1,7 +1,8 @@
 """Made interface.json, answers.json, packaged.json, packaged.tar.xz and study.tar.xz.
 
-It runs only against commit 3258d66, the first release, and is kept to show where they came from. Copy this
-folder, without those files, into `git archive 3258d66`, and run `python -m tests.release.record` there.
+It runs only against commit 3258d66, which wrote format version 1, and is kept to show where they came from.
+Copy this folder, without those files, into `git archive 3258d66`, and run `python -m tests.release.record`
+there.
 """
 
 import contextlib

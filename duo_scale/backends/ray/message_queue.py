@@ -59,7 +59,7 @@ class MessageRelay:
     """A worker's end of the queue. A thread sends its messages, so that a step never waits for that."""
 
     def __init__(self, queue: Any, listens: bool) -> None:
-        """With `listens`, it polls for a stop even with nothing to send.
+        """Starts the relay. With `listens`, it polls for a stop even with nothing to send.
 
         Workers agree on a stop among themselves, so only one needs to listen.
         """

@@ -23,7 +23,7 @@ _SNIFFED_CHARACTERS = 4096
 
 def read_table(lines: Iterator[str], name: str, source: Source, tabs: bool) -> Iterator[Record]:
     csv.field_size_limit(MAX_CHARACTERS)
-    table = _Table(source, tabs)
+    table = _TableReader(source, tabs)
     try:
         yield from table.records(lines, name)
     except RecordError as error:
@@ -32,7 +32,7 @@ def read_table(lines: Iterator[str], name: str, source: Source, tabs: bool) -> I
         raise refusal(name, table.line, _explain(error)) from None
 
 
-class _Table:
+class _TableReader:
     """Reads one table, and keeps track of the current line for messages."""
 
     def __init__(self, source: Source, tabs: bool) -> None:

@@ -19,7 +19,7 @@ _KINDS = {
     "sedd": "sedd-absorb",
     "d3pm": "d3pm-absorb",
 }
-# α = 1 − 0.999t, as Duo's code and MDLM's spell it.
+# α = 1 − 0.999t, as Duo's code and MDLM's write it.
 _OUR_SCHEDULE = ("log-linear", "loglinear")
 
 

@@ -55,7 +55,7 @@ class Placeholder:
 
 
 @dataclass(frozen=True)
-class _Storage:
+class _TorchStorage:
     """The type of a torch storage, and the name of its file in the archive."""
 
     kind: str
@@ -68,8 +68,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Placeholder]:
         return type("Inert", (Placeholder,), {"origin": f"{module}.{name}"})
 
-    def persistent_load(self, identity: Any) -> _Storage:
-        return _Storage(identity[1].origin, identity[2])
+    def persistent_load(self, identity: Any) -> _TorchStorage:
+        return _TorchStorage(identity[1].origin, identity[2])
 
 
 def mapping(node: Any) -> dict[Any, Any]:

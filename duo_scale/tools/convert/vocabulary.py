@@ -124,7 +124,7 @@ def _load_exported(file: Path, exported: ExportedTokenizer) -> Tokenizer:
 
 
 def _numerals(size: int, has_mask: bool) -> Tokenizer:
-    """Returns a tokenizer that spells each id as its number."""
+    """Returns a tokenizer that decodes each id as its number."""
     if size < (3 if has_mask else 2):
         raise UserError(f"a vocabulary of {size} is too small for a model")
     return Tokenizer(f"numerals:{size}", numerals(size, has_mask).to_str(), 0, 0)

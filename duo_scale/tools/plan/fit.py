@@ -49,7 +49,7 @@ class _Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _StageToFit:
     name: str
     work: Workload
     rows: int  # the global batch, or the most rows that a worker could be given
@@ -77,24 +77,24 @@ class _Stage:
         return _Usage(share.micro_rows, share.micro_batches, footprint)
 
 
-def _stages(work: Workload) -> list[_Stage]:
+def _stages(work: Workload) -> list[_StageToFit]:
     recipe = work.recipe
-    training = _Stage("train", work.for_stage(distilling=False), recipe.train.batch)
+    training = _StageToFit("train", work.for_stage(distilling=False), recipe.train.batch)
     stages = [training]
     distillations = work.for_each_distiller()
     for alone in distillations:
         name = "distill" if len(distillations) == 1 else f"distill ({alone.distiller.kind})"
         batch = alone.batch(distilling=True)
-        stages.append(_Stage(name, alone.for_stage(distilling=True), batch, distilling=True))
+        stages.append(_StageToFit(name, alone.for_stage(distilling=True), batch, distilling=True))
     stages.append(
-        _Stage("evaluate", work, max(work.rows_at_once, training.most_rows), inference=memory.scoring)
+        _StageToFit("evaluate", work, max(work.rows_at_once, training.most_rows), inference=memory.scoring)
     )
     if recipe.evaluate.sample_steps:
-        stages.append(_Stage("sample", work, recipe.evaluate.samples, inference=memory.sampling))
+        stages.append(_StageToFit("sample", work, recipe.evaluate.samples, inference=memory.sampling))
     return stages
 
 
-def _largest_micro_batch(stages: list[_Stage], gpu: Gpu) -> int:
+def _largest_micro_batch(stages: list[_StageToFit], gpu: Gpu) -> int:
     """Returns the first stage's largest micro-batch with which all the stages fit, or 0 if there is none."""
 
     def too_many(limit: int) -> bool:
@@ -120,7 +120,7 @@ def _overrides(work: Workload, gpu: Gpu, largest: int) -> list[str]:
     return []
 
 
-def _stage_fit(stage: _Stage, gpu: Gpu) -> StageFit:
+def _stage_fit(stage: _StageToFit, gpu: Gpu) -> StageFit:
     usage = stage.usage()
     return StageFit(
         stage=stage.name,

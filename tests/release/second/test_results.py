@@ -41,12 +41,12 @@ def forget_results():
         path.unlink()
 
 
-@pytest.mark.parametrize("has_shortcuts", [True, False])
-def test_it_is_listed_and_verified(has_shortcuts):
-    if not has_shortcuts:
+@pytest.mark.parametrize("has_caches", [True, False])
+def test_it_is_listed_and_verified(has_caches):
+    if not has_caches:
         for pattern in ("launches.json", "parents.json", "runs/*/journal/snapshot-*", "runs/*/hashes/*"):
-            for shortcut in list(probes.ROOT.glob(pattern)):
-                shortcut.unlink()
+            for cache in list(probes.ROOT.glob(pattern)):
+                cache.unlink()
     # The release took a mixture's whole bound from too few of its rows. It is now weighed from its sources'.
     ((mixture,),) = ANSWERS["mixture"].values()
     weighed = 0.75 * mixture["sources"]["text.txt"]["nll"] + 0.25 * mixture["sources"]["pairs.jsonl"]["nll"]
