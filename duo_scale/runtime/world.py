@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _SOCKETS_A_PEER = 4
 _OTHER_FILES = 256
 _EXHAUSTED = object()
+_KEEP_ALIVE_SECONDS = 60.0
 
 
 def collective_timeout() -> timedelta:
@@ -146,3 +148,27 @@ class World:
         if failure is not None:
             raise failure
         return result
+
+    def on_leader_without_timeout(self, action: Callable[[], T]) -> T:
+        """Does as `on_leader`, for an action that reads or copies whole checkpoints and may take any time.
+
+        Meanwhile a thread of rank 0 tells the others that it is alive. They still time out if it freezes.
+        """
+        is_done = threading.Event()
+
+        def keep_alive() -> None:
+            while not self.on_leader(lambda: is_done.wait(_KEEP_ALIVE_SECONDS)):
+                pass
+
+        def act_and_keep_alive() -> T:
+            thread = threading.Thread(target=keep_alive, daemon=True)
+            thread.start()
+            try:
+                return action()
+            finally:
+                is_done.set()
+                thread.join()
+
+        if not self.is_leader:
+            keep_alive()
+        return self.on_leader(act_and_keep_alive)

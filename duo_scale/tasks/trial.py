@@ -41,7 +41,8 @@ def trial_parts(task: TrialTask, context: Context) -> Iterator[Task]:
             for follower in waiting:
                 # Trials that distil share the very runs, so there is nothing to copy.
                 if follower.step == step and not training.round:
-                    on_leader(functools.partial(_hand_over, task, follower, registry))
+                    hand_over = functools.partial(_hand_over, task, follower, registry)
+                    context.world.on_leader_without_timeout(hand_over)
             if step in rungs and not on_leader(functools.partial(early_stopping.passes, trial, step)):
                 log.info("ASHA stops %s at step %d.", trial.setting, step)
                 return

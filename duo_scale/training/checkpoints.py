@@ -110,7 +110,10 @@ class Checkpointer:
         except DamagedError:
             if not state.frozen:
                 raise
-            if not self._world.on_leader(lambda: self._remake_frozen(state, entry, starting_weights())):
+            is_remade = self._world.on_leader_without_timeout(
+                lambda: self._remake_frozen(state, entry, starting_weights())
+            )
+            if not is_remade:
                 raise
             load(state, entry, self._world)
         if state.frozen:

@@ -85,6 +85,45 @@ def test_no_step_waits_for_an_agreement_and_all_workers_act_at_the_same_step(tmp
     assert 5 < first == second < 999, done.stderr
 
 
+# The action ends only after three messages have reached the other worker, each of which renews its time-out.
+WAITING = """
+import os, sys, threading, torch.distributed as dist
+from duo_scale.errors import UserError
+from duo_scale.runtime import world
+
+rank = int(os.fork() == 0)
+world.join_process_group("cpu", dist.FileStore(sys.argv[1], 2), rank, 2)
+workers = world.World("cpu")
+world._KEEP_ALIVE_SECONDS = 0.01
+sent = threading.Semaphore(0)
+broadcast = dist.broadcast_object_list
+
+def counted(*arguments, **options):
+    broadcast(*arguments, **options)
+    sent.release()
+
+def fail():
+    raise UserError("failed")
+
+dist.broadcast_object_list = counted
+result = workers.on_leader_without_timeout(lambda: all(sent.acquire(timeout=60) for _ in range(3)))
+try:
+    workers.on_leader_without_timeout(fail)
+except UserError as error:
+    outcomes = workers.gather(f"{result} {error}")
+if rank == 0:
+    print(outcomes)
+    os.wait()
+"""
+
+
+@pytest.mark.slow
+def test_a_long_action_of_the_first_worker_keeps_the_others_from_timing_out(tmp_path):
+    program = [*isolation(), sys.executable, "-c", WAITING, tmp_path / "store"]
+    done = subprocess.run(program, capture_output=True, text=True, timeout=200)
+    assert done.stdout.strip() == str(["True failed"] * 2), done.stderr
+
+
 def test_a_hard_limit_on_files_that_is_too_low_is_named():
     workers = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with pytest.raises(UserError, match="ulimit -Hn"):
