@@ -24,7 +24,7 @@ _RECOVERY = 0.01
 
 @dataclass(frozen=True)
 class SampleFigures:
-    """Its fields are keys of a student's validated rows, in nats a token.
+    """Its fields are keys of a student's validated rows, in nats a token. Padding is not counted.
 
     An `nll` is the first teacher's bound. An entropy is that of all the samples' tokens together, which falls
     both if a sample repeats itself and if the samples repeat each other.

@@ -31,7 +31,7 @@ class Footprint:
     """The bytes that a worker holds at its fullest moment."""
 
     state: int = 0  # this worker's shards
-    networks: int = 0  # gathered or cast copies of the weights and of their average, and a whole teacher
+    networks: int = 0  # gathered or cast copies of the weights and of their average, and whole teachers
     gradients: int = 0
     activations: int = 0
     working: int = 0  # what one operation needs and then frees
@@ -60,8 +60,8 @@ def frees_gathered(work: Workload, distilling: bool) -> bool:
     if work.layout.workers == 1:
         return False
     trained_networks = work.trained_networks(distilling)
-    # The EMA is gathered too, and so is a frozen teacher.
-    copies = trained_networks + (2 if work.has_frozen_teacher(distilling) else 1)
+    # The EMA is gathered too, and so are the teachers.
+    copies = trained_networks + 1 + work.held_teachers(distilling)
     kept = copies * _whole_network(work) + trained_networks * FLOAT_BYTES * work.trained_parameters
     usable = _ASSUMED_USABLE_BYTES if work.usable_bytes is None else work.usable_bytes
     return kept > _MOST_KEPT_SHARE * usable
@@ -80,9 +80,10 @@ def state_bytes(work: Workload, distilling: bool = False) -> int:
     numbers = all_weights - trained + work.trained_networks(distilling) * (trained + optimizer)
     if work.settings(distilling).ema:
         numbers += trained
-    if work.has_frozen_teacher(distilling) and frees_gathered(work, distilling):
-        numbers += all_weights
-    return FLOAT_BYTES * numbers
+    total = FLOAT_BYTES * numbers
+    if frees_gathered(work, distilling):
+        total += work.held_teachers(distilling) * _whole_network(work, shards) // shards
+    return total
 
 
 def _network_copies(work: Workload, distilling: bool) -> int:
@@ -96,7 +97,7 @@ def _network_copies(work: Workload, distilling: bool) -> int:
         copies += 1
     embeddings = work.units[0]
     if frees_gathered(work, distilling):
-        # Only what lies outside the units stays gathered.
+        # Only what lies outside the units stays gathered, and of the first teacher nothing does.
         return (copies + 1 if has_teacher else copies) * FLOAT_BYTES * embeddings.parameters
     if work.layout.workers > 1:
         one_copy = _whole_network(work, work.layout.shards)
@@ -104,7 +105,7 @@ def _network_copies(work: Workload, distilling: bool) -> int:
         one_copy = 0
     else:
         one_copy = _number_bytes(work) * (work.parameters - embeddings.parameters)
-    return copies * one_copy + (_whole_network(work) if has_teacher else 0)
+    return copies * one_copy + work.held_teachers(distilling) * _whole_network(work)
 
 
 def _tokens_per_chunk(work: Workload) -> int:

@@ -150,6 +150,15 @@ class Workload:
     def has_frozen_teacher(self, distilling: bool) -> bool:
         return distilling and self.recipe.distill is not None and self.recipe.distill.teacher_mode == "frozen"
 
+    def held_teachers(self, distilling: bool) -> int:
+        """Counts a frozen teacher, and the first teacher, which scores the student's samples.
+
+        The two may be one network in a first round, but the estimate is to hold for every round.
+        """
+        if not distilling:
+            return 0
+        return 2 if self.has_frozen_teacher(distilling) else 1
+
     def for_stage(self, distilling: bool) -> "Workload":
         """Returns the work on the workers that a stage asks for, which are at most as many as its rows."""
         return self.on(min(self.layout.workers, self.batch(distilling)))

@@ -1,9 +1,7 @@
 """The part of a student's validation that draws samples, and has its first teacher score them."""
 
-import gc
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +20,7 @@ from duo_scale.registry.student_samples import SampleFigures
 from duo_scale.runtime.world import World
 from duo_scale.tasks.drawing import sample_batch
 from duo_scale.training.batches import Share
+from duo_scale.training.sharding import release_gathered
 
 log = logging.getLogger(__name__)
 
@@ -83,14 +82,14 @@ class StudentValidation:
         method: Method,
         recipe: Recipe,
         held_out: Dataset,
-        load_teacher: Callable[[], Network],
+        teacher: Network,
         world: World,
         frees_gathered: bool,
     ) -> None:
         self._method = method
         self._held_out = _held_out_rows(held_out, recipe.cadence.validation_rows)
         self._rows_at_once = recipe.resources.rows_at_once(recipe.data.length)
-        self._load_teacher = load_teacher
+        self._teacher = teacher
         self._world = world
         # Where every call of a network needs all workers, each draws all the samples, as a sampler may take
         # more calls for some than for others.
@@ -98,15 +97,10 @@ class StudentValidation:
         self._of_teacher: _Scored | None = None
 
     def __call__(self, student: Network) -> SampleFigures:
-        figures = self._figures(student, self._load_teacher())
-        # Training has no room set aside for this teacher, and FSDP's cycles would keep it on the device.
-        gc.collect()
-        return figures
-
-    def _figures(self, student: Network, teacher: Network) -> SampleFigures:
         if self._of_teacher is None:
-            self._of_teacher = self._score(self._draw(teacher), teacher)
-        of_student = self._score(self._draw(student), teacher)
+            self._of_teacher = self._score(self._draw(self._teacher))
+        of_student = self._score(self._draw(student))
+        release_gathered(self._teacher)
         return SampleFigures(
             sample_nll=of_student.nll,
             sample_stderr=of_student.stderr,
@@ -134,13 +128,10 @@ class StudentValidation:
         own = np.concatenate(drawn)[: len(share.slots)]
         return _as_answers(np.concatenate(world.gather(own)), self._held_out, self._method.vocabulary.eos)
 
-    def _score(self, samples: np.ndarray, teacher: Network) -> _Scored:
+    def _score(self, samples: np.ndarray) -> _Scored:
+        """Scores the samples for each counted token, so that an answer gains nothing by ending early."""
         bound = self._method.bound("paper")
-        score = estimate_bound(
-            teacher, bound, RowsInMemory(samples), Scoring(draws=_DRAWS), self._rows_at_once, self._world
-        )
-        # A bound pays for an answer's padding too. Divided by the answer's length, it would swing with that.
-        to_drawn_positions = score.tokens / int((samples >= 0).sum())
-        return _Scored(
-            score.nll * to_drawn_positions, score.stderr * to_drawn_positions, _pooled_entropy(samples)
-        )
+        rows = RowsInMemory(samples)
+        settings = Scoring(draws=_DRAWS)
+        score = estimate_bound(self._teacher, bound, rows, settings, self._rows_at_once, self._world)
+        return _Scored(score.nll, score.stderr, _pooled_entropy(samples))

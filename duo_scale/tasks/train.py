@@ -30,7 +30,7 @@ from duo_scale.recipes.components import build, distiller_of
 from duo_scale.registry import retention
 from duo_scale.registry.catalog import Entry
 from duo_scale.registry.links import parent_of
-from duo_scale.registry.records import Launched
+from duo_scale.registry.records import Launched, WeightSet
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.registry.weights import finish, finish_untrained, in_order, stream_weights
 from duo_scale.runtime.hardware import Numerics
@@ -85,7 +85,7 @@ class Training:
         self._settings: Optimization = self._distillation or task.recipe.train
         # Distillation counts its steps from 0 again, and must not replay the batches of pre-training.
         self._seed = derive_seed(task.recipe.seed, "distill" if task.round else "train")
-        self._world.on_leader(lambda: register(task, context.registry).name)
+        self._world.on_leader_without_timeout(lambda: register(task, context.registry).name)
         self._run = context.registry.get(task.run)
         self._method = method_in(self._run.record)
         self._distiller = distiller_of(task.recipe, self._method, task.round) if task.round else None
@@ -100,7 +100,7 @@ class Training:
 
     def run(self) -> None:
         if not self._run.record.last_step:
-            self._world.on_leader(self._keep_as_published)
+            self._world.on_leader_without_timeout(self._keep_as_published)
             return
         checkpointer = Checkpointer(self._run, self._world, self._launch(), self._prune)
         state = self._empty_state()
@@ -127,7 +127,7 @@ class Training:
             advice = self._world.on_leader(lambda: advice_on_divergence(self._run, self._context.registry))
             raise DivergedError(f"{error}. {advice}") from None
         if state.step == last_step:
-            self._world.on_leader(lambda: finish(Entry(self._run, self._run.checkpoints[-1])))
+            self._world.on_leader_without_timeout(lambda: finish(Entry(self._run, self._run.checkpoints[-1])))
 
     @contextlib.contextmanager
     def _announced(self, state: TrainState, callbacks: list[Callback]) -> Iterator[None]:
@@ -162,11 +162,12 @@ class Training:
         share = dataclasses.replace(
             self._share, shuffles_times=len(data.parts) > 1, has_prompts=data.has_pairs
         )
-        objective = self._objective(state)
+        frozen_teacher = self._frozen_teacher()
+        objective = self._objective(state, frozen_teacher)
         logger = self._logger(state.step) if world.is_leader else None
         throughput = self._throughput(state)
         log_bandwidth(world, state.gradient_bytes, throughput.least_step_seconds)
-        of_student = self._student_validation(validation) if self._task.round else None
+        of_student = self._student_validation(validation, frozen_teacher) if self._task.round else None
         validate = Validation(
             self._run, self._recipe, state, objective, data, validation, share, world, callbacks, of_student
         )
@@ -208,16 +209,18 @@ class Training:
             with contextlib.closing(batches):
                 yield loop, batches
 
-    def _student_validation(self, held_out: Dataset) -> StudentValidation:
-        teacher = first_teacher(self._context.registry, self._parent_entry())
-        record = teacher.run.record
-
-        def load_teacher() -> Network:
-            network = empty_network(method_in(record), record.recipe.seed)
-            return self._ready_to_score(network, stream_weights(teacher))
-
+    def _student_validation(self, held_out: Dataset, frozen_teacher: Network | None) -> StudentValidation:
+        """Reads the first teacher now and keeps it, so that no validation depends on its run."""
+        parent = self._parent_entry()
+        first = first_teacher(self._context.registry, parent)
+        pinned = self._run.record.parent
+        assert pinned is not None
+        if frozen_teacher is not None and first.ref == parent.ref and pinned.weights == "ema":
+            teacher = frozen_teacher
+        else:
+            teacher = self._load_teacher(first, "ema")
         return StudentValidation(
-            self._method, self._recipe, held_out, load_teacher, self._world, self._layout.frees_gathered
+            self._method, self._recipe, held_out, teacher, self._world, self._layout.frees_gathered
         )
 
     def _logger(self, step: int) -> TensorBoardLogger:
@@ -270,10 +273,8 @@ class Training:
     def _starting_network(self) -> Network:
         """Returns the network as the run began, ready to be scored."""
         self._context.watchdog.expect(f"a validation of the start of {self._run.name}")
-        return self._ready_to_score(empty_network(self._method, self._recipe.seed), self._starting_weights())
-
-    def _ready_to_score(self, network: Network, weights: WeightStream) -> Network:
-        """Fills an empty network that is needed for one validation only."""
+        network = empty_network(self._method, self._recipe.seed)
+        weights = self._starting_weights()
         if self._layout.frees_gathered:
             return self._sharded_for_inference(network, weights)
         device = self._world.device
@@ -283,7 +284,7 @@ class Training:
 
     def _sharded_for_inference(self, network: Network, weights: WeightStream) -> Network:
         network.tune(self._numerics)
-        placed = self._layout.place(network.eval().requires_grad_(False), {})
+        placed = self._layout.place_for_inference(network)
         self._layout.fill(placed, weights, placed.weights)
         return network
 
@@ -308,22 +309,27 @@ class Training:
         assert parent is not None
         return parent
 
-    def _objective(self, state: TrainState) -> TrainingLoss:
-        if self._distillation is None or self._distiller is None:
+    def _objective(self, state: TrainState, frozen_teacher: Network | None) -> TrainingLoss:
+        if self._distiller is None:
             return Prompted(self._method)
-        teacher = self._frozen_teacher() if self._distillation.teacher_mode == "frozen" else state.ema
+        teacher = state.ema if frozen_teacher is None else frozen_teacher
         return DistillationLoss(self._distiller, teacher, state.auxiliary)
 
-    def _frozen_teacher(self) -> Network:
+    def _frozen_teacher(self) -> Network | None:
+        """Returns None if the run is no student, or is taught by its own EMA."""
+        if self._distillation is None or self._distillation.teacher_mode != "frozen":
+            return None
         pinned = self._run.record.parent
         assert pinned is not None
-        entry = self._parent_entry()
+        return self._load_teacher(self._parent_entry(), pinned.weights, pinned.weights_sha256)
+
+    def _load_teacher(self, entry: Entry, which: WeightSet, pinned_sha256: str | None = None) -> Network:
         if self._layout.frees_gathered:
             record = entry.run.record
             network = empty_network(method_in(record), record.recipe.seed)
-            return self._sharded_for_inference(network, stream_weights(entry, pinned.weights))
-        teacher, sha256 = load_network(entry, self._world.device, self._numerics, pinned.weights)
-        if sha256 != pinned.weights_sha256:
+            return self._sharded_for_inference(network, stream_weights(entry, which))
+        teacher, sha256 = load_network(entry, self._world.device, self._numerics, which)
+        if pinned_sha256 is not None and sha256 != pinned_sha256:
             raise UserError(f"{entry.ref} no longer has the weights that {self._run.name} is pinned to")
         return teacher
 

@@ -70,6 +70,16 @@ class WeightLayout(ABC):
     @abstractmethod
     def _sum_over_shards(self, value: Tensor) -> Tensor: ...
 
+    def place_for_inference(self, network: Network) -> PlacedNetwork:
+        """Places an empty network that never trains, with its blocks in the precision that they run in."""
+        in_groups = set(parameters_of([module for group in gathered_groups(network) for module in group]))
+        weights = {
+            name: weight.to(self.dtype) if weight in in_groups and weight.is_floating_point() else weight
+            for name, weight in network.named_parameters()
+        }
+        assign_parameters(network, weights)
+        return self.place(network.eval().requires_grad_(False), {})
+
     def squared_norm(self, shards: list[Tensor]) -> Tensor:
         """Returns the squared norm of the whole tensors that these shards belong to."""
         return self._sum_over_shards(torch.nn.utils.get_total_norm(shards, foreach=True).square())

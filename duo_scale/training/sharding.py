@@ -53,6 +53,12 @@ def choose_layout(world: World, dtype: torch.dtype, frees_gathered: bool = False
     return Unsharded(world, dtype) if world.size == 1 else Sharded(world, dtype, frees_gathered)
 
 
+def release_gathered(network: Network) -> None:
+    """Frees the embeddings, which a sharded network keeps gathered between calls. A whole one stays so."""
+    if isinstance(network, FSDPModule):
+        network.reshard()
+
+
 class Sharded(WeightLayout):
     """Each worker of a node holds a stretch of every weight's rows. The last ones may be short or empty.
 

@@ -190,6 +190,8 @@ class TrainState:
     def peek_gradients(self, objective: TrainingLoss, batches: Sequence[Batch], draw: int) -> list[Tensor]:
         """Returns this worker's shards of a gradient that is not applied. Each `draw` has its own dropout."""
         self._accumulate_gradients(objective, batches, derive_seed(self._seed, "peek", draw))
+        for trained in self.trained:
+            trained.placed.release()
         gradients = self.trained[0].gradients()
         for trained in self.trained:
             trained.drop_gradients()

@@ -12,11 +12,11 @@ import duo_scale
 from duo_scale.cli.options import figure
 from duo_scale.config.recipe import Scoring
 from duo_scale.data.shards import Dataset
-from duo_scale.evaluation.bound import estimate_bound
+from duo_scale.evaluation.bound import RowsInMemory, estimate_bound
 from duo_scale.evaluation.counts import entropies
 from duo_scale.registry.student_samples import SAMPLE_KEYS, SampleFigures
 from duo_scale.runtime.world import World
-from duo_scale.tasks.networks import method_in
+from duo_scale.tasks.networks import load_network, method_in
 from duo_scale.tasks.student_validation import StudentValidation
 from duo_scale.tasks.train import Training
 from duo_scale.tasks.validation import Validation
@@ -145,10 +145,25 @@ def test_samples_of_pairs_answer_the_held_out_prompts(bench):
     eos = record.tokenizer.eos
     assert score.call_count == 2
     for call in score.call_args_list:
-        _, samples, _ = call.args
+        _, samples = call.args
         assert np.array_equal(samples.clip(max=0), held_out.clip(max=0))
         assert not np.array_equal(samples, held_out) and (samples[:, -1] == eos).all()
         assert np.array_equal(samples == eos, (samples == eos).cumsum(1) > 0)
+
+    # The score is for each token of an answer. Its padding does not thin it out.
+    teacher = duo_scale.load("tiny", bench.root)._network
+    bound = method_in(record).bound("paper")
+    expected = estimate_bound(teacher, bound, RowsInMemory(samples), Scoring(draws=4), 36, World("cpu"))
+    assert expected.tokens < (samples >= 0).sum()
+    assert sample_figures(bench, "tiny-dcd1").sample_nll == pytest.approx(expected.nll, rel=1e-5)
+
+
+def test_the_first_teacher_is_read_once_for_a_round(copied):
+    often = settings(cadence__validate_every=2)
+    with mock.patch("duo_scale.tasks.train.load_network", side_effect=load_network) as load:
+        copied.distill("--teacher", "tiny", "--name", "once", *BOTH[:2], *often)
+    # In the first round it is the frozen teacher too.
+    assert [call.args[0].ref for call in load.call_args_list] == ["tiny@12", "once-dcd1@4", "tiny@12"]
 
 
 def test_the_figures_are_shown(distilled):

@@ -28,7 +28,7 @@ from duo_scale.tasks.networks import meta_network
 from duo_scale.training.batches import Share
 from duo_scale.training.optimizers import AdamW
 from duo_scale.training.schedules import Constant
-from duo_scale.training.sharding import choose_layout
+from duo_scale.training.sharding import choose_layout, release_gathered
 from duo_scale.training.state import TrainState
 
 CPU = torch.device("cpu")
@@ -82,9 +82,9 @@ def frozen_network(work):
 def frozen_teacher(work, layout):
     if not layout.frees_gathered:
         return frozen_network(work)
-    network = meta_network(work.method).eval().requires_grad_(False)
+    network = meta_network(work.method)
     network.tune(numerics(work))
-    return layout.place(network, {}).network
+    return layout.place_for_inference(network).network
 
 
 def training(work, world, share, distilling):
@@ -96,15 +96,26 @@ def training(work, world, share, distilling):
     state = TrainState(network, work.settings(distilling), AdamW(), Constant(), layout, 0, auxiliary)
     state.make_optimizer_state()
     objective = work.method
+    validated = [state.ema]
     if distilling:
+        # The first teacher scores the student's samples, and stays for the whole round.
+        validated.append(frozen_teacher(work, layout))
         teacher = frozen_teacher(work, layout) if work.has_frozen_teacher(True) else state.ema
         objective = DistillationLoss(work.distiller, teacher, state.auxiliary)
     rows = np.random.default_rng(0).integers(work.vocabulary, size=(len(share.slots), work.length))
     batches = share.split(rows, 0, 0, CPU)
     with torch.no_grad():
-        # As a validation does, this leaves the average gathered.
-        work.method.bound("paper").loss(state.ema, Share.of(1, 0, 1, 1).split(rows[:1, :4], 0, 0, CPU)[0])
-    return lambda: state.update(objective, batches)
+        # As a validation does, this leaves them gathered.
+        for network in validated:
+            work.method.bound("paper").loss(network, Share.of(1, 0, 1, 1).split(rows[:1, :4], 0, 0, CPU)[0])
+
+    for first_teacher in validated[1:]:
+        release_gathered(first_teacher)
+
+    def step(held=validated):
+        return state.update(objective, batches)
+
+    return step
 
 
 def sampling(work, rows, steps=1):

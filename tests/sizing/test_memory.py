@@ -14,6 +14,7 @@ from duo_scale.sizing import memory
 from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.tools.plan import compute
 from duo_scale.training.batches import Share
+from duo_scale.training.state import TrainState
 from tests.sizing import peaks
 from tests.training.test_weight_layouts import PLUGIN
 
@@ -73,6 +74,7 @@ def test_the_estimate_is_just_above_the_allocators_peak(
         ("train", 3, True, 1, 2, [BFLOAT16]),
         ("train", 3, True, 4, 1, []),
         ("distill", 3, True, 1, 1, []),
+        ("distill", 3, True, 1, 1, [BFLOAT16]),
         ("distill", 3, False, 4, 1, [PLUGIN, "distill.kind=critic"]),
         ("train", 3, True, 1, 1, [PLUGIN, "model={kind: adapted, frozen: all, hidden: 2048}"]),
         ("train", 1, False, 1, 1, [PLUGIN, "model={kind: adapted, frozen: blocks, hidden: 2048}"]),
@@ -89,6 +91,18 @@ def test_the_estimate_holds_on_every_layout(
     assert memory.frees_gathered(work, stage == "distill") == is_large
     estimate, measured = peaks.estimated_and_measured(stage, work, rows, micro_batches)
     assert 1 <= estimate / measured < 1.15
+
+
+def test_peeking_at_a_gradient_leaves_no_cast_copy_of_the_model(monkeypatch):
+    work = workload(ACTIVATIONS, 1, [BFLOAT16], monkeypatch)
+    with (
+        peaks.fake_world(work.layout) as world,
+        mock.patch.object(TrainState, "update", autospec=True) as update,
+    ):
+        peaks.training(work, world, Share.of(1, 0, 1, 1), distilling=False)()
+        state, objective, batches = update.call_args.args
+        state.peek_gradients(objective, batches, 1)
+    assert {weight.dtype for weight in state.model.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize(("large", "reductions"), [(False, 3), (True, 3 * 4)])
