@@ -14,6 +14,8 @@ def test_a_letter_that_pdflatex_has_no_font_for_is_written_as_its_code_point():
     assert _escape("да.txt") == "{[U+0434]}{[U+0430]}.txt"
 
 
+# TeX is too large a download for CI.
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_pdflatex_compiles_a_report_and_every_character(bench):
     for number, name in enumerate(("książka.txt", "данные.txt")):

@@ -73,8 +73,8 @@ def test_labels_say_only_what_sets_teachers_apart_or_one_teachers_students(root)
         "Duo with moment matching (width 128)",
     ]
     assert [label for label in labels if label.startswith("MDLM with moment")] == [
-        "MDLM with moment matching (width 128, distill lr 0.0003)",
         "MDLM with moment matching (width 128, distill lr 1e-05)",
+        "MDLM with moment matching (width 128, distill lr 6e-05)",
         "MDLM with moment matching (width 64)",
     ]
     assert section.comparison.description.endswith("all trained with our fast recipe.")
@@ -146,7 +146,7 @@ def test_a_sweeps_trials_join_their_teachers_figure_only_when_they_are_named(roo
         return [model.label for model in Report(root.registry, patterns).few_steps[0].models]
 
     assert labels("owt") == ["moment matching"]
-    assert labels("trial-mm1") == ["moment matching (distill lr 0.0003)", "moment matching (distill lr 0.01)"]
+    assert labels("trial-mm1") == ["moment matching (distill lr 0.01)", "moment matching (distill lr 6e-05)"]
 
 
 @pytest.mark.parametrize("has_samples", [False, True])

@@ -26,7 +26,11 @@ def begin(command):
 def test_a_recipe_keeps_its_settings_and_its_runs(study, command):
     begin(command)
     # A run whose identity had changed would be refused here.
-    assert differences(probes.resolve(command), RELEASE[command], FREE) == []
+    today = probes.resolve(command)
+    if "moment-matching" in (today["recipe"].get("distill") or {}).get("also", {}):
+        # These recipes have gained one run, and must keep all the others.
+        today["runs"].remove(f"{today['recipe']['name']}-mm1")
+    assert differences(today, RELEASE[command], FREE) == []
 
 
 @pytest.mark.parametrize(
