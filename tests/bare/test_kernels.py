@@ -22,7 +22,7 @@ ALPHAS = [1e-5, 0.002, 0.4, 0.999, 1 - 1e-6] * 2
 
 @pytest.fixture(autouse=True)
 def triton(monkeypatch):
-    monkeypatch.setattr(fusion, "_VERDICTS", {})
+    monkeypatch.setattr(fusion, "_HAS_PASSED", {})
     pytest.importorskip("triton")
 
 
