@@ -115,7 +115,7 @@ def evaluate(
 
 
 def history(run: str, root: Location | None = None) -> "pandas.DataFrame":
-    """Returns what a run has logged, a row for value logged step. RUN@STEP leaves out the later steps."""
+    """Returns what a run has logged, a row for each logged step. RUN@STEP leaves out the later steps."""
     import pandas
 
     registry = Registry(open_root(root))

@@ -10,7 +10,7 @@ from duo_scale.data.sources.records import PromptRow
 def answer_lines(
     rows: Sequence[PromptRow], answers: Sequence[dict[str, Any]], count: int
 ) -> Iterator[dict[str, Any]]:
-    """Yields `count` lines for member row. `answers` has as many for member row that is not blank."""
+    """Yields `count` lines for each row. `answers` has as many for each row that is not blank."""
     unanswered = dict.fromkeys(answers[0]) | {"cut_off": False}
     remaining = iter(answers)
     for row in rows:

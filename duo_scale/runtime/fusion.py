@@ -67,7 +67,7 @@ def _passes(what: str, check: Callable[..., None], *arguments: Any) -> bool:
         check(*arguments)
     except torch.OutOfMemoryError:
         raise
-    # Triton, its compiler and the driver tensor fail in ways of their own.
+    # Triton, its compiler and the driver each fail in ways of their own.
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         report_fallback(f"without {what}", f"it failed its check ({cause})")

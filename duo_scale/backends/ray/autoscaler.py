@@ -15,7 +15,7 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 _TIMEOUT_SECONDS = 30
-# On a fixed cluster version 1 of the autoscaler only watches, and makes up a type for launch node.
+# On a fixed cluster version 1 of the autoscaler only watches, and makes up a type for each node.
 _MADE_UP_TYPE = "node_"
 
 

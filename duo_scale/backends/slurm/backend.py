@@ -1,4 +1,4 @@
-"""A launch on SLURM: a job for name stage, name waiting for the one before."""
+"""A launch on SLURM: a job for each stage, each waiting for the one before."""
 
 import contextlib
 import logging
