@@ -16,10 +16,10 @@ FLAGS = $(if $(DATA),--data "$$DATA") $(if $(SCALE),--scale "$$SCALE") $(if $(WO
 METHODS = $(if $(BASELINES),--baselines "$$BASELINES")
 
 .PHONY: reproduce-small reproduce-owt reproduce-lm1b reproduce-owt-fast reproduce-lm1b-fast
-.PHONY: study-compute study-compute-small study-claims
+.PHONY: study-compute study-compute-small study-claims study-few-steps
 .PHONY: quickstart demo sweep-quick sweep-demo tensorboard chaos bench gpu-check install test test-clusters lint
 
-quickstart demo study-compute study-compute-small study-claims: install
+quickstart demo study-compute study-compute-small study-claims study-few-steps: install
 	$(BIN)/duo-scale reproduce $@ $(PLACE) $(FLAGS) $(METHODS) $(ARGS)
 
 reproduce-small reproduce-owt reproduce-lm1b reproduce-owt-fast reproduce-lm1b-fast: reproduce-%: install

@@ -43,7 +43,7 @@ evaluate:
   samples: 200
   judge: "builtin:ar"
   judge_steps: 4000
-  frontier: {temperatures: [0.8, 1.0, 1.3]}
+  frontier: {temperatures: [0.3, 0.5, 0.8, 1.0, 1.3, 1.6]}
   metrics: [gradient-moment, mauve, pooled-entropy, distinct-ngrams]
 
 variations:
