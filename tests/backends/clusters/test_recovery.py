@@ -67,6 +67,8 @@ def test_a_plug_ins_run_outlasts_a_killed_worker_a_drained_node_and_a_lost_head_
             kill_a_worker(cluster, command)
             saved = drain_the_joined_node(cluster, command)
         wait_for_start(bench, 3, command)
+        # A launch enters the journal before it loads its checkpoint and says so.
+        wait_until(lambda: "Resuming tiny" in command.log.read_text().rpartition("Waiting up to")[2])
         assert f"Resuming tiny at step {saved}." in command.log.read_text()
 
         lose_the_head(cluster, command)
