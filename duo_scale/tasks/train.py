@@ -6,57 +6,37 @@ import logging
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from duo_scale.config.training import Optimization
 from duo_scale.data.shards import Dataset
 from duo_scale.data.stream import RowStream
 from duo_scale.diffusion.noise import derive_seed
-from duo_scale.errors import (
-    DamagedError,
-    DivergedError,
-    NonFiniteError,
-    StoppedError,
-    StoreError,
-    SupersededError,
-    UserError,
-)
+from duo_scale.errors import DamagedError, DivergedError, NonFiniteError, StoreError, UserError
 from duo_scale.methods.base import Batch
 from duo_scale.methods.distiller import DistillationLoss
 from duo_scale.methods.prompts import Prompted
 from duo_scale.models.network import Network
-from duo_scale.models.parameters import WeightStream
 from duo_scale.recipes.components import build, distiller_of
 from duo_scale.registry import retention
 from duo_scale.registry.catalog import Entry
-from duo_scale.registry.links import parent_of
-from duo_scale.registry.records import Launched, WeightSet
+from duo_scale.registry.records import Launched
 from duo_scale.registry.run import VALIDATION_METRIC
-from duo_scale.registry.weights import finish, finish_untrained, in_order, stream_weights
-from duo_scale.runtime.hardware import Numerics
+from duo_scale.registry.weights import finish
 from duo_scale.runtime.rates import peak_rate
 from duo_scale.sizing import memory
 from duo_scale.tasks.advice import advice_on_divergence, advice_on_non_finite
 from duo_scale.tasks.context import Context
-from duo_scale.tasks.networks import (
-    empty_network,
-    inference_network,
-    load_network,
-    method_in,
-    parameter_shapes,
-    random_weights,
-    seeded_for_weights,
-)
-from duo_scale.tasks.pretrained import pretrained_in, starting_weights
+from duo_scale.tasks.networks import empty_network, method_in
+from duo_scale.tasks.origin import Origin
 from duo_scale.tasks.register import register
 from duo_scale.tasks.specs import TrainTask
-from duo_scale.tasks.student_validation import StudentValidation, first_teacher
+from duo_scale.tasks.student_validation import StudentValidation
+from duo_scale.tasks.tracking import announced, callbacks_of, tensorboard_logger
 from duo_scale.tasks.tuning import training_numerics, workload_of
 from duo_scale.tasks.validation import Validation
-from duo_scale.training import checkpoints
 from duo_scale.training.bandwidth import log_bandwidth
 from duo_scale.training.batches import Share
-from duo_scale.training.callbacks import Callback, GradientVariance, Outcome, notify
+from duo_scale.training.callbacks import Callback
 from duo_scale.training.checkpoints import Checkpointer
 from duo_scale.training.divergence import DivergenceWatch
 from duo_scale.training.loop import Loop
@@ -65,7 +45,6 @@ from duo_scale.training.optimizers import Optimizer
 from duo_scale.training.schedules import Schedule
 from duo_scale.training.sharding import choose_layout
 from duo_scale.training.state import TrainingLoss, TrainState
-from duo_scale.training.tensorboard_logger import TensorBoardLogger
 from duo_scale.training.throughput import Throughput
 from duo_scale.training.trace import traced
 from duo_scale.version import code_version
@@ -97,22 +76,21 @@ class Training:
         self._layout = choose_layout(
             self._world, self._numerics.dtype, memory.frees_gathered(work, distilling)
         )
+        self._origin = Origin(task, self._run, context, self._method, self._numerics, self._layout)
 
     def run(self) -> None:
         if not self._run.record.last_step:
-            self._world.on_leader_without_timeout(self._keep_as_published)
+            self._world.on_leader_without_timeout(self._origin.keep_as_published)
             return
         checkpointer = Checkpointer(self._run, self._world, self._launch(), self._prune)
         state = self._empty_state()
-        if checkpointer.restore(state, self._starting_weights):
+        if checkpointer.restore(state, self._origin.weights):
             log.info("Resuming %s at step %d.", self._run.name, state.step)
-        elif self._run.record.first_step:
-            self._take_over_from_parent(state)
         else:
-            state.start_from(self._starting_weights())
+            self._origin.begin(state)
         checkpointer.store_frozen(state)
-        callbacks = self._callbacks()
-        with self._announced(state, callbacks):
+        callbacks = callbacks_of(self._recipe.cadence)
+        with announced(self._run, self._recipe, state, callbacks if self._world.is_leader else []):
             self._train(state, checkpointer, callbacks)
 
     def _train(self, state: TrainState, checkpointer: Checkpointer, callbacks: list[Callback]) -> None:
@@ -130,28 +108,6 @@ class Training:
             self._world.on_leader_without_timeout(lambda: finish(Entry(self._run, self._run.checkpoints[-1])))
 
     @contextlib.contextmanager
-    def _announced(self, state: TrainState, callbacks: list[Callback]) -> Iterator[None]:
-        """Tells the first worker's callbacks that the run starts, and then how it ends."""
-        listeners = callbacks if self._world.is_leader else []
-        name = self._run.name
-        recipe = self._recipe.model_dump(mode="json")
-        notify(listeners, state.step, lambda callback: callback.on_start(name, state.step, recipe))
-        outcome: Outcome = "failed"
-        try:
-            yield
-            outcome = "finished" if state.step == self._run.record.last_step else "paused"
-        except (StoppedError, SupersededError, KeyboardInterrupt):
-            outcome = "stopped"
-            raise
-        finally:
-            notify(listeners, state.step, lambda callback: callback.on_end(name, state.step, outcome))
-
-    def _keep_as_published(self) -> None:
-        weights = self._new_weights()
-        names = parameter_shapes(self._method)
-        finish_untrained(self._run, {"ema": {name: weights[name] for name in names}})
-
-    @contextlib.contextmanager
     def _loop_and_batches(
         self, state: TrainState, checkpointer: Checkpointer, callbacks: list[Callback]
     ) -> Iterator[tuple[Loop, Iterator[list[Batch]]]]:
@@ -162,9 +118,9 @@ class Training:
         share = dataclasses.replace(
             self._share, shuffles_times=len(data.parts) > 1, has_prompts=data.has_pairs
         )
-        frozen_teacher = self._frozen_teacher()
+        frozen_teacher = self._origin.frozen_teacher()
         objective = self._objective(state, frozen_teacher)
-        logger = self._logger(state.step) if world.is_leader else None
+        logger = tensorboard_logger(self._task, self._run, root, state.step) if world.is_leader else None
         throughput = self._throughput(state)
         log_bandwidth(world, state.gradient_bytes, throughput.least_step_seconds)
         of_student = self._student_validation(validation, frozen_teacher) if self._task.round else None
@@ -175,7 +131,7 @@ class Training:
             self._run.record,
             self._recipe.cadence,
             world.on_leader(lambda: [row for row in self._run.history if VALIDATION_METRIC in row]),
-            lambda: validate.bound_of(self._starting_network()),
+            lambda: validate.bound_of(self._origin.network()),
         )
         loop = Loop(
             state=state,
@@ -211,26 +167,10 @@ class Training:
 
     def _student_validation(self, held_out: Dataset, frozen_teacher: Network | None) -> StudentValidation:
         """Reads the first teacher now and keeps it, so that no validation depends on its run."""
-        parent = self._parent_entry()
-        first = first_teacher(self._context.registry, parent)
-        pinned = self._run.record.parent
-        assert pinned is not None
-        if frozen_teacher is not None and first.ref == parent.ref and pinned.weights == "ema":
-            teacher = frozen_teacher
-        else:
-            teacher = self._load_teacher(first, "ema")
+        teacher = self._origin.first_teacher(frozen_teacher)
         return StudentValidation(
             self._method, self._recipe, held_out, teacher, self._world, self._layout.frees_gathered
         )
-
-    def _logger(self, step: int) -> TensorBoardLogger:
-        logger = TensorBoardLogger(self._context.registry.root, self._run.name, step, self._hparams())
-        # A trial that took its first steps over from another shows their curves too.
-        if 0 < step == self._run.shared_steps:
-            for row in self._run.history:
-                logger.add(row)
-            logger.publish()
-        return logger
 
     def _throughput(self, state: TrainState) -> Throughput:
         length = self._recipe.data.length
@@ -239,11 +179,6 @@ class Training:
         row_flops = state.model.flops_of(cost, length)
         peak = sum(self._world.gather(peak_rate(self._world.device, self._numerics.dtype)))
         return Throughput(rows * length, rows * row_flops, peak)
-
-    def _callbacks(self) -> list[Callback]:
-        cadence = self._recipe.cadence
-        variance = [GradientVariance(batches=cadence.variance_batches)] if cadence.variance_batches else []
-        return [*variance, *(build(Callback, choice) for choice in cadence.callbacks)]
 
     def _launch(self) -> Launched:
         device = self._world.device
@@ -255,39 +190,6 @@ class Training:
             precision=self._numerics.precision,
         )
 
-    def _new_weights(self) -> dict[str, Tensor]:
-        """Returns the weights of a run that has no parent: published ones, or random ones."""
-        published = pretrained_in(self._recipe)
-        if published is None:
-            return random_weights(self._method, self._recipe.seed)
-        with seeded_for_weights(self._recipe.seed):
-            return starting_weights(published, self._context.registry.root)
-
-    def _starting_weights(self) -> WeightStream:
-        """Yields whole weights, so the start does not depend on the number of workers."""
-        if self._task.parent:
-            yield from stream_weights(self._parent_entry())
-        else:
-            yield from in_order(self._new_weights())
-
-    def _starting_network(self) -> Network:
-        """Returns the network as the run began, ready to be scored."""
-        self._context.watchdog.expect(f"a validation of the start of {self._run.name}")
-        network = empty_network(self._method, self._recipe.seed)
-        weights = self._starting_weights()
-        if self._layout.frees_gathered:
-            return self._sharded_for_inference(network, weights)
-        device = self._world.device
-        numerics = Numerics.choose(device, self._recipe.resources.precision, "none")
-        network, _ = inference_network(network, weights, device, numerics)
-        return network
-
-    def _sharded_for_inference(self, network: Network, weights: WeightStream) -> Network:
-        network.tune(self._numerics)
-        placed = self._layout.place_for_inference(network)
-        self._layout.fill(placed, weights, placed.weights)
-        return network
-
     def _empty_state(self) -> TrainState:
         network = empty_network(self._method, self._recipe.seed)
         network.tune(self._numerics, self._recipe.resources.activation_checkpointing)
@@ -296,54 +198,11 @@ class Training:
         auxiliary = self._distiller.auxiliary_networks if self._distiller else ()
         return TrainState(network, self._settings, optimizer, schedule, self._layout, self._seed, auxiliary)
 
-    def _take_over_from_parent(self, state: TrainState) -> None:
-        try:
-            checkpoints.load(state, self._parent_entry(), self._world)
-        except DamagedError as error:
-            raise DamagedError(
-                f"{error}. Restore it, or delete {self._run.store.url}, which has no checkpoint yet"
-            ) from None
-
-    def _parent_entry(self) -> Entry:
-        parent = parent_of(self._context.registry, self._run)
-        assert parent is not None
-        return parent
-
     def _objective(self, state: TrainState, frozen_teacher: Network | None) -> TrainingLoss:
         if self._distiller is None:
             return Prompted(self._method)
         teacher = state.ema if frozen_teacher is None else frozen_teacher
         return DistillationLoss(self._distiller, teacher, state.auxiliary)
-
-    def _frozen_teacher(self) -> Network | None:
-        """Returns None if the run is no student, or is taught by its own EMA."""
-        if self._distillation is None or self._distillation.teacher_mode != "frozen":
-            return None
-        pinned = self._run.record.parent
-        assert pinned is not None
-        return self._load_teacher(self._parent_entry(), pinned.weights, pinned.weights_sha256)
-
-    def _load_teacher(self, entry: Entry, which: WeightSet, pinned_sha256: str | None = None) -> Network:
-        if self._layout.frees_gathered:
-            record = entry.run.record
-            network = empty_network(method_in(record), record.recipe.seed)
-            return self._sharded_for_inference(network, stream_weights(entry, which))
-        teacher, sha256 = load_network(entry, self._world.device, self._numerics, which)
-        if pinned_sha256 is not None and sha256 != pinned_sha256:
-            raise UserError(f"{entry.ref} no longer has the weights that {self._run.name} is pinned to")
-        return teacher
-
-    def _hparams(self) -> dict[str, str | float]:
-        """Returns the columns of TensorBoard's HParams table."""
-        curriculum = None if self._task.round else self._recipe.curriculum
-        own: dict[str, str | float] = {
-            "method": self._recipe.objective.kind,
-            "seed": self._recipe.seed,
-            "lr": self._settings.lr,
-            "tau": curriculum.tau if curriculum else 0,
-            "curriculum_steps": curriculum.steps if curriculum else 0,
-        }
-        return own | self._task.labels
 
     def _prune(self) -> None:
         cadence = self._recipe.cadence

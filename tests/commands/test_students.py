@@ -160,7 +160,7 @@ def test_samples_of_pairs_answer_the_held_out_prompts(bench):
 
 def test_the_first_teacher_is_read_once_for_a_round(copied):
     often = settings(cadence__validate_every=2)
-    with mock.patch("duo_scale.tasks.train.load_network", side_effect=load_network) as load:
+    with mock.patch("duo_scale.tasks.origin.load_network", side_effect=load_network) as load:
         copied.distill("--teacher", "tiny", "--name", "once", *BOTH[:2], *often)
     # In the first round it is the frozen teacher too.
     assert [call.args[0].ref for call in load.call_args_list] == ["tiny@12", "once-dcd1@4", "tiny@12"]
