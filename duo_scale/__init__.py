@@ -10,11 +10,11 @@ from duo_scale.errors import DuoScaleError
 from duo_scale.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from duo_scale.api import Model, Sample, Score, distill, evaluate, history, load, train
+    from duo_scale.api import Model, Sample, Score, compare, distill, evaluate, history, load, train
 
 __all__ = [
     "DuoScaleError", "Model", "Sample", "Score", "__version__",
-    "distill", "evaluate", "history", "load", "train",
+    "compare", "distill", "evaluate", "history", "load", "train",
 ]  # fmt: skip
 
 

@@ -24,6 +24,8 @@ from duo_scale.storage.store import open_root
 if TYPE_CHECKING:
     import pandas
 
+    from duo_scale.api.compare_result import CompareResult
+
 Location = str | os.PathLike[str]
 # A source with its reading options is {"url": "a.csv", "column": "body"}, as in a recipe.
 Data = Location | Mapping[str, Any]
@@ -112,6 +114,50 @@ def evaluate(
             plugins=plugins,
         )
     return likelihood.score
+
+
+def compare(
+    *runs: str | Sequence[str],
+    data: Data | None = None,
+    protocol: Protocol = "paper",
+    draws: int | None = None,
+    rows: int | None = None,
+    eos: bool = True,
+    max_too_long: float = MAX_TOO_LONG,
+    seed: int = 0,
+    plugins: Sequence[Location] = (),
+    overrides: Overrides = (),
+    root: Location | None = None,
+    workers: int | None = None,
+    on: On | None = None,
+    site: Location | None = None,
+) -> "CompareResult":
+    """Sets runs against the first, on the same rows and noise. Each argument is a ref or a list of refs.
+
+    Runs that differ only in their seed count as one model, however they are listed.
+    """
+    # The other functions should not wait for pandas to load.
+    from duo_scale.api.comparing import run_comparison
+
+    refs: list[Any] = [
+        ref for given in runs for ref in (given if isinstance(given, list | tuple) else [given])
+    ]
+    if wrong := [ref for ref in refs if not isinstance(ref, str)]:
+        raise UserError(f"compare takes the names of runs, and got a {type(wrong[0]).__name__}")
+    options = _launch_options(root, workers, on, site, overrides)
+    with _leaving_the_process_unchanged():
+        return run_comparison(
+            options,
+            refs,
+            data=_source(data),
+            protocol=protocol,
+            draws=draws,
+            rows=rows,
+            eos=eos,
+            max_too_long=max_too_long,
+            seed=seed,
+            plugins=plugins,
+        )
 
 
 def history(run: str, root: Location | None = None) -> "pandas.DataFrame":

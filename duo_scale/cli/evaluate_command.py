@@ -18,6 +18,12 @@ class ProtocolOption(StrEnum):
     strict = "strict"
 
 
+Protocol = Annotated[
+    ProtocolOption, Option(help="paper leaves out both ends of time; strict is a true bound.")
+]
+Rows = Annotated[int | None, Option(min=1, help="Score only this many rows of each source.")]
+
+
 @with_reading_options
 def evaluate(
     ref: Annotated[
@@ -30,11 +36,9 @@ def evaluate(
         str | None,
         Option(metavar="URL", help="Text or a prepared data set.", show_default="the run's held-out data"),
     ] = None,
-    protocol: Annotated[
-        ProtocolOption, Option(help="paper leaves out both ends of time; strict is a true bound.")
-    ] = ProtocolOption.paper,
+    protocol: Protocol = ProtocolOption.paper,
     draws: Annotated[int, Option(min=1, help="Noise draws a row. More make the standard error smaller.")] = 1,
-    rows: Annotated[int | None, Option(min=1, help="Score only this many rows of each source.")] = None,
+    rows: Rows = None,
     rows_of: Annotated[
         str | None,
         Option(metavar="RUN", help="Score a causal model on the very rows that this run is scored on."),

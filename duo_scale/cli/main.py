@@ -8,6 +8,7 @@ import typer
 
 from duo_scale.cli import (
     bench_command,
+    compare_command,
     convert_commands,
     doctor_command,
     evaluate_command,
@@ -54,6 +55,7 @@ for command in (
     train_commands.distill,
     sweep_commands.sweep,
     evaluate_command.evaluate,
+    compare_command.compare,
     sample_commands.sample,
     sample_commands.judge,
     score_commands.score,

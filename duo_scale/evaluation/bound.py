@@ -17,6 +17,7 @@ from duo_scale.data.pairs import is_counted
 from duo_scale.diffusion.noise import Noise
 from duo_scale.diffusion.schedule import FIRST_TIME
 from duo_scale.errors import UserError
+from duo_scale.evaluation.contrast import error_terms
 from duo_scale.methods.base import Batch, Bound, Method
 from duo_scale.methods.prompts import Prompted, unmark
 from duo_scale.runtime.world import World
@@ -66,6 +67,13 @@ class Score:
     def log_likelihood(self) -> float:
         """The log-likelihood of all the tokens together, in nats."""
         return -self.nll * self.tokens
+
+
+@dataclass(frozen=True)
+class PairableScore(Score):
+    """A score with its `error_terms`, which pair it with another model's on the same rows and noise."""
+
+    error_terms: tuple[float, ...] = ()
 
 
 def weighed(values: Sequence[float], shares: Sequence[Fraction]) -> float:
@@ -128,7 +136,7 @@ def estimate_bound(
     rows_at_once: int,
     world: World,
     advance: Callable[[int, int], None] = lambda done, total: None,
-) -> Score:
+) -> PairableScore:
     """Estimates the bound. Each draw of a row has its own stratum of time, whatever the worker count."""
     rows = rows_scored(data, settings)
     # A standard error needs two values.
@@ -160,8 +168,13 @@ def estimate_bound(
         advance(min(count, start + stride), count)
     counted, left_out = (world.total(tallies)[:count].sum(0) // draws).tolist()
     scored = counted - left_out
-    by_time = world.total(losses)[:count][strata.argsort()] * (rows * data.length / scored)
-    return Score(float(by_time.mean()), standard_error(by_time, bound, scored * draws), scored, left_out)
+    order = strata.argsort()
+    by_time = world.total(losses)[:count][order] * (rows * data.length / scored)
+    nll = float(by_time.mean())
+    stderr = standard_error(by_time, bound, scored * draws)
+    unseen = _unseen_variance(nll, scored * draws) if bound.has_rare_losses else 0
+    terms = error_terms(by_time.cpu().numpy(), order.numpy() // draws, math.sqrt(unseen))
+    return PairableScore(nll, stderr, scored, left_out, error_terms=terms)
 
 
 def standard_error(by_time: torch.Tensor, bound: Bound, tokens: int) -> float:

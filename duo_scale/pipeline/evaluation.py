@@ -111,6 +111,22 @@ class EvaluateRequest(_RequestWithText):
         ]
 
 
+class CompareRequest(_RequestWithText):
+    """Asks for the likelihoods of several checkpoints, all on the rows that `ref` would be scored on."""
+
+    kind: Literal["compare"] = "compare"
+    refs: list[str]
+    settings: Scoring
+
+    def tasks(self, artifacts: Artifacts) -> Sequence[Task]:
+        data = self._rows_for(artifacts.registry.get(self.subject), artifacts)
+        label = None if self.sources else HELD_OUT
+        return [
+            EvaluateTask(ref=ref, data=data, label=label, settings=self.settings, resources=self.resources)
+            for ref in self.refs
+        ]
+
+
 class EvaluateHfRequest(_RequestWithText):
     """Asks for the likelihood of a causal Hugging Face model, whose name or folder is `ref`."""
 
@@ -143,6 +159,13 @@ class EvaluateHfRequest(_RequestWithText):
         return [HfScoreTask(model=key, data=data, settings=self.settings)]
 
 
+def text_to_score(data: str | dict[str, Any] | None, eos: bool) -> list[Source]:
+    """Checks --data and --no-eos, and returns the sources to score. None stand for the held-out rows."""
+    if data is None and not eos:
+        raise UserError("--no-eos says how to pack --data; a run's held-out rows are packed already")
+    return [] if data is None else [validate(Source, data, "--data")]
+
+
 def scoring_request(
     registry: Registry,
     ref: str,
@@ -154,9 +177,7 @@ def scoring_request(
     max_too_long: float,
 ) -> EvaluateRequest | EvaluateHfRequest:
     """Checks the options of `evaluate`, and returns the request for a run or a Hugging Face model."""
-    if data is None and not eos:
-        raise UserError("--no-eos says how to pack --data; a run's held-out rows are packed already")
-    sources = [] if data is None else [validate(Source, data, "--data")]
+    sources = text_to_score(data, eos)
     shared = {"sources": sources, "eos": eos, "max_too_long": max_too_long, "resources": resources}
     if not is_hf_model(ref):
         if rows_of:

@@ -14,6 +14,7 @@ from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.errors import UserError
 from duo_scale.pipeline.artifacts import Artifacts, Placeholders, judging_run
 from duo_scale.pipeline.evaluation import (
+    CompareRequest,
     EvaluateHfRequest,
     EvaluationRequest,
     ItemsRequest,
@@ -96,6 +97,8 @@ def plugins_needed(request: Request, registry: Registry) -> list[str]:
         recipes += [own, *(task.recipe for task in request.runs.values())]
         refs += [recipe.parent for recipe in recipes]
         choices += [*own.evaluate.samplers, *own.evaluate.metrics, *own.cadence.callbacks]
+    elif isinstance(request, CompareRequest):
+        refs += request.refs
     elif not isinstance(request, EvaluateHfRequest):
         refs.append(request.ref)
     if isinstance(request, ReproduceRequest) and request.given:

@@ -18,6 +18,7 @@ from duo_scale.errors import UserError
 from duo_scale.pipeline import graph
 from duo_scale.pipeline.artifacts import Artifacts, Placeholders
 from duo_scale.pipeline.evaluation import (
+    CompareRequest,
     EvaluateHfRequest,
     EvaluateRequest,
     ItemsRequest,
@@ -349,6 +350,7 @@ Request = (
     | DistillRequest
     | SweepRequest
     | EvaluateRequest
+    | CompareRequest
     | EvaluateHfRequest
     | SampleRequest
     | JudgeRequest

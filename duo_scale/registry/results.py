@@ -34,7 +34,7 @@ class BoundResult(Result):
     """The negative log-likelihood of a data set in nats a token or, for diffusion, a bound on it."""
 
     FORMAT: ClassVar[str] = "duo-scale/bound"
-    VERSION: ClassVar[int] = 3
+    VERSION: ClassVar[int] = 4
 
     settings: Scoring
     data: DataPin
@@ -53,6 +53,8 @@ class BoundResult(Result):
     bits_per_character: float | None = omit_if_default(None)
     # Whether a mixture's bound is the weighted mean of its sources'. It is false before format version 3.
     weighs_sources: bool = True
+    # These pair it with another model's bound (evaluation/contrast.py). They came with format version 4.
+    error_terms: tuple[float, ...] = omit_if_default(())
 
 
 class SampleResult(Result):

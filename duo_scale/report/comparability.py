@@ -30,7 +30,7 @@ _SECTIONS = {"model.": "network", "objective.": "method settings", "train.": "tr
 # These keys pin or check a source. They do not make it other text.
 _PINNING_KEYS = {"revision", "expected_records"}
 # Up to this share of mask tokens in a text cannot move a perplexity's last printed digit by much.
-_NEGLIGIBLE_MASK_SHARE = 1e-4
+NEGLIGIBLE_MASK_SHARE = 1e-4
 # These reasons hold against any other figure, and not only against the paper's.
 _GENERAL_REASONS = (
     "unfinished",
@@ -99,7 +99,7 @@ class Comparability:
         left_out = row.record.tokens_left_out if row.kind == BOUND else 0
         if left_out is None:
             yield "may count mask tokens that were not scored, and its rows are gone"
-        elif left_out > _NEGLIGIBLE_MASK_SHARE * row.record.tokens:
+        elif left_out > NEGLIGIBLE_MASK_SHARE * row.record.tokens:
             yield "mask tokens in the text were left out"
 
     def _is_papers_text(self, row: Measurement, label: str) -> bool:

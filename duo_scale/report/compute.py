@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from duo_scale.evaluation.bound import is_cut_off, perplexity
+from duo_scale.evaluation.contrast import paired_margin
 from duo_scale.registry.sweeps import step_times
 from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import MISSING, format_count, format_number, format_share
@@ -15,7 +16,6 @@ from duo_scale.report.runs import ReportedRun
 from duo_scale.report.table import Table, TableRow
 from duo_scale.report.variants import Variant, detail_of
 from duo_scale.storage.records import digest
-from duo_scale.sweeps.ranking import paired_margin
 
 # Models that differ only in these settings are one recipe at several budgets.
 _BUDGET_KEYS = (

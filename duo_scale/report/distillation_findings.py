@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from duo_scale.evaluation.contrast import Contrast, contrast
 from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import change_span, difference_span, format_perplexity, format_steps
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, select
-from duo_scale.report.stats import Contrast, contrast
 from duo_scale.report.table import Span, Table, TableRow
 from duo_scale.report.variants import Variant, distillations
 

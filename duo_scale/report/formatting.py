@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from duo_scale.evaluation import bound
 from duo_scale.evaluation.bound import is_cut_off, perplexity
-from duo_scale.report.stats import Contrast
+from duo_scale.evaluation.contrast import Contrast
 from duo_scale.report.table import Span
 
 MISSING = "–"

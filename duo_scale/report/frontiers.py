@@ -10,6 +10,7 @@ import pandas as pd
 
 from duo_scale.config.recipe import FRONTIER_POINTS
 from duo_scale.evaluation.bound import perplexity
+from duo_scale.evaluation.contrast import contrast, paired_margin
 from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import (
     change_span,
@@ -28,9 +29,7 @@ from duo_scale.report.results import (
     select,
     source_names,
 )
-from duo_scale.report.stats import contrast
 from duo_scale.report.table import Cell, Span, Table, TableRow
-from duo_scale.sweeps.ranking import paired_margin
 
 _HELD_OUT = "held out"
 _TITLE = "Generative perplexity at the entropy of real text"

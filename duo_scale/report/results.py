@@ -80,6 +80,9 @@ class Measurement(NamedTuple):
     is_whole: bool = False
     is_paper_protocol: bool = False
     draws: int = 0
+    # These come from `pairing_columns`.
+    scored_on: str = ""
+    error_terms: tuple[float, ...] = ()
     # These describe samples. An autoregressive model has no steps, and a method's own sampler no name.
     samples: int = 0
     steps: int = 0
@@ -185,12 +188,21 @@ def _bound(kind: str, result: BoundResult | HfResult, **columns: Any) -> Measure
     return Measurement(kind, PERPLEXITY, result.nll, result.stderr, result, **columns)
 
 
+def pairing_columns(result: BoundResult) -> dict[str, Any]:
+    """Returns what `contrast` pairs bounds by: a key for their rows and noise, and their error terms."""
+    scoring = result.settings
+    # Draws may differ, as an exact likelihood needs only one. The blocks of rows are the same regardless.
+    scored_on = f"{result.data.fingerprint} {scoring.rows} {scoring.protocol} {scoring.seed}"
+    return {"scored_on": scored_on, "error_terms": result.error_terms}
+
+
 def _bounds(run: ReportedRun, registry: Registry) -> Iterator[Measurement]:
     for result in bounds_v1_v2.corrected_bounds(run.stored, registry.root):
         own = run.record.validation_data
         is_held_out = result.data.fingerprint == own.fingerprint if own else result.label == HELD_OUT
         name = HELD_OUT if is_held_out else source_names(result.data)
-        yield _bound(BOUND, result, text_name=name, label=result.label or "", **_run_columns(run, result))
+        columns = _run_columns(run, result) | pairing_columns(result)
+        yield _bound(BOUND, result, text_name=name, label=result.label or "", **columns)
 
 
 def _hf_bounds(registry: Registry) -> Iterator[Measurement]:

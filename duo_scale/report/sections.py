@@ -30,8 +30,8 @@ _LEGEND = (
 _GAP = "The gap is ours minus the paper's, and says nothing about the paper where a figure is not comparable."
 INTERVALS_NOTE = (
     "Brackets hold a 95% interval, and bold marks one that leaves out 0. It is Student's, on runs paired "
-    "by seed, which gives them the same batches. With fewer than two seeds in common it covers the scoring "
-    "error, and not what another seed would change. Nothing corrects for the number of intervals."
+    "by seed, which gives them the same batches. With one seed each it covers only the error of scoring, "
+    "and not what another seed would change. Nothing corrects for the number of intervals."
 )
 
 

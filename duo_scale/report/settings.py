@@ -127,6 +127,12 @@ def distillation_settings(run: Run, parents: dict[str, Run]) -> FlatSettings:
     return {**settings, "distill.text": _training_text(run), "teacher": teacher}
 
 
+def differing_settings(own: FlatSettings, other: FlatSettings) -> dict[str, tuple[Any, Any]]:
+    """Maps each key in which two models differ to its two values. The kinds of parts come first."""
+    keys = sorted(own | other, key=lambda key: not key.endswith(".kind"))
+    return {key: (own.get(key), other.get(key)) for key in keys if own.get(key) != other.get(key)}
+
+
 def is_distillation_key(key: str) -> bool:
     """Tells whether a key comes from `distillation_settings`, and not from `training_settings`."""
     return key == "teacher" or key.startswith("distill.")

@@ -1,15 +1,13 @@
-"""Means over seeds, and differences between two models with their confidence intervals."""
+"""Means over seeds, with their standard errors."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
-from scipy import special
 
 from duo_scale.evaluation.bound import is_cut_off, perplexity
 from duo_scale.report.results import GENERATIVE_PERPLEXITY, PERPLEXITY, SEEDS
-from duo_scale.sweeps.ranking import UPPER_QUANTILE, paired_margin
 
 
 class Estimate(NamedTuple):
@@ -27,20 +25,6 @@ class Estimate(NamedTuple):
     precision: str = ""
     # Each seed's own result, in the unit of `value`.
     by_seed: Sequence[float] = ()
-
-
-class Contrast(NamedTuple):
-    """The difference between two models' results, with its 95% interval."""
-
-    gap: float
-    # Half the width of the interval, if there is one.
-    margin: float | None
-    seeds: int
-
-    @property
-    def is_clear(self) -> bool:
-        """Tells whether the interval leaves out 0."""
-        return self.margin is not None and abs(self.gap) > self.margin
 
 
 def average_seeds(results: pd.DataFrame, by: list[str]) -> dict[tuple, Estimate]:
@@ -82,19 +66,3 @@ def _pooled_stderr(seeds: pd.DataFrame) -> float | None:
         return None if math.isnan(stderr) else stderr
     # Every seed is scored with the same noise, so that error neither averages out nor shows in the spread.
     return math.hypot(seeds.value.sem(), seeds.stderr.sum() / len(seeds))
-
-
-def contrast(first: pd.DataFrame, second: pd.DataFrame) -> Contrast | None:
-    """Subtracts `second` from `first`. Each has the columns `value` and `stderr`, and is indexed by seed."""
-    if first.empty or second.empty:
-        return None
-    gaps = (first.value - second.value).dropna()
-    if len(gaps) > 1:
-        return Contrast(gaps.mean(), paired_margin(gaps), len(gaps))
-    # With fewer than two seeds in common nothing can be paired, so the two errors are taken as independent.
-    first_stderr = _pooled_stderr(first)
-    second_stderr = _pooled_stderr(second)
-    margin = None
-    if first_stderr and second_stderr:
-        margin = special.ndtri(UPPER_QUANTILE) * math.hypot(first_stderr, second_stderr)
-    return Contrast(first.value.mean() - second.value.mean(), margin, 1)

@@ -5,13 +5,13 @@ import itertools
 import numpy as np
 import pandas as pd
 
+from duo_scale.evaluation.contrast import Contrast, contrast
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import MISSING, change_span, difference_span, format_count
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND
 from duo_scale.report.settings import FlatSettings
-from duo_scale.report.stats import Contrast, contrast
 from duo_scale.report.table import Table, TableRow
 from duo_scale.report.variants import Variant
 

@@ -2,20 +2,19 @@
 
 import math
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from duo_scale.config.sweep import Rank
+from duo_scale.evaluation.contrast import paired_margin
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.run import VALIDATION_METRIC, Run
 from duo_scale.registry.sweeps import Label, SweepFolder, Trial, format_labels, worker_hours
 from duo_scale.sweeps.early_stopping import rungs_of
 from duo_scale.sweeps.status import has_diverged, scores_of
 
-# The upper end of a two-sided 95% interval.
-UPPER_QUANTILE = 0.975
 # A setting takes the first of these states that any of its trials is in.
 _STATES = ("diverged", "finished", "not scored", "stopped early", "failed", "unfinished", "not run")
 _BY_BOUND = Rank(by="bound")
@@ -161,15 +160,6 @@ def _averaged(place: Place, seeds: Collection[int]) -> Place:
         stderr=statistics.stdev(scores.values()) / math.sqrt(len(scores)) if len(scores) > 1 else None,
         nll=statistics.fmean(bounds) if bounds else None,
     )
-
-
-def paired_margin(gaps: Sequence[float]) -> float:
-    """Returns half the width of Student's 95% interval for the mean of two or more differences."""
-    # Commands that only start a sweep should not wait for scipy to load.
-    from scipy import special
-
-    critical = special.stdtrit(len(gaps) - 1, UPPER_QUANTILE)
-    return float(critical * np.std(gaps, ddof=1) / math.sqrt(len(gaps)))
 
 
 def _gaps_between(first: Place, second: Place) -> list[float]:

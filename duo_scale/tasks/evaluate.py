@@ -14,6 +14,7 @@ from duo_scale.evaluation.bound import (
     weighted_score,
     without_repeats,
 )
+from duo_scale.evaluation.contrast import weighted_terms
 from duo_scale.registry.records import DataPin, RunRecord
 from duo_scale.registry.results import BoundResult
 from duo_scale.runtime.progress import Progress
@@ -86,12 +87,14 @@ def evaluate(task: EvaluateTask, context: Context) -> None:
         figures = [counted_figures(score, rows) for score, rows in zip(scores, scored, strict=True)]
         for number, source in enumerate(task.data.mixture):
             part = task.model_copy(update={"data": source.ref, "label": None})
-            store(part, data.parts[number], scores[number], figures[number])
+            own = figures[number] | {"error_terms": scores[number].error_terms}
+            store(part, data.parts[number], scores[number], own)
         means = {}
         for key in figures[0]:
             values = [of_source[key] for of_source in figures]
             means[key] = None if None in values else weighed(values, data.shares)
-        store(task, data, whole, means)
+        terms = weighted_terms([score.error_terms for score in scores], list(map(float, data.shares)))
+        store(task, data, whole, means | {"error_terms": terms})
 
     world.on_leader(store_all)
     context.report(Progress(name, 1, 1, {"nll": f"{whole.nll:.4f} ± {whole.stderr:.4f}"}))

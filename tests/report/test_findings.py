@@ -4,9 +4,9 @@ import statistics
 import pandas as pd
 import pytest
 
+from duo_scale.evaluation.contrast import Contrast, contrast
 from duo_scale.report.formatting import change_span, difference_span
 from duo_scale.report.markdown import write_markdown
-from duo_scale.report.stats import Contrast, contrast
 from duo_scale.report.table import Span
 
 SHORT = "train.steps=400"
