@@ -79,6 +79,15 @@ class StoppedError(DuoScaleError):
     exit_code = 130
 
 
+class CapReachedError(DuoScaleError):
+    """The work has used its GPU hours, and saved what it had.
+
+    It is no StoppedError, as a backend may answer one of those by starting the workers again.
+    """
+
+    exit_code = 3
+
+
 def first_line(error: BaseException) -> str:
     """Returns the first line of a library's error, to quote in ours, or its type if it has no message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]

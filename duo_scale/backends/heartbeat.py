@@ -11,9 +11,9 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 
-from duo_scale.backends.ray.connect import in_ray_job
+from duo_scale.backends.ray.connect import in_kuberay_job
 from duo_scale.backends.stop import Stop
-from duo_scale.errors import DuoScaleError, StoppedError
+from duo_scale.errors import CapReachedError, DuoScaleError, StoppedError
 from duo_scale.registry.launches import HeartbeatRecord, Launch
 from duo_scale.runtime.processes import process_identity
 from duo_scale.runtime.progress import Progress, ProgressFormatter, ProgressSink, to_both
@@ -116,6 +116,10 @@ class Heartbeat(logging.Handler):
             self._written_length = 0
 
 
+def _must_stay_stopped(error: DuoScaleError, launch: Launch) -> bool:
+    return isinstance(error, CapReachedError) or (isinstance(error, StoppedError) and launch.is_cancelled())
+
+
 @contextlib.contextmanager
 def supervising(launch: Launch, show: ProgressSink) -> Iterator[tuple[ProgressSink, Stop]]:
     """Keeps the launch's heartbeat and log for as long as the block lasts, and records how it ended."""
@@ -124,9 +128,7 @@ def supervising(launch: Launch, show: ProgressSink) -> Iterator[tuple[ProgressSi
             yield to_both(heartbeat.report, show), stop
         except DuoScaleError as error:
             heartbeat.conclude(error)
-            # KubeRay would submit a cancelled job again if it failed.
-            is_kuberay = in_ray_job() and "KUBERNETES_SERVICE_HOST" in os.environ
-            if is_kuberay and isinstance(error, StoppedError) and launch.is_cancelled():
+            if in_kuberay_job() and _must_stay_stopped(error, launch):
                 error.exit_code = 0
             raise
         except KeyboardInterrupt:

@@ -12,7 +12,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from duo_scale.config.environment import redact
-from duo_scale.errors import CredentialsError, DuoScaleError, StoppedError, StoreError, WorkerLostError
+from duo_scale.errors import (
+    CapReachedError,
+    CredentialsError,
+    DuoScaleError,
+    StoppedError,
+    StoreError,
+    WorkerLostError,
+)
 from duo_scale.registry.launches import Stage
 from duo_scale.registry.sweeps import SweepFolder
 from duo_scale.runtime.progress import Progress, ProgressSink
@@ -77,7 +84,8 @@ def explain(error: Exception, who: str) -> DuoScaleError:
 def fail_trial(stage: Stage, crash: Exception, *passed_on: type[DuoScaleError]) -> None:
     """Records a trial's own failure, so that the sweep can go on. Raises one that would befall them all."""
     error = explain(crash, "a worker")
-    if stage.trial is None or isinstance(error, (StoppedError, StoreError, CredentialsError, *passed_on)):
+    shared = StoppedError, CapReachedError, StoreError, CredentialsError, *passed_on
+    if stage.trial is None or isinstance(error, shared):
         raise crash
     log.warning("Trial %s failed, and the others go on: %s", stage.trial, error)
     launch = stage.open()

@@ -16,6 +16,7 @@ from duo_scale.runtime.gpus import GPUS
 from duo_scale.tools.plan import cluster
 
 if TYPE_CHECKING:
+    from duo_scale.tools.plan.cap import PlannedCap
     from duo_scale.tools.plan.costs import PlannedTask
     from duo_scale.tools.plan.plan import Plan
 
@@ -122,7 +123,10 @@ def plan_text(plan: "Plan") -> str:
     if plan.saving.steps:
         saved = f"{plan.saving.steps:,} steps and {plan.saving.gpu_hours:,.3g} GPU hours"
         notes.append(("Saving", f"Trials that begin alike share those steps, which saves {saved}."))
-    notes += [("Cost", _cost_note(plan)), ("Basis", _basis_note(plan))]
+    notes.append(("Cost", _cost_note(plan)))
+    if plan.cap:
+        notes.append(("Cap", _cap_note(plan.cap)))
+    notes.append(("Basis", _basis_note(plan)))
     notes += [("Warning", warning) for warning in plan.warnings]
     return "\n\n".join([heading, tasks, stages, counts, "\n".join(itertools.starmap(_note, notes))])
 
@@ -257,6 +261,20 @@ def _cost_note(plan: "Plan") -> str:
     if cost.prepare_core_hours_left >= 0.1:
         text += f" Preparing takes about {_rounded(cost.prepare_core_hours_left)} CPU core hours."
     return text
+
+
+def _cap_note(cap: "PlannedCap") -> str:
+    subject = f"The cap of {cap.gpu_hours:,.10g} GPU hours"
+    need = f"All of the work needs about {_rounded(cap.needed)}"
+    need += f", with the {_rounded(cap.spent)} that are spent." if cap.spent else "."
+    if not cap.will_be_reached:
+        return f"{subject} should not stop the work. {need}"
+    if cap.spent >= cap.gpu_hours:
+        return f"{subject} HAS BEEN REACHED, so nothing will start. {need}"
+    where = f" during {cap.stops_in}" if cap.stops_in else ""
+    if cap.steps_done is not None:
+        where += f", after about {_rounded(cap.steps_done)} of its steps"
+    return f"{subject} WILL BE REACHED{where}. {need}"
 
 
 def _basis_note(plan: "Plan") -> str:

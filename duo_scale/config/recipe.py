@@ -285,6 +285,8 @@ class Resources(Settings):
     micro_batch: PositiveInt | None = None
     compile: Literal["auto", "none", "head", "all"] = "auto"
     activation_checkpointing: bool = False
+    # The spending cap on all the runs of a command, over all their launches. A CPU worker counts as a GPU.
+    max_gpu_hours: PositiveFloat | None = omit_if_default(None)
 
     @model_validator(mode="after")
     def _range_is_in_order(self) -> Self:

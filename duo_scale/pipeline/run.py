@@ -18,6 +18,7 @@ from duo_scale.errors import RayUnavailableError, StoreOutageError, UserError, W
 from duo_scale.pipeline import preflight, stages
 from duo_scale.pipeline.artifacts import Artifacts, NotPreparedError
 from duo_scale.pipeline.requests import Request
+from duo_scale.pipeline.spending_cap import cap_of, require_hours_left
 from duo_scale.recipes.plugins import publish
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.launches import Launch, LaunchRecord
@@ -62,6 +63,7 @@ class Pipeline:
         if kinds == [LocalBackend] and not request.runs:
             self.registry = Registry(writable(self.registry.root))
         preflight.check_request(request, self.registry)
+        cap = cap_of(request)
         if self.dry_run:
             return Outcome(scripts=self._scripts(request, kinds))
         if launch := preflight.scheduled_launch(request, self.registry, [kind.name for kind in kinds]):
@@ -77,6 +79,7 @@ class Pipeline:
             work = stages.work_left(request, tasks, self.registry)
             if work is None:
                 return self._conclude_without_launch(request, tasks or [])
+            require_hours_left(cap, self.registry)
             backend = self._draft(kinds.pop(0), request)
             try:
                 backend.check(request.resources)
@@ -130,6 +133,7 @@ class Pipeline:
             request=request.model_dump(mode="json"),
             ray=self.site.ray or RaySite(),
             plugins=preflight.plugins_needed(request, self.registry),
+            cap=cap_of(request),
         )
         return kind(Launch.draft(self.registry.root, record), self.site)
 

@@ -14,6 +14,7 @@ from duo_scale.config.choice import PluginRef
 from duo_scale.config.environment import redact
 from duo_scale.config.site import RaySite
 from duo_scale.errors import (
+    CapReachedError,
     DamagedError,
     DuoScaleError,
     RayRefusedError,
@@ -22,6 +23,7 @@ from duo_scale.errors import (
     UnknownFormatError,
     UserError,
 )
+from duo_scale.registry.spending import SpendingCap
 from duo_scale.storage.records import Part, Record, now
 from duo_scale.storage.store import Store, open_store
 
@@ -39,6 +41,7 @@ _ERRORS: dict[str, type[DuoScaleError]] = {
     "ray": RayUnavailableError,
     "mistake": UserError,
     "stop": StoppedError,
+    "cap": CapReachedError,
     "other": DuoScaleError,
 }
 
@@ -47,7 +50,7 @@ class LaunchRecord(Record):
     """What a launch was asked to do, and on which backend."""
 
     FORMAT: ClassVar[str] = "duo-scale/launch"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
     NAME: ClassVar[str] = "launch.json"
 
     created: str
@@ -61,6 +64,7 @@ class LaunchRecord(Record):
     ray: RaySite
     # The code that its processes may load from the root.
     plugins: list[PluginRef] = Field(default_factory=list)
+    cap: SpendingCap | None = None
 
 
 class Submission(Record):
@@ -216,6 +220,8 @@ class Launch:
         state: Any = "failed" if error else "finished"
         if cause == "stop":
             state = "cancelled" if self.is_cancelled() else "stopped"
+        elif cause == "cap":
+            state = "stopped"
         ending = Ending(time=now(), state=state, cause=cause, message=redact(str(error or "")))
         self.store.create(Ending.NAME, ending.encode())
 

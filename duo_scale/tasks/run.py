@@ -34,6 +34,7 @@ from duo_scale.tasks.evaluation_specs import (
 from duo_scale.tasks.items import score_items
 from duo_scale.tasks.judge import judge, judge_real, score_hf_model
 from duo_scale.tasks.measure import measure
+from duo_scale.tasks.metering import Meter, metering
 from duo_scale.tasks.sample import sample
 from duo_scale.tasks.specs import Task, TaskList, TrainTask, TrialTask
 from duo_scale.tasks.trial import trial_parts
@@ -68,18 +69,26 @@ def run_stage(
     launch = stage.open()
     _require_one_version(world)
     report = report if world.is_leader else ignore_progress
-    context = Context(Registry(launch.root), world, report, should_stop, launch.id)
+    with metering(launch, world) as meter:
+        context = Context(
+            Registry(launch.root), world, report, lambda: should_stop() or meter.is_cap_reached(), launch.id
+        )
+        with context.watchdog.watching(world, longest_wait, abort):
+            _run_tasks(_load_stage(stage, launch), context, meter)
+
+
+def _run_tasks(tasks: Iterable[Task], context: Context, meter: Meter) -> None:
     # This keeps only messages: an error's traceback would keep the failed run's networks on the device.
     diverged: dict[str, str] = {}
-    with context.watchdog.watching(world, longest_wait, abort):
-        for task in _remaining(_load_stage(stage, launch), context):
-            if task.baseline in diverged:
-                continue
-            with _running(task, context, diverged):
-                if isinstance(task, TrainTask):
-                    _import_training()(task, context).run()
-                else:
-                    _RESULT_RUNNERS[type(task)](task, context)
+    for task in _remaining(tasks, context):
+        if task.baseline in diverged:
+            continue
+        meter.charge(task)
+        with _running(task, context, diverged):
+            if isinstance(task, TrainTask):
+                _import_training()(task, context).run()
+            else:
+                _RESULT_RUNNERS[type(task)](task, context)
     if diverged:
         raise DivergedError(
             f"all is done but {', '.join(diverged)}, and `duo-scale report` shows it. A new --name here "
@@ -117,9 +126,9 @@ def is_done(stage: Stage) -> bool:
 def _remaining(tasks: Iterable[Task], context: Context) -> Iterator[StagedTask]:
     """Yields the tasks that are not done, with each trial broken into its parts."""
     for task in tasks:
-        context.stop_if_asked()
         if context.world.on_leader(functools.partial(task.is_done, context.registry)):
             continue
+        context.stop_if_asked()
         if isinstance(task, TrialTask):
             yield from _remaining(trial_parts(task, context), context)
         else:

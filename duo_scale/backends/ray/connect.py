@@ -32,6 +32,11 @@ def in_ray_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
+def in_kuberay_job() -> bool:
+    """Says whether KubeRay runs this command. It rents a new cluster for any status but 0, to try again."""
+    return in_ray_job() and "KUBERNETES_SERVICE_HOST" in os.environ
+
+
 def cluster_address(site: Site) -> str | None:
     """Returns the address of the cluster to use, or None for a private Ray.
 

@@ -142,4 +142,4 @@ def _cause_of_end(submission: Submission) -> DuoScaleError | None:
     if info.status == "STOPPED":
         return StoppedError(text)
     # Any other status means that our command was killed, or never started.
-    return DuoScaleError(text) if info.driver_exit_code in (0, 1, 2) else RayUnavailableError(text)
+    return DuoScaleError(text) if info.driver_exit_code in (0, 1, 2, 3) else RayUnavailableError(text)

@@ -27,6 +27,7 @@ from duo_scale.backends.slurm.this_job import (
 from duo_scale.backends.stop import Stop
 from duo_scale.config.environment import redact
 from duo_scale.errors import (
+    CapReachedError,
     CredentialsError,
     DuoScaleError,
     StoppedError,
@@ -198,8 +199,12 @@ def _open_launch(stage: Stage) -> Launch:
 def _exit_status(error: DuoScaleError, launch: Launch, stop: Stop) -> int:
     """Logs the error, and returns this rank's exit status.
 
-    A failure that a restart would only repeat also ends the launch.
+    The spending cap, or a failure that a restart would only repeat, also ends the launch.
     """
+    if isinstance(error, CapReachedError):
+        log.info("Job %s %s.", job_id(), error)
+        end_launch(launch, _folder(), error)
+        return error.exit_code
     if not isinstance(error, StoppedError):
         log.error("Job %s failed: %s", job_id(), redact(str(error)))
         may_recover = isinstance(error, WorkerLostError | StoreError | commands.SlurmError | GaveUpError)

@@ -12,6 +12,7 @@ from duo_scale.pipeline.requests import ReproduceRequest, SweepRequest, runs_in
 from duo_scale.registry.catalog import Registry, run_of
 from duo_scale.registry.identity import require_same_settings
 from duo_scale.registry.run import Run
+from duo_scale.registry.spending import SpendingCap
 from duo_scale.report.page import PAGE
 from duo_scale.runtime.gpus import Gpu
 from duo_scale.sizing.workload import Layout, Workload
@@ -27,6 +28,7 @@ from duo_scale.tasks.evaluation_specs import (
 from duo_scale.tasks.specs import Task, TrainTask, TrialTask
 from duo_scale.tasks.trial_scores import scoring_tasks
 from duo_scale.tools.plan import cluster
+from duo_scale.tools.plan.cap import PlannedCap, planned_cap
 from duo_scale.tools.plan.costs import CostTable, PlannedTask
 from duo_scale.tools.plan.fit import MemoryPlan, fit, fits_on
 from duo_scale.tools.plan.inventory import Inventory
@@ -105,6 +107,7 @@ class Plan:
     storage: Storage
     memory: MemoryPlan
     cost: TotalCost
+    cap: PlannedCap | None
     scaling: list[Scaling]
     recommended_workers: int | None
     saving: Saving
@@ -182,6 +185,7 @@ def make_plan(
         storage=planned_storage(work, specs, inventory, registry.root, judge),
         memory=max(memory_plans, key=lambda memory: memory.peak_bytes),
         cost=_total_cost(tasks, costs, price),
+        cap=_cap(recipe, list(runs), tasks, registry),
         scaling=worker_counts,
         recommended_workers=recommended(worker_counts),
         saving=_saving(followers, costs),
@@ -339,6 +343,14 @@ def _token_counts(tasks: list[PlannedTask], is_sweep: bool) -> TokenCounts:
         corpus_estimated=corpus.tokens_estimated,
         epochs=by_run[0] / corpus.tokens if corpus.tokens and by_run else None,
     )
+
+
+def _cap(recipe: Recipe, runs: list[str], tasks: list[PlannedTask], registry: Registry) -> PlannedCap | None:
+    gpu_hours = recipe.resources.max_gpu_hours
+    if gpu_hours is None:
+        return None
+    spent = SpendingCap(gpu_hours=gpu_hours, runs=runs).hours_spent(registry)
+    return planned_cap(gpu_hours, spent, tasks, is_sweep=bool(recipe.sweep))
 
 
 def _total_cost(tasks: list[PlannedTask], costs: CostTable, price: float | None) -> TotalCost:

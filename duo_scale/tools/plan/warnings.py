@@ -28,6 +28,8 @@ def plan_warnings(work: Workload, inventory: Inventory) -> Iterator[str]:
         yield f"τ is too warm to truncate for {len(work.dense_steps):,} steps: they use the dense softmax."
     if recipe.resources.device == "cpu":
         yield "The recipe sets resources.device to cpu, but the memory and hours here are those of GPUs."
+        if recipe.resources.max_gpu_hours:
+            yield "The spending cap counts each CPU worker as a GPU, so it is reached sooner than planned."
 
 
 def _batch_warnings(section: str, work: Workload, distilling: bool) -> Iterator[str]:
