@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from duo_scale.api.compare_result import CompareResult, Difference, Group
-from duo_scale.api.launching import GivenSource, LaunchOptions
+from duo_scale.api.launching import GivenData, LaunchOptions
 from duo_scale.config.recipe import Scoring
 from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
@@ -44,7 +44,7 @@ def run_comparison(
     options: LaunchOptions,
     given: Sequence[str],
     *,
-    data: GivenSource | None,
+    data: GivenData | None,
     protocol: str,
     draws: int | None,
     rows: int | None,

@@ -11,6 +11,7 @@ from duo_scale.config.site import load_site
 from duo_scale.config.validation import validate
 from duo_scale.pipeline.requests import DistillRequest, Request, TrainRequest
 from duo_scale.pipeline.run import Outcome, Pipeline
+from duo_scale.recipes.notebook import running_definitions
 from duo_scale.recipes.options import resolve_recipe, resolve_resources
 from duo_scale.registry.catalog import Registry
 from duo_scale.runtime.display import display
@@ -18,6 +19,9 @@ from duo_scale.storage.store import open_root
 
 # A source as a recipe gives it: a URL alone, or a URL with its reading options.
 GivenSource = str | dict[str, Any]
+GivenData = GivenSource | list[GivenSource]
+# A packaged recipe's name, a YAML file, or what such a file would hold.
+GivenRecipe = str | dict[str, Any]
 
 
 class LaunchResult(NamedTuple):
@@ -41,9 +45,9 @@ class LaunchOptions:
 
     def recipe(
         self,
-        recipe: str,
+        recipe: GivenRecipe,
         name: str | None,
-        data: GivenSource | None,
+        data: GivenData | None,
         scale: str | None,
         *,
         baselines: str | None = None,
@@ -65,7 +69,7 @@ class LaunchOptions:
         registry = Registry(open_root(self.root))
         # The command line gives a member of an enum.
         on = None if self.on is None else str(self.on)
-        with display() as report:
+        with running_definitions(), display() as report:
             yield Pipeline(registry, report, site, on, self.detach, self.dry_run)
 
     def run(self, make_request: Callable[[Registry], Request]) -> LaunchResult:
@@ -77,9 +81,9 @@ class LaunchOptions:
 
 def run_training(
     options: LaunchOptions,
-    recipe: str,
+    recipe: GivenRecipe,
     *,
-    data: GivenSource | None,
+    data: GivenData | None,
     scale: str | None,
     name: str | None,
     until: int | None,
@@ -90,10 +94,10 @@ def run_training(
 
 def run_distillation(
     options: LaunchOptions,
-    recipe: str,
+    recipe: GivenRecipe,
     teacher: str,
     *,
-    data: GivenSource | None,
+    data: GivenData | None,
     scale: str | None,
     name: str | None,
     until: int | None,

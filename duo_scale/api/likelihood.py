@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from duo_scale.api.launching import GivenSource, LaunchOptions
+from duo_scale.api.launching import GivenData, LaunchOptions
 from duo_scale.config.recipe import Scoring
 from duo_scale.config.validation import validate
 from duo_scale.data.shards import Dataset
@@ -38,7 +38,7 @@ def run_evaluation(
     options: LaunchOptions,
     ref: str,
     *,
-    data: GivenSource | None,
+    data: GivenData | None,
     protocol: str,
     draws: int,
     rows: int | None,

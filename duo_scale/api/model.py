@@ -34,6 +34,7 @@ from duo_scale.evaluation.bound import (
     without_repeats,
 )
 from duo_scale.evaluation.items import Item
+from duo_scale.recipes.notebook import running_definitions
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.results import ItemScore
@@ -74,6 +75,11 @@ class Model:
         self._method = method_in(entry.run.record)
         self.mask = self._method.vocabulary.mask if self._method.has_mask_token else None
         self._rows_at_once = Resources().rows_at_once(self.length)
+
+    @property
+    def network(self) -> torch.nn.Module:
+        """The network that this model runs, in evaluation mode and without gradients. It is not a copy."""
+        return self._network
 
     def __repr__(self) -> str:
         return f"<duo_scale.Model {self.ref}>"
@@ -280,4 +286,6 @@ def load(
     `ref` is RUN, RUN@STEP or RUN@best. `root` defaults to DUO_SCALE_ROOT, and then to ./duo-store.
     """
     registry = Registry(open_root(root))
-    return Model(registry.resolve(ref), registry.root, device, [load_plugin(plugin) for plugin in plugins])
+    with running_definitions():
+        loaded = [load_plugin(plugin) for plugin in plugins]
+        return Model(registry.resolve(ref), registry.root, device, loaded)

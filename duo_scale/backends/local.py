@@ -15,6 +15,7 @@ from duo_scale.backends.messages import Post, abort, fail_trial
 from duo_scale.backends.stop import Stop
 from duo_scale.config.recipe import Resources
 from duo_scale.errors import UserError
+from duo_scale.recipes.notebook import is_from_notebook, require_file
 from duo_scale.registry.launches import Stage
 from duo_scale.runtime.processes import threads_per_worker, torchrun_rank
 from duo_scale.runtime.progress import ProgressSink
@@ -39,12 +40,31 @@ def local_spec(resources: Resources, is_training: bool) -> WorkerSpec:
     return WorkerSpec("cpu", resources.workers or default)
 
 
+def _require_this_process(plugins: list[str], resources: Resources) -> None:
+    """Refuses a notebook's components if the work would have to go to other processes."""
+    from duo_scale.backends.rendezvous import has_torch_defaults
+
+    if (resources.workers or 1) > 1 or torchrun_rank() is not None:
+        require_file(plugins, "not on several workers", "pass workers=1")
+    if not has_torch_defaults():
+        require_file(
+            plugins,
+            "this one cannot be a worker, as it has changed torch's settings",
+            "turn gradients on and autocast off, leave any process group, and restore the default dtype "
+            "and device",
+        )
+
+
 class LocalBackend(Backend):
     """Runs a single worker in this process, and several as its children."""
 
     name = "local"
 
     def check(self, resources: Resources) -> None:
+        plugins = self.launch.record.plugins
+        if any(map(is_from_notebook, plugins)):
+            _require_this_process(plugins, resources)
+            resources = resources.model_copy(update={"workers": 1})
         self._spec = local_spec(resources, bool(self.launch.record.runs))
 
     def start(self, work: Work, report: ProgressSink, stop: Stop) -> None:

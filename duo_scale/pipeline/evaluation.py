@@ -159,17 +159,18 @@ class EvaluateHfRequest(_RequestWithText):
         return [HfScoreTask(model=key, data=data, settings=self.settings)]
 
 
-def text_to_score(data: str | dict[str, Any] | None, eos: bool) -> list[Source]:
+def text_to_score(data: str | dict[str, Any] | list[Any] | None, eos: bool) -> list[Source]:
     """Checks --data and --no-eos, and returns the sources to score. None stand for the held-out rows."""
     if data is None and not eos:
         raise UserError("--no-eos says how to pack --data; a run's held-out rows are packed already")
-    return [] if data is None else [validate(Source, data, "--data")]
+    given = data if isinstance(data, list) else [data]
+    return [validate(Source, source, "--data") for source in given if source is not None]
 
 
 def scoring_request(
     registry: Registry,
     ref: str,
-    data: str | dict[str, Any] | None,
+    data: str | dict[str, Any] | list[Any] | None,
     eos: bool,
     rows_of: str | None,
     settings: Scoring,

@@ -24,7 +24,6 @@ from duo_scale.pipeline.evaluation import (
 from duo_scale.pipeline.metric_samples import require_enough_real_text, require_enough_samples
 from duo_scale.pipeline.requests import DistillRequest, ReproduceRequest, Request, SweepRequest, runs_in
 from duo_scale.recipes.components import distiller_of, method_of, suits, traits_of
-from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.hf_model import is_hf_model
 from duo_scale.registry.identity import require_same_inputs, require_same_settings
@@ -88,7 +87,10 @@ def _judge_ref(request: Request) -> str | None:
 
 
 def plugins_needed(request: Request, registry: Registry) -> list[str]:
-    """Lists the plug-ins that the request names, and those of the runs whose networks it loads."""
+    """Lists the plug-ins that the request names, and those of the runs whose networks it loads.
+
+    It does not load them.
+    """
     recipes: list[Recipe] = []
     refs = [_judge_ref(request)]
     choices: list[Choice | None] = []
@@ -112,7 +114,7 @@ def plugins_needed(request: Request, registry: Registry) -> list[str]:
             choices += [run.record.recipe.objective, run.record.recipe.model]
     needed = {plugin for recipe in recipes for plugin in (*recipe.plugins, *recipe.weight_plugins)}
     needed |= {choice.plugin for choice in choices if choice and choice.plugin}
-    return sorted(map(load_plugin, needed))
+    return sorted(needed)
 
 
 def _require_same_runs(runs: dict[str, TrainTask], request: Request, registry: Registry) -> None:

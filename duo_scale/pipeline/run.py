@@ -19,7 +19,8 @@ from duo_scale.pipeline import preflight, stages
 from duo_scale.pipeline.artifacts import Artifacts, NotPreparedError
 from duo_scale.pipeline.requests import Request
 from duo_scale.pipeline.spending_cap import cap_of, require_hours_left
-from duo_scale.recipes.plugins import publish
+from duo_scale.recipes.notebook import is_from_notebook, require_file
+from duo_scale.recipes.plugins import load_plugin, publish
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.launches import Launch, LaunchRecord
 from duo_scale.runtime.processes import torchrun_rank
@@ -117,12 +118,20 @@ class Pipeline:
             return self.on or "local"
         # Starting Ray or waiting in a queue takes longer than most samples and scores do.
         is_quick = not request.runs and (request.resources.workers or 1) == 1
-        if request.kind in _WORTH_A_CLUSTER and (cluster_address(self.site) or self.site.slurm):
+        has_cluster = cluster_address(self.site) or self.site.slurm
+        if request.kind in _WORTH_A_CLUSTER and has_cluster:
             return None
-        return "local" if is_quick else None
+        if is_quick:
+            return "local"
+        # With a cluster this may be a login node, where nothing should train unless it is asked to.
+        stays_here = any(map(is_from_notebook, preflight.plugins_needed(request, self.registry)))
+        return "local" if stays_here and not has_cluster else None
 
     def _draft(self, kind: type[Backend], request: Request) -> Backend:
         """Returns a backend with a launch that is not yet written to the root."""
+        plugins = [load_plugin(ref) for ref in preflight.plugins_needed(request, self.registry)]
+        if kind is not LocalBackend:
+            require_file(plugins, f"not on {kind.name}", 'pass on="local"')
         record = LaunchRecord(
             created=now(),
             code_version=code_version(),
@@ -132,7 +141,7 @@ class Pipeline:
             subject=request.subject,
             request=request.model_dump(mode="json"),
             ray=self.site.ray or RaySite(),
-            plugins=preflight.plugins_needed(request, self.registry),
+            plugins=plugins,
             cap=cap_of(request),
         )
         return kind(Launch.draft(self.registry.root, record), self.site)

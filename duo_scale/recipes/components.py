@@ -44,7 +44,8 @@ from duo_scale.methods.distiller import Distiller
 from duo_scale.methods.suitability import sampler_mismatch
 from duo_scale.models.context import require_context
 from duo_scale.models.network import Architecture, Pretrained
-from duo_scale.recipes.plugins import components_in
+from duo_scale.recipes.notebook import has_no_file, is_built_in
+from duo_scale.recipes.plugins import components_in, registered_here
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
@@ -73,7 +74,7 @@ def kinds_of(role: Role[C], plugin: str | None = None) -> list[type[C]]:
     if plugin:
         components = components_in(plugin)
     else:
-        components = [component for component in REGISTERED if component.__module__.startswith("duo_scale.")]
+        components = [component for component in REGISTERED if is_built_in(component)]
     return [component for component in components if issubclass(component, typing.cast(type[C], role))]
 
 
@@ -112,12 +113,24 @@ def find(
     known = [(origin, component) for origin in origins for component in kinds_of(role, origin)]
     found = [(origin, component) for origin, component in known if component.kind == choice.kind]
     if not found:
-        kinds = ", ".join(component.kind for _, component in known)
-        raise UserError(f"{subject}: {key}: the kind must be one of {kinds}")
+        raise UserError(f"{subject}: {key}: {_unknown_kind(role, choice, [kind for _, kind in known])}")
     if len(found) > 1:
         owners = " and ".join(shortened(origin) if origin else "duo-scale" for origin, _ in found)
         raise UserError(f"{subject}: {key}: {choice.kind} is registered twice, by {owners}; rename one")
     return found[0]
+
+
+def _unknown_kind(role: Role[C], choice: Choice, known: list[type[C]]) -> str:
+    """Lists the kinds that a choice could have, or names the imported module that has the one it wants."""
+    kinds = [component.kind for component in known]
+    for component in registered_here():
+        if not issubclass(component, typing.cast(type[C], role)):
+            continue
+        if has_no_file(component):
+            kinds.append(component.kind)
+        elif component.kind == choice.kind:
+            return f"{choice.kind} is in the module {component.__module__}; name that under `plugins`"
+    return f"the kind must be one of {', '.join(dict.fromkeys(kinds))}"
 
 
 def choose(

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from duo_scale.config.overrides import merge
 from duo_scale.config.recipe import RUN_NAME
 from duo_scale.config.yaml_files import Tree
 from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.errors import UserError
+from duo_scale.recipes.notebook import is_from_notebook
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.sweeps import SweepFolder
 
@@ -50,7 +52,18 @@ def inherit(tree: Tree, open_registry: Callable[[], Registry], teacher: str | No
     # Otherwise a copy of the parent's recipe would train its bpe:N anew, on the new text.
     if not _names_tokenizer(tree) or tree["data"]["tokenizer"] == record.tokenizer.name:
         tree = merge(tree, {"data": {"tokenizer": RUN_TOKENIZER_PREFIX + parent.run.name}})
+    _unpin_what_is_named(inherited, tree)
     return merge(inherited, tree)
+
+
+def _unpin_what_is_named(inherited: Tree, own: Any) -> None:
+    """Lets a notebook's component that the recipe itself names be as it is defined now, not as it was."""
+    is_named = isinstance(own, str) or (isinstance(own, dict) and "kind" in own)
+    if is_named and is_from_notebook(inherited.get("plugin") or ""):
+        del inherited["plugin"]
+    for key, section in inherited.items():
+        if isinstance(section, dict) and isinstance(own, dict):
+            _unpin_what_is_named(section, own.get(key))
 
 
 def _names_tokenizer(tree: Tree) -> bool:

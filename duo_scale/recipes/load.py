@@ -1,10 +1,11 @@
-"""Reading a recipe: a packaged name or YAML file, what it extends, and overrides."""
+"""Reading a recipe: a packaged name, a YAML file or a dictionary, what it extends, and overrides."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from duo_scale.config.components import Component
 from duo_scale.config.overrides import apply_overrides, merge
 from duo_scale.config.recipe import BASELINES, QUOTED, Baseline, Recipe
 from duo_scale.config.yaml_files import MAX_DEPTH, Tree, read_mapping
@@ -13,6 +14,7 @@ from duo_scale.methods.base import Method
 from duo_scale.recipes.components import omitted_defaults
 from duo_scale.recipes.distillation import require_named_distillers
 from duo_scale.recipes.finetuning import under_init_from
+from duo_scale.recipes.plugins import with_notebook_components
 from duo_scale.recipes.resolve import plugins_named, resolve
 
 PACKAGED = Path(__file__).parent / "packaged"
@@ -21,10 +23,14 @@ _VARIABLE = ("seed", "objective", "model", "train", "distill", "evaluate.sample_
 # A count of steps cannot suit a large recipe, whose pace differs a hundredfold with the number of GPUs.
 _LARGE_RECIPE_TOKENS = 100_000_000
 _CHECKPOINT_MINUTES = 10.0
+# A recipe that is a dictionary has no file to be named after.
+_UNNAMED = "notebook"
+# The sections that choose no component, whatever names they hold.
+_WITHOUT_COMPONENTS = ("name", "data", "init_from", "start_from", "plugins", "resources", "baselines")
 
 
 def load_recipe(
-    name_or_path: str,
+    given: str | Tree,
     overrides: Iterable[str | Tree] = (),
     copy: Path | None = None,
     complete: Callable[[Tree], Tree] = dict,
@@ -33,18 +39,59 @@ def load_recipe(
 
     Overrides are `a.b=value` strings or nested mappings, applied in order. `complete` then fills in gaps.
     """
-    tree = _read(copy, seen=()) if copy else _find(name_or_path, Path(), seen=())
+    if isinstance(given, str):
+        subject = f"recipe {given}"
+        tree = _read(copy, seen=()) if copy else _find(given, Path(), seen=())
+    else:
+        subject = "the recipe"
+        tree = _extended({"name": _UNNAMED, **_plain(given, ())}, Path(), subject, seen=())
     overrides = list(overrides)
     changes = apply_overrides({}, overrides)
     if changes.get("init_from"):
         tree = under_init_from(tree)
     tree = complete(apply_overrides(tree, overrides))
-    recipe = resolve(tree, f"recipe {name_or_path}")
-    require_named_distillers(recipe, changes, f"recipe {name_or_path}")
+    chosen = {key: value for key, value in tree.items() if key not in _WITHOUT_COMPONENTS}
+    plugins = with_notebook_components(plugins_named(tree, subject), set(_names_in(chosen)))
+    recipe = resolve(tree | {"plugins": plugins}, subject)
+    require_named_distillers(recipe, changes, subject)
     if not tree.get("cadence", {}).keys() & {"checkpoint_every", "checkpoint_minutes"}:
         cadence = recipe.cadence.model_copy(update={"checkpoint_minutes": _default_minutes(recipe)})
         recipe = recipe.model_copy(update={"cadence": cadence})
     return recipe
+
+
+def _plain(value: Any, path: tuple[str, ...]) -> Any:
+    """Returns a copy of Python's values with the types that YAML would give."""
+    if len(path) > MAX_DEPTH:
+        raise UserError(f"the recipe is nested deeper than the limit of {MAX_DEPTH} levels")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, (*path, str(number))) for number, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    problem = f"a setting cannot be of type {type(value).__name__}"
+    if isinstance(value, Component) or (isinstance(value, type) and issubclass(value, Component)):
+        problem = "choose a component by the kind that @ext.register gives it, as a string"
+    raise UserError(f"the recipe: {'.'.join(path)}: {problem}")
+
+
+def _names_in(value: Any, key: str = "") -> Iterator[str]:
+    """Yields whatever could be a component's kind, also in a variation or a sweep's space."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _names_in(item, key)
+    elif isinstance(value, dict):
+        if key.endswith("also"):
+            yield from value
+        for name, item in value.items():
+            yield from _names_in(item, str(name))
 
 
 def _default_minutes(recipe: Recipe) -> float | None:
@@ -109,20 +156,25 @@ def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
     tree = read_mapping(path, "a recipe", "data and train")
     # The name is never inherited, or a variation would claim the run of the recipe it extends.
     tree.setdefault("name", path.stem)
+    return _extended(tree, path.parent, str(path), (*seen, path.resolve()))
+
+
+def _extended(tree: Tree, folder: Path, subject: str, seen: tuple[Path, ...]) -> Tree:
+    """Merges a recipe with what it extends. The files that it names are found from `folder`."""
     parent = tree.pop("extends", None)
-    base = {} if parent is None else _find(str(parent), path.parent, (*seen, path.resolve()))
+    base = {} if parent is None else _find(str(parent), folder, seen)
     if tree.get("init_from"):
         base = under_init_from(base)
     # Plug-ins add to the inherited ones, and take the place of one with the same name.
-    own_plugins = [_beside(path, plugin) for plugin in plugins_named(tree, str(path))]
+    own_plugins = [_within(folder, plugin) for plugin in plugins_named(tree, subject)]
     plugins = [*base.get("plugins", ()), *own_plugins]
     by_name = {os.path.basename(plugin).partition("@")[0]: plugin for plugin in plugins}
     return merge(base, tree | {"plugins": list(by_name.values())})
 
 
-def _beside(recipe: Path, plugin: str) -> str:
-    """Resolves a plug-in's path against the recipe that names it. A module or a ref stays as it is."""
-    path = recipe.absolute().parent / os.path.expanduser(plugin)
+def _within(folder: Path, plugin: str) -> str:
+    """Resolves a plug-in's path against its recipe's folder. A module or a ref stays as it is."""
+    path = folder.absolute() / os.path.expanduser(plugin)
     is_path = plugin.endswith(".py") or "/" in plugin or os.path.isfile(path / "__init__.py")
     return str(path) if is_path else plugin
 

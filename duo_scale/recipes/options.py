@@ -24,10 +24,10 @@ from duo_scale.storage.store import open_root, open_store
 
 
 def _load_recipe(
-    recipe: str, changes: list[str | dict[str, Any]], complete: Callable[[Tree], Tree]
+    recipe: str | Tree, changes: list[str | dict[str, Any]], complete: Callable[[Tree], Tree]
 ) -> Recipe:
     """Loads a recipe that may also be in S3, as a sweep leaves its winner in the root."""
-    if not recipe.lower().startswith("s3://"):
+    if not isinstance(recipe, str) or not recipe.lower().startswith("s3://"):
         return load_recipe(recipe, changes, None, complete)
     store = open_store(recipe)
     store.check()
@@ -41,11 +41,11 @@ def _load_recipe(
 
 
 def resolve_recipe(
-    recipe: str,
+    recipe: str | Tree,
     overrides: Sequence[str] | None,
     workers: int | None = None,
     name: str | None = None,
-    data: str | Tree | None = None,
+    data: str | Tree | list[str | Tree] | None = None,
     scale: str | None = None,
     baselines: str | None = None,
     root: str | os.PathLike[str] | None = None,
@@ -61,11 +61,14 @@ def resolve_recipe(
     ]
     if data:
         # A name of its own lets the user's text share a root with the recipe's.
-        url = validate(Source, data, "--data").url
+        sources = data if isinstance(data, list) else [data]
+        url = validate(Source, sources[0], "--data").url
         stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(url).name.partition(".")[0]).strip("-")
-        unnamed = _load_recipe(recipe, [*changes, {"data": {"train": [data]}}], complete)
-        own_name = unnamed.name_with(stem[:40] or "data", 40)
-        changes.append({"name": own_name, "data": {"train": [data], "validation": []}})
+        unnamed = _load_recipe(recipe, [*changes, {"data": {"train": sources}}], complete)
+        # A dictionary's name, unlike a file's, was chosen for this very call.
+        is_named = isinstance(recipe, dict) and "name" in recipe
+        own_name = unnamed.name if is_named else unnamed.name_with(stem[:40] or "data", 40)
+        changes.append({"name": own_name, "data": {"train": sources, "validation": []}})
     if scale:
         if scale not in get_args(Scale):
             raise UserError(f"there is no scale {scale!r}: choose {' or '.join(get_args(Scale))}")

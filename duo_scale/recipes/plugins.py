@@ -4,6 +4,7 @@ Code runs only if the user has named it on this machine, now or earlier, or if a
 works for lists it. A ref, NAME@SHA256, stands for one version of a plug-in. Several can be loaded at once.
 
 - `load_plugin` takes a file, folder or module that the user names, and keeps its code in their data folder.
+- `with_notebook_components` adds the components of this process that a recipe chooses, which have no file.
 - `publish` copies the code of some refs into a root, when a launch begins.
 - `load_published` loads it from there. Only a process that works for that launch may call it.
 """
@@ -18,13 +19,14 @@ import shutil
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from duo_scale.config.choice import PLUGIN_REF, shortened
 from duo_scale.config.components import REGISTERED, Component
 from duo_scale.errors import DuoScaleError, UserError
+from duo_scale.recipes import notebook
 from duo_scale.registry.plugins import PluginCode, folder_of
 from duo_scale.storage.store import Store, open_store
 
@@ -43,6 +45,8 @@ class _Loaded(NamedTuple):
 
 # The key is the code's hash and, in a package, the submodule that was asked for.
 _LOADED: dict[tuple[str, str], _Loaded] = {}
+# All that was registered while plug-ins were imported, by those that failed too.
+_FROM_FILES: set[type[Component]] = set()
 
 
 def load_plugin(plugin: str | os.PathLike[str]) -> str:
@@ -63,6 +67,30 @@ def load_plugin(plugin: str | os.PathLike[str]) -> str:
     return plugin
 
 
+def with_notebook_components(plugins: Sequence[str], kinds: Collection[str]) -> list[str]:
+    """Returns the refs of these plug-ins, and of this process's components of those kinds that they lack."""
+    refs = [load_plugin(plugin) for plugin in plugins]
+    defined = notebook.current(filter(notebook.has_no_file, registered_here()))
+    # A method comes first, as it may bring its distiller.
+    for component in sorted(defined, key=lambda component: component.role != "method"):
+        if component.kind not in kinds:
+            continue
+        key = component.role, component.kind
+        owners = [ref for ref in refs if any((own.role, own.kind) == key for own in components_in(ref))]
+        if not owners:
+            refs.append(notebook.ref_of(component, defined))
+        elif not notebook.is_from_notebook(owners[0]):
+            log.warning(
+                "Using %s from %s, and not the one defined here.", component.kind, shortened(owners[0])
+            )
+    return refs
+
+
+def registered_here() -> list[type[Component]]:
+    """Returns the components that this process has defined or imported by itself, and not as plug-ins."""
+    return [found for found in REGISTERED if found not in _FROM_FILES and not notebook.is_built_in(found)]
+
+
 def components_in(ref: str) -> list[type[Component]]:
     return _at_hand(ref).components
 
@@ -74,7 +102,7 @@ def publish(refs: Iterable[str], root: Store) -> None:
 
 def load_published(refs: Iterable[str], root: Store) -> None:
     for ref in refs:
-        if _key(ref) not in _LOADED:
+        if _key(ref) not in _LOADED and not notebook.is_from_notebook(ref):
             _load(ref, PluginCode.read(root, ref))
 
 
@@ -90,8 +118,10 @@ def _users_copies() -> Store:
     )
 
 
-def _at_hand(ref: str) -> _Loaded:
+def _at_hand(ref: str) -> _Loaded | notebook.Defined:
     """Returns a plug-in that is loaded already, or else loads the user's own copy of it."""
+    if notebook.is_from_notebook(ref):
+        return notebook.defined_as(ref)
     if _key(ref) not in _LOADED:
         try:
             code = PluginCode.read(_users_copies(), ref)
@@ -186,6 +216,8 @@ def _load(ref: str, code: PluginCode) -> None:
         raise UserError(
             f"the plug-in {ref.partition('@')[0]} failed{place}: {type(error).__name__}: {error}"
         ) from error
+    finally:
+        _FROM_FILES.update(REGISTERED[registered_before:])
     added = REGISTERED[registered_before:]
     components = [component for component in added if component.__module__.partition(".")[0] == module]
     _LOADED[_key(ref)] = _Loaded(code, components)

@@ -33,7 +33,7 @@ from duo_scale.recipes.components import (
     suits,
 )
 from duo_scale.recipes.distillation import complete_distillation
-from duo_scale.recipes.plugins import load_plugin
+from duo_scale.recipes.plugins import load_plugin, with_notebook_components
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
 from duo_scale.training.callbacks import Callback
@@ -206,6 +206,7 @@ def _chosen(role: Any, wanted: str | Tree | Choice, recipe: Recipe, plugins: Seq
     """Checks a choice from a command. The plug-ins that it names come before those of the run's recipe."""
     subject = f"--{role.role}"
     choice = validate(Choice, parse_yaml(wanted, subject) if isinstance(wanted, str) else wanted, subject)
+    plugins = with_notebook_components(plugins, [choice.kind])
     if _first_of_kind(role, choice.kind, plugins) is None:
         plugins = [*plugins, *recipe.plugins]
     return choose(role, choice, plugins, subject, role.role)

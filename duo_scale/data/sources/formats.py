@@ -52,6 +52,10 @@ class SourceFile(NamedTuple):
     on_member: Callable[[], None] = lambda: None  # Called before each member of a zip is read.
 
 
+def has_known_suffix(name: str) -> bool:
+    return _suffix(name) in (*_FORMATS, ".zip")
+
+
 def needs_seeking(name: str, source: Source) -> bool:
     kind = source.format or _FORMATS.get(_suffix(name))
     return bool(source.member) or kind in ("parquet", "arrow") or _suffix(name) == ".zip"
