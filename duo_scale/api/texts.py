@@ -92,7 +92,8 @@ class Sources:
         """Writes the rows as JSON Lines, unless the root has them already, and returns their folder's URL."""
         with tempfile.TemporaryDirectory(prefix="duo-scale-") as scratch:
             sha256 = _write_parts(rows, Path(scratch))
-            name = f"{_FOLDER}/{sha256[:16]}"
+            # Runs and reports are named after the last part of a source.
+            name = f"{_FOLDER}/texts-{sha256[:16]}"
             parts = sorted(Path(scratch).iterdir())
             root = open_root(self._root)
             store = root.child(name)

@@ -81,7 +81,7 @@ def command(name: str, /, *arguments: Any, **options: Any) -> Any:
 def _find(name: str) -> Any:
     """Returns the parser's object for a command, such as `plan` or `registry list`."""
     group: Any = typer.main.get_command(app)
-    commands = {}
+    commands: dict[str, Any] = {}
     for word, found in group.commands.items():
         inner = getattr(found, "commands", {"": found})
         commands |= {f"{word} {last}".strip(): inner[last] for last in inner if word not in _PRIVATE}
