@@ -34,14 +34,17 @@ def import_(
     heads: Annotated[int | None, Option(min=1, help="Attention heads.", show_default=_FROM_FILES)] = None,
     length: Annotated[int | None, Option(min=3, help="Tokens in a row.", show_default=_FROM_FILES)] = None,
     ema: Annotated[bool, Option(help="Use a checkpoint's moving average, as the authors do.")] = True,
+    plugins: o.Plugins = None,
     root: o.Root = None,
     as_json: o.Json = False,
 ) -> None:
     """Enter a published model in the registry. None of its code or pickled objects is run."""
     from duo_scale.tools.convert.importing import ImportOptions, import_model
 
-    choices = ImportOptions(tokenizer, method, time_conditioning, heads, length, averaged=ema)
     with display():
+        choices = ImportOptions(
+            tokenizer, method, time_conditioning, heads, length, ema, o.load_plugins(plugins)
+        )
         entry = import_model(o.open_registry(root), path, name, choices)
     record = entry.run.record
     finished = entry.finished
@@ -66,8 +69,9 @@ def export(
     out: Annotated[str, Option(metavar="DIR", help="A new or empty folder, an earlier export, or s3://….")],
     root: o.Root = None,
     as_json: o.Json = False,
+    plugins: o.Plugins = None,
 ) -> None:
-    """Write a model in the authors' hub layout, with its tokenizer and a model card."""
+    """Write a model for transformers, with its tokenizer, a model card and any plug-in that it needs."""
     if not out:
         raise UserError("--out needs a folder")
     from duo_scale.storage.store import open_store
@@ -77,7 +81,7 @@ def export(
         registry = o.open_registry(root)
         entry = registry.resolve(ref)
         store = open_store(out)
-        exported = export_model(registry, entry, store)
+        exported = export_model(registry, entry, store, o.load_plugins(plugins))
     o.emit(
         as_json,
         {

@@ -6,7 +6,8 @@ works for lists it. A ref, NAME@SHA256, stands for one version of a plug-in. Sev
 - `load_plugin` takes a file, folder or module that the user names, and keeps its code in their data folder.
 - `with_notebook_components` adds the components of this process that a recipe chooses, which have no file.
 - `publish` copies the code of some refs into a root, when a launch begins.
-- `load_published` loads it from there. Only a process that works for that launch may call it.
+- `load_published` loads it from there. Only a process that works for that launch may call it, or an
+  exported model, whose code the user has told transformers to trust.
 """
 
 import atexit
@@ -93,6 +94,10 @@ def registered_here() -> list[type[Component]]:
 
 def components_in(ref: str) -> list[type[Component]]:
     return _at_hand(ref).components
+
+
+def code_of(ref: str) -> PluginCode:
+    return _at_hand(ref).code
 
 
 def publish(refs: Iterable[str], root: Store) -> None:

@@ -8,7 +8,7 @@ from duo_scale.errors import DamagedError
 from duo_scale.storage.records import Blob, Record, digest
 from duo_scale.storage.store import Store
 
-_RECORD = "plugin.json"
+RECORD = "plugin.json"
 
 
 class PluginRecord(Record):
@@ -38,16 +38,22 @@ class PluginCode:
         first = min(hashes)
         return digest(hashes) if "/" in first else hashes[first]
 
+    def stored_files(self) -> dict[str, bytes]:
+        """Returns the files of a copy by their names in a root or an export. The record is the last."""
+        record = PluginRecord(files=[Blob.of(name, content) for name, content in self.files.items()])
+        folder = folder_of(self.sha256)
+        files = self.files | {RECORD: record.encode()}
+        return {f"{folder}/{name}": content for name, content in files.items()}
+
     def save(self, root: Store) -> None:
-        store = root.child(folder_of(self.sha256))
-        files = [Blob.write(store, name, content) for name, content in self.files.items()]
-        store.write(_RECORD, PluginRecord(files=files).encode())
+        for name, content in self.stored_files().items():
+            root.write(name, content)
 
     @classmethod
     def read(cls, root: Store, ref: str) -> Self:
         store = root.child(folder_of(ref))
-        if (record := PluginRecord.find(store, _RECORD)) is None:
-            raise DamagedError(f"{store.url_of(_RECORD)} is missing")
+        if (record := PluginRecord.find(store, RECORD)) is None:
+            raise DamagedError(f"{store.url_of(RECORD)} is missing")
         code = cls({file.name: file.read(store) for file in record.files})
         if not code.files or not ref.endswith(f"@{code.sha256}"):
             raise DamagedError(f"{store.url} is not the code that its name stands for")

@@ -117,6 +117,13 @@ def test_a_model_of_pairs_is_asked_as_it_was_trained(bench):
     sheet = Path(bench.json("report")["results"]).read_text()
     assert "acc,1.0" in sheet and "0.4321" not in sheet
 
+    # The model card has the results of its own checkpoint.
+    run.add_result("other-step", result.model_copy(update={"step": 4, "metrics": {"acc": (0.1234, None)}}))
+    bench.json("export", "tiny", "--out", bench.folder / "out")
+    card = (bench.folder / "out/README.md").read_text("utf-8")
+    assert "| choice | acc | 1 | 40 | 0 | seed 0, form pair, float32" in card
+    assert "0.4321" not in card and "0.1234" not in card and "not been evaluated" not in card
+
 
 @pytest.mark.parametrize(
     "options",

@@ -84,7 +84,6 @@ def test_what_does_not_suit_it_is_refused_with_the_reason(hybrid):
     assert refused.code == 2 and "made for the absorbing process, and GIDD's is hybrid" in refused.err
     refused = hybrid.run("distill", hybrid.recipe, "--teacher", "hybrid", *settings(distill__kind="dcd"))
     assert refused.code == 2 and "made for the uniform process, and GIDD's is hybrid" in refused.err
-    assert "needs the plug-in" in hybrid.run("export", "hybrid", "--out", hybrid.folder / "out").err
 
 
 def test_it_resumes_bit_identically(hybrid, bench):

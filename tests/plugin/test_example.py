@@ -109,7 +109,6 @@ def test_commands_and_python_choose_its_sampler_and_metric(done):
     model = duo_scale.load("idea", done.root)
     assert [each.text for each in model.sample(steps=3, count=2, sampler="renoise")] == drawn
     assert "does not suit Transformer" in done.run("sample", "idea-judge", *asked).err
-    assert "needs the plug-in" in done.run("export", "idea", "--out", done.folder / "out").err
 
 
 @pytest.mark.slow

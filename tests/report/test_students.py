@@ -13,7 +13,8 @@ from duo_scale.report.few_steps_figure import few_steps_figure
 from duo_scale.report.html import write_html
 from duo_scale.report.run_figures import sampling_figures
 from duo_scale.report.sections import Report
-from duo_scale.tools.convert.card import _lineage_row, _with_duo_scale, _with_transformers
+from duo_scale.tools.convert.card import _lineage_row
+from duo_scale.tools.convert.examples import with_duo_scale, with_transformers
 from tests.report.roots import words_in
 
 BOTH = "distill.rounds=2", "distill.also=moment-matching"
@@ -166,11 +167,11 @@ def test_a_students_curves_show_its_critic_and_its_samples_and_never_a_meaningle
 
 def test_a_students_card_says_how_it_was_distilled_and_how_to_sample_it(root):
     runs = family(root, "owt", "distill.also={moment-matching: {sampling_steps: 16, steps: 300}}")
-    teacher, dcd, matching = (_with_duo_scale(runs[name].record) for name in ("teacher", "dcd2", "mm1"))
+    teacher, dcd, matching = (with_duo_scale(runs[name].record) for name in ("teacher", "dcd2", "mm1"))
     assert "distilled" not in teacher and "--steps" not in teacher
     assert "with DCD, round 2 (10,000 training steps of 128 rows a round" in dcd and "--steps 8" in dcd
     assert "with moment matching (300 training steps" in matching and "17 network calls" in matching
-    assert "steps=16" in _with_transformers(runs["mm1"].record)
+    assert "steps=16" in with_transformers(runs["mm1"].record, "The")
     assert (
         _lineage_row(root.registry.resolve("owt-mm1"))[1]
         == "distilled from owt@1000000, with moment matching"

@@ -7,38 +7,34 @@ from duo_scale.evaluation.bound import format_perplexity, perplexity
 from duo_scale.markdown import escape, grid
 from duo_scale.old_formats.bounds_v1_v2 import corrected_bounds
 from duo_scale.registry.catalog import Entry
-from duo_scale.registry.records import DataPin, RunRecord
-from duo_scale.registry.results import BoundResult
+from duo_scale.registry.links import current_results
+from duo_scale.registry.records import DataPin
+from duo_scale.registry.results import BoundResult, HarnessResult
+from duo_scale.report.formatting import format_count, format_significant
 from duo_scale.report.settings import (
-    PAPERS_DISTILLERS,
     distiller_title,
     is_one_of_several_rounds,
     round_title,
 )
 from duo_scale.storage.store import Store
+from duo_scale.tools.convert.kinds.base import ExportKind
 from duo_scale.tools.convert.layout import ExportRecord
 
 _SOURCES_SHOWN = 5
-# The steps that the examples sample with. A student of DCD or SDTT gets the fewest that the paper measures.
-_UNDISTILLED_STEPS = 32
-_PAPERS_STUDENT_STEPS = 8
-_OTHER_STUDENT_STEPS = 4
 
 
-def model_card(lineage: Sequence[Entry], exported: ExportRecord, parameters: int, root: Store) -> str:
+def model_card(
+    lineage: Sequence[Entry], kind: ExportKind, exported: ExportRecord, parameters: int, root: Store
+) -> str:
     """Returns the card of the first checkpoint in `lineage`. The others are its ancestors."""
     entry = lineage[0]
     record = entry.run.record
-    shape = exported.model.settings
-    network = "Depth {blocks}, width {width}, heads {heads}".format_map(shape)
-    if "mixing" in shape:
-        network += f", and local mixing over {shape['mixing']} positions, which the paper's lacks"
     facts = {
         "Method": f"{record.method.title} with {round_title(record)}"
         if record.round
         else record.method.title,
         "Parameters": f"{parameters:,}",
-        "Network": network,
+        "Network": kind.describe_network(),
         "Length": f"{record.recipe.data.length} tokens",
         "Tokenizer": f"{exported.tokenizer.name}, {record.tokenizer.size:,} tokens",
         "Weights": f"float32, weights_sha256 {exported.weights_sha256}",
@@ -47,80 +43,20 @@ def model_card(lineage: Sequence[Entry], exported: ExportRecord, parameters: int
     if any(ancestor.run.record.recipe.scale for ancestor in lineage):
         introduction += " It is a scaled-down rehearsal, and cannot be compared with the paper."
     tag = exported.objective.kind
+    measurements = [*_bounds(entry, root), *_lm_eval_results(entry)]
     parts = [
         f"---\nlibrary_name: duo-scale\npipeline_tag: text-generation\ntags:\n- {tag}\n---",
         f"# {escape(entry.ref)}",
         introduction,
         _table(("", ""), facts.items()),
         "## Use",
-        _with_duo_scale(record),
-        _with_transformers(record),
+        kind.usage(),
         "## Lineage",
         _table(("Checkpoint", "Origin", "Training data", "Code"), map(_lineage_row, lineage)),
         "## Measurements",
-        _bounds_table(entry, root),
+        *(measurements or ["These weights have not been evaluated."]),
     ]
     return "\n\n".join(parts) + "\n"
-
-
-def _sampling_steps(record: RunRecord) -> int:
-    """Returns the number of steps to sample with, and never fewer than a student was trained for."""
-    distill = record.recipe.distill
-    if not record.round or not distill:
-        return _UNDISTILLED_STEPS
-    if distiller_title(record) in PAPERS_DISTILLERS.values():
-        return _PAPERS_STUDENT_STEPS
-    trained_for = distill.settings.get("sampling_steps")
-    return max(_OTHER_STUDENT_STEPS, trained_for) if isinstance(trained_for, int) else _OTHER_STUDENT_STEPS
-
-
-def _with_duo_scale(record: RunRecord) -> str:
-    """Returns the card's example of the commands and, for a student, how it was made and is to be sampled."""
-    commands = "duo-scale import FOLDER --name model\nduo-scale sample model"
-    distill = record.recipe.distill
-    if not record.round or not distill:
-        return f"```sh\n{commands}\n```"
-    budget = f"{distill.steps:,} training steps of {distill.batch:,} rows"
-    if is_one_of_several_rounds(record):
-        budget += " a round"
-    # A plug-in's other settings might name someone's folders.
-    numbers = [f"{key} {value:g}" for key, value in distill.settings.items() if type(value) in (int, float)]
-    how = escape(f"{round_title(record)} ({', '.join([budget, *numbers])})")
-    steps = _sampling_steps(record)
-    return (
-        f"It was distilled with {how}, to write in few steps. **Sample it with {steps} steps**, which take "
-        f"{steps + 1} network calls. Its likelihood bound is no measure of its samples.\n\n"
-        f"```sh\n{commands} --steps {steps}\n```"
-    )
-
-
-def _with_transformers(record: RunRecord) -> str:
-    """Returns the card's example of sampling the model with transformers."""
-    if record.method.has_continuous_latents:
-        return "`transformers` loads its tokenizer, but not its network."
-    if record.method.is_causal:
-        auto = "AutoModelForCausalLM"
-        options = f"do_sample=True, max_length={record.recipe.data.length}"
-    else:
-        auto = "AutoModelForMaskedLM"
-        options = f"steps={_sampling_steps(record)}"
-    end = ", tokenizer.eos_token_id" if record.trained_on_pairs else ""
-    prompt = f'[tokenizer.bos_token_id, *tokenizer.encode("The", add_special_tokens=False){end}]'
-    if record.trained_on_pairs and record.tokenizer.chat_template:
-        chat = '[{"role": "user", "content": "Name a fruit."}]'
-        prompt = f"tokenizer.apply_chat_template({chat}, add_generation_prompt=True, return_dict=False)"
-    return f"""Or with `transformers`, which runs `modeling_duo_scale.py` from the folder:
-
-```python
-import torch
-from transformers import {auto}, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True)
-model = {auto}.from_pretrained(FOLDER, trust_remote_code=True)
-prompt = {prompt}
-rows = model.generate(torch.tensor([prompt]), {options})
-print(tokenizer.decode(rows[0, len(prompt):]).split(tokenizer.eos_token)[0])
-```"""
 
 
 def _lineage_row(entry: Entry) -> tuple[str, ...]:
@@ -145,12 +81,12 @@ def _describe_data(pin: DataPin) -> str:
     return f"{sources} ({pin.amount}, fingerprint {pin.fingerprint[:12]})"
 
 
-def _bounds_table(entry: Entry, root: Store) -> str:
+def _bounds(entry: Entry, root: Store) -> list[str]:
     bounds = [bound for bound in corrected_bounds(entry.run, root) if bound.step == entry.checkpoint.step]
     if not bounds:
-        return "These weights have not been evaluated."
+        return []
     header = ("Data", "Protocol", "Precision", "Perplexity bound", "Nats a token", "Tokens")
-    return _table(header, sorted(map(_bound_row, bounds)))
+    return [_table(header, sorted(map(_bound_row, bounds)))]
 
 
 def _bound_row(bound: BoundResult) -> tuple[str, ...]:
@@ -171,6 +107,50 @@ def _bound_row(bound: BoundResult) -> tuple[str, ...]:
         f"{bound.nll:.4f} ± {bound.stderr:.4f}",
         tokens,
     )
+
+
+def _lm_eval_results(entry: Entry) -> list[str]:
+    """Returns the card's paragraphs on lm-eval's tasks, or none if these weights have no results."""
+    record = entry.run.record
+    rows = [
+        _lm_eval_row(result, metric, record.method.is_causal)
+        for result in current_results(entry.run, HarnessResult)
+        # A result that records no form put a space before each choice, which a model of pairs never saw.
+        if result.step == entry.checkpoint.step and (result.settings.form or not record.trained_on_pairs)
+        for metric in result.metrics
+    ]
+    if not rows:
+        return []
+    note = "± is lm-eval's standard error over documents."
+    if not record.method.is_causal:
+        note += (
+            " The model's log-likelihood is an estimate of a lower bound, so its perplexities are upper "
+            "bounds, and it ranks choices by their bounds."
+        )
+    header = ("Task", "Metric", "Value", "Documents", "Shots", "Settings")
+    return ["### lm-eval", _table(header, sorted(rows)), note]
+
+
+def _lm_eval_row(result: HarnessResult, metric: str, is_causal: bool) -> tuple[str, ...]:
+    settings = result.settings
+    value, stderr = result.metrics[metric]
+    figure = format_significant(value)
+    if stderr:
+        figure += f" ± {format_significant(stderr, 2)}"
+    documents = format_count(result.documents)
+    if result.documents and settings.limit:
+        documents = f"the first {documents}"
+    if result.prompts_cut:
+        documents += f" (prompts that lost their start: {result.prompts_cut:,})"
+    details = [
+        None if is_causal else f"{settings.draws} draws, {settings.steps} steps",
+        f"seed {settings.seed}",
+        settings.form and f"form {settings.form}",
+        result.precision,
+        result.task_version and f"task version {result.task_version}",
+        f"lm-eval {result.lm_eval_version}",
+    ]
+    return result.task, metric, figure, documents, str(result.shots or 0), ", ".join(filter(None, details))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -9,8 +9,6 @@ import safetensors.torch
 
 from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
-from duo_scale.methods.base import Method
-from duo_scale.models.dit import DiTShape
 from duo_scale.tools.convert.layout import ExportRecord, ModelFiles, StatedSettings, Weights, sha256_of
 from duo_scale.tools.convert.lightning import read_checkpoint
 
@@ -20,59 +18,13 @@ INDEX = "model.safetensors.index.json"
 # This file is there while an export is written, so that what a kill leaves may be written over.
 UNFINISHED = ".unfinished-export"
 EXPORT_KEY = "duo_scale"
-# This file is copied into an export, and never imported here.
-CODE = Path(__file__).with_name("modeling_duo_scale.py")
+# The file of an export in which transformers finds the model's classes.
+CODE = "modeling_duo_scale.py"
 # These are looked for in this order.
 WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin")
 
-_MODEL_TYPES = {"duo": "DUO", "ar": "DUO"}
 _KINDS = ("duo", "mdlm", "udlm")
 _ZIP_SIGNATURE = b"PK\x03\x04"
-
-
-def config_of(exported: ExportRecord, shape: DiTShape, length: int) -> dict[str, Any]:
-    """Returns the authors' keys of config.json, and our own record."""
-    method = exported.objective
-    config = {
-        "model_type": _MODEL_TYPES.get(method.kind, method.kind),
-        "vocab_size": exported.vocabulary,
-        "model_length": length,
-        "hidden_dim": shape.width,
-        "cond_dim": shape.time_width,
-        "n_blocks": shape.blocks,
-        "n_heads": shape.heads,
-        "dropout": shape.dropout,
-    }
-    if config["model_type"] == "DUO":
-        config["causal"] = method.kind == "ar"
-    else:
-        config["time_conditioning"] = method.settings.get("time_conditioning", True)
-    if shape.mixing:
-        # The authors' code would load the other weights, and compute something else.
-        config["model_type"] = EXPORT_KEY
-    return {**config, EXPORT_KEY: exported.model_dump(mode="json")}
-
-
-def transformers_keys(exported: ExportRecord, method: Method) -> dict[str, Any]:
-    """Returns the keys that lead transformers to the exported code, and those that the code reads.
-
-    There are none for a network with continuous latents, which that code cannot run.
-    """
-    if method.has_continuous_latents:
-        return {}
-    kind = "CausalLM" if method.is_causal else "MaskedLM"
-    classes = {"AutoConfig": "DuoScaleConfig", f"AutoModelFor{kind}": f"DuoScaleFor{kind}"}
-    return {
-        "architectures": [f"DuoScaleFor{kind}"],
-        "auto_map": {auto: f"{CODE.stem}.{name}" for auto, name in classes.items()},
-        "process": method.process,
-        "output": method.output,
-        "bos_token_id": exported.tokenizer.bos,
-        "eos_token_id": exported.tokenizer.eos,
-        "mask_token_id": method.vocabulary.mask if method.has_mask_token else None,
-        "tie_word_embeddings": False,
-        "use_cache": False,
-    }
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -160,17 +112,17 @@ def _with_config(found: ModelFiles, folder: Path) -> ModelFiles:
     """Adds what the folder's config.json states, if there is one."""
     path = folder / CONFIG
     config = read_json(path) if path.exists() else {}
-    exported = _read_export_record(config[EXPORT_KEY], path) if EXPORT_KEY in config else None
+    exported = read_export_record(config[EXPORT_KEY], path) if EXPORT_KEY in config else None
     settings = {key: config.get(key) for key in StatedSettings.model_fields}
     settings["method"] = exported.objective if exported else _method(config, path)
     stated = validate(StatedSettings, settings, str(path))
     return dataclasses.replace(found, layout="hub", stated=stated, exported=exported, folder=folder)
 
 
-def _read_export_record(record: Any, path: Path) -> ExportRecord:
-    if isinstance(record, dict) and record.get("version", 1) not in (1, 2, 3):
+def read_export_record(record: Any, path: Path) -> ExportRecord:
+    if isinstance(record, dict) and record.get("version", 1) not in (1, 2, 3, 4):
         raise UserError(
-            f"{path} has version {record['version']} of {EXPORT_KEY}, and this release reads up to 3; "
+            f"{path} has version {record['version']} of {EXPORT_KEY}, and this release reads up to 4; "
             "upgrade duo-scale"
         )
     return validate(ExportRecord, record, f"{EXPORT_KEY} in {path}")

@@ -1,26 +1,29 @@
 """From the authors' files to a model that has been checked in full, before anything is written."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from duo_scale.config.choice import MethodChoice
+from duo_scale.config.choice import MethodChoice, shortened
 from duo_scale.config.recipe import Recipe
 from duo_scale.config.source import portable
 from duo_scale.config.validation import validate
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.errors import UserError
 from duo_scale.methods.base import Method
 from duo_scale.models.dit import DiTShape
-from duo_scale.models.network import Architecture
+from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.components import build, choose, class_of, kinds_of, method_of
 from duo_scale.recipes.resolve import resolve
 from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.registry.plugins import folder_of
 from duo_scale.registry.records import Imported
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.tasks.networks import parameter_shapes
 from duo_scale.tools.convert.fetch import fetched
 from duo_scale.tools.convert.hub import read_model
-from duo_scale.tools.convert.layout import ModelFiles, Weights
+from duo_scale.tools.convert.layout import PREFIX, ModelFiles, Weights
 from duo_scale.tools.convert.register import ImportedModel, register_import, require_free_or_imported
 from duo_scale.tools.convert.tensors import StoredTensors
 from duo_scale.tools.convert.vocabulary import choose_tokenizer
@@ -43,6 +46,8 @@ class ImportOptions:
     heads: int | None = None
     length: int | None = None
     averaged: bool = True
+    # The refs of the plug-ins that the user has named. No other is run.
+    plugins: Sequence[str] = ()
 
 
 def import_model(registry: Registry, source: str, name: str, choices: ImportOptions) -> Entry:
@@ -65,29 +70,35 @@ def import_model(registry: Registry, source: str, name: str, choices: ImportOpti
 def _read(path: Path, source: str, name: str, choices: ImportOptions) -> ImportedModel:
     found = read_model(path, choices.averaged)
     exported = found.exported
-    tensors = StoredTensors(found.tensors, source)
+    tensors = StoredTensors(found.tensors, source, PREFIX if exported and exported.plugins else None)
     size = exported.vocabulary if exported else tensors.vocabulary()
     method = _method(found, choices)
     length = choices.length or found.stated.model_length
     if method is None or length is None:
         raise _unstated(found, source, {"method": method, "length": length})
     shape = exported.model if exported else tensors.network(found.stated, choices.heads)
-    if method.plugin or shape.plugin:
-        raise UserError(f"{source} names a plug-in, and an import runs no code")
+    plugins = sorted({choice.plugin for choice in (method, shape) if choice.plugin})
+    _require_named(plugins, choices.plugins, source)
     method = choose(Method, method, (), source, "objective")
     shape = choose(Architecture, shape, (), source, "model")
-    network = build(DiTShape, shape)
-    if choices.heads not in (None, network.heads):
-        raise UserError(f"--heads is {choices.heads}, but {source} was exported with {network.heads}")
+    dit = None if plugins else build(DiTShape, shape)
+    heads = shape.settings.get("heads")
+    if choices.heads not in (None, heads):
+        raise UserError(f"--heads is {choices.heads}, but {source} was exported with {heads or 'none'}")
 
     method_class = class_of(Method, method)
     label = portable(source)
     tokenizer = choose_tokenizer(choices.tokenizer, found, label, method_class, size)
     data = {"train": _NO_TEXT, "tokenizer": tokenizer.name, "length": length}
-    recipe = resolve({"name": name, "data": data, "model": shape, "objective": method}, source)
+    if issubclass(class_of(Architecture, shape), Pretrained):
+        # Its recipe may name only the tokenizer of its source, which need not be at hand, or that of a run.
+        data["tokenizer"] = RUN_TOKENIZER_PREFIX + name
+    tree = {"name": name, "data": data, "model": shape, "objective": method, "plugins": plugins}
+    recipe = resolve(tree | {"seed": exported.seed if exported else 0}, source)
 
-    expected = parameter_shapes(method_of(recipe, tokenizer))
-    raw = tensors.named(expected, network, method_class.title)
+    token_counts = exported.token_counts if exported else ()
+    expected = parameter_shapes(method_of(recipe, tokenizer, token_counts))
+    raw = tensors.named(expected, dit, method_class.title)
     averaged = raw if found.averages is None else tensors.in_order(found.averages, expected)
     if method_class.is_causal and exported is None and tokenizer.mask < size:
         averaged = _without_mask(averaged, tokenizer.mask)
@@ -99,6 +110,7 @@ def _read(path: Path, source: str, name: str, choices: ImportOptions) -> Importe
         weights_sha256=weights_sha256(averaged),
         trained_on_pairs=exported.trained_on_pairs if exported else False,
         pair_share=exported.pair_share if exported else None,
+        token_counts=token_counts,
     )
     if found.layout == "lightning" and choices.averaged and found.averages is None:
         log.warning("%s has no moving average, so its raw weights are used.", source)
@@ -112,6 +124,17 @@ def _read(path: Path, source: str, name: str, choices: ImportOptions) -> Importe
     if exported and exported.weights_sha256 != model.weights_sha256:
         log.warning("The weights in %s have changed since they were exported.", source)
     return model
+
+
+def _require_named(needed: Sequence[str], named: Sequence[str], source: str) -> None:
+    """Refuses a model that needs a plug-in which the user has not named in this command."""
+    named_code = {folder_of(ref) for ref in named}
+    for ref in needed:
+        if folder_of(ref) not in named_code:
+            raise UserError(
+                f"{source} names a plug-in, {shortened(ref)}, and an import runs no code by itself. Read the "
+                f"copy in its {folder_of(ref)}, and if you trust it, name it with --plugin"
+            )
 
 
 def _unstated(found: ModelFiles, source: str, settings: dict[str, object]) -> UserError:

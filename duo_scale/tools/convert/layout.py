@@ -15,8 +15,11 @@ from duo_scale.config.choice import MethodChoice, NetworkChoice, omit_if_default
 from duo_scale.config.training import Fraction
 from duo_scale.data.chat_template import ChatTemplate
 from duo_scale.models.dit import DiTShape
+from duo_scale.storage.records import Blob
 
 Weights = dict[str, Tensor]
+# Each file's content, by its name in the export.
+Files = dict[str, bytes]
 
 PREFIX = "backbone."
 EMBEDDING = "vocab_embed.embedding"
@@ -37,7 +40,8 @@ class ExportedTokenizer(Settings):
 class ExportRecord(Settings):
     """What an export records beyond the authors' keys, so that importing it is exact."""
 
-    version: Literal[1, 2, 3] = 3
+    # An export in the authors' layout uses nothing of version 4, and stays readable by earlier releases.
+    version: Literal[1, 2, 3, 4] = 3
     objective: MethodChoice
     model: NetworkChoice
     vocabulary: PositiveInt
@@ -45,6 +49,16 @@ class ExportRecord(Settings):
     weights_sha256: str
     trained_on_pairs: bool = False
     pair_share: Fraction | None = omit_if_default(None)
+    # A plug-in's network may need these two to be built.
+    seed: NonNegativeInt = omit_if_default(0)
+    token_counts: tuple[int, ...] = omit_if_default(())
+    # The files of the network. With them, the next export knows what it may replace and must remove.
+    files: tuple[Blob, ...] = omit_if_default(())
+
+    @property
+    def plugins(self) -> list[str]:
+        """The plug-ins that the method and the network come from."""
+        return sorted({choice.plugin for choice in (self.objective, self.model) if choice.plugin})
 
 
 class StatedSettings(Settings):

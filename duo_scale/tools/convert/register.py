@@ -7,6 +7,7 @@ from duo_scale.config.recipe import Recipe
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
 from duo_scale.recipes.components import traits_of
+from duo_scale.recipes.plugins import publish
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.records import Imported, RunRecord, WeightSet
 from duo_scale.registry.retention import damage_in_checkpoint
@@ -30,6 +31,7 @@ class ImportedModel:
     weights_sha256: str
     trained_on_pairs: bool
     pair_share: float | None = None
+    token_counts: tuple[int, ...] = ()
 
 
 def require_free_or_imported(run: Run | None) -> None:
@@ -49,6 +51,7 @@ def register_import(registry: Registry, model: ImportedModel) -> Entry:
 
 def _create(registry: Registry, model: ImportedModel) -> Run:
     registry.root.check(writable=True)
+    publish(model.recipe.plugins, registry.root)
     name = model.recipe.name
     record = RunRecord(
         name=name,
@@ -64,6 +67,7 @@ def _create(registry: Registry, model: ImportedModel) -> Run:
         imported=model.origin,
         trained_on_pairs=model.trained_on_pairs,
         pair_share=model.pair_share,
+        token_counts=model.token_counts,
     )
     return registry.create(record)
 

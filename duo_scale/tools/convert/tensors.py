@@ -34,7 +34,7 @@ Shapes = dict[str, torch.Size]
 class StoredTensors:
     """The tensors of one model's files. Messages use the stored names, less what torch.compile added."""
 
-    def __init__(self, stored: Weights, source: str) -> None:
+    def __init__(self, stored: Weights, source: str, prefix: str | None = None) -> None:
         self._stored: Weights = {}
         self._source = source
         for name, tensor in stored.items():
@@ -42,7 +42,7 @@ class StoredTensors:
             kept = self._stored.setdefault(uncompiled(name), tensor)
             if kept is not tensor and not torch.equal(kept, tensor):
                 raise self._error(f"{uncompiled(name)} is there both compiled and not, and the two differ")
-        self._prefix = prefix_of(self._stored)
+        self._prefix = prefix or prefix_of(self._stored)
 
     def _error(self, problem: str) -> UserError:
         return UserError(f"{self._source}: {problem}")
@@ -96,8 +96,11 @@ class StoredTensors:
             )
         return heads
 
-    def named(self, expected: Shapes, network: DiTShape, title: str) -> Weights:
-        """Returns the tensors under our names, after checking that they are exactly the expected ones."""
+    def named(self, expected: Shapes, network: DiTShape | None, title: str) -> Weights:
+        """Returns the tensors under our names, after checking that they are exactly the expected ones.
+
+        `network` is None for a plug-in's model.
+        """
         wanted = {self._prefix + name for name in expected}
         rotary = self._prefix + ROTARY
         faults = {
@@ -105,9 +108,9 @@ class StoredTensors:
             "unexpected": sorted(self._stored.keys() - wanted - {rotary}),
         }
         if problems := [f"{fault}: {_listing(names)}" for fault, names in faults.items() if names]:
-            subject = f"{title} with {network.blocks} blocks"
+            subject = f"{title} with {network.blocks} blocks" if network else title
             raise self._error(f"its tensors are not those of {subject}; {'; '.join(problems)}")
-        if rotary in self._stored:
+        if network and rotary in self._stored:
             ours = rotary_frequencies(network)
             theirs = self._checked(rotary, self._stored[rotary], ours.shape)
             if not torch.allclose(theirs, ours, rtol=_ROTARY_TOLERANCE):

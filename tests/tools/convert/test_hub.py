@@ -99,7 +99,7 @@ def test_half_precision_is_widened(bench, tmp_path, dtype):
         ({}, {"model_length": "long"}, "config.json: model_length"),
         ({}, {"causal": "false"}, "causal must be true or false"),
         ({}, {"causal": True}, "unexpected: backbone.blocks.0.adaLN_modulation"),
-        ({}, {"duo_scale": {"version": 4}}, "upgrade duo-scale"),
+        ({}, {"duo_scale": {"version": 5}}, "upgrade duo-scale"),
     ],
 )
 def test_a_faulty_folder_is_refused(bench, tmp_path, tensors, config, message):
