@@ -7,7 +7,7 @@ run's identity and a result's key as a file does.
 import contextlib
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from duo_scale.config.choice import shortened
@@ -84,20 +84,27 @@ def _define(components: list[type[Component]]) -> Defined:
     return Defined(code, components, code.sha256)
 
 
+def defined_among(ref: str, components: Sequence[type[Component]]) -> Defined | None:
+    """Returns the first of these components that has this definition, if any has."""
+    kind, _, sha256 = ref.removeprefix("notebook:").partition("@")
+    for component in (component for component in components if component.kind == kind):
+        for distillers in (*([other] for other in _own_distillers(component, components)), []):
+            defined = _define([component, *distillers])
+            if defined.latest == sha256:
+                return defined
+    return None
+
+
 def defined_as(ref: str) -> Defined:
     """Returns the component that has this definition. It may since have moved, unchanged, into a file."""
     if ref in _DEFINED:
         return _DEFINED[ref]
-    kind, _, sha256 = ref.removeprefix("notebook:").partition("@")
+    kind = ref.removeprefix("notebook:").partition("@")[0]
     own = [component for component in reversed(REGISTERED) if not is_built_in(component)]
-    namesakes = [component for component in own if component.kind == kind]
-    for component in namesakes:
-        for distillers in (*([other] for other in _own_distillers(component, own)), []):
-            defined = _define([component, *distillers])
-            if defined.latest == sha256:
-                _DEFINED[ref] = defined
-                return defined
-    if namesakes:
+    if defined := defined_among(ref, own):
+        _DEFINED[ref] = defined
+        return defined
+    if any(component.kind == kind for component in own):
         state = f"and {kind}, or a function or variable that it reads, is now defined differently"
     else:
         state = "and is not defined here"

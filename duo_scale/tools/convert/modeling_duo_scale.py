@@ -254,8 +254,8 @@ def generate_rows(
     request = take_request(options, prompts, config)
     record = config.duo_scale
     gives_answers = record.get("trained_on_pairs") and "pair_share" not in record and all(prompts)
-    ends = torch.as_tensor(options.pop("eos_token_id", config.eos_token_id if gives_answers else []))
-    ends = ends.reshape(-1).tolist()
+    eos = options.pop("eos_token_id", config.eos_token_id if gives_answers else [])
+    ends = torch.as_tensor(eos).reshape(-1).tolist()
     padding = options.pop("pad_token_id", ends[0] if ends else None)
     if options.pop("bos_token_id", config.bos_token_id) != config.bos_token_id:
         raise ValueError(f"this model's rows begin with the bos_token_id {config.bos_token_id}")

@@ -64,7 +64,7 @@ def _folder_with(ref: str, model: str | os.PathLike[str], options: dict[str, Any
 class PluginModel(DuoScaleModel):
     """What the causal model and the diffusion model share. The backbone is the plug-in's own network."""
 
-    config_class = PluginConfig  # type: ignore[assignment]
+    config_class = PluginConfig
     # The refs of the plug-ins that the export holds.
     plugins: ClassVar[tuple[str, ...]] = ()
 
@@ -217,4 +217,5 @@ class PluginForCausalLM(PluginModel, DuoScaleForCausalLM):
         if is_usual and not options.keys() & {"seed", "sampler"}:
             return super().generate(*arguments, **options)
         refuse_options("generate", {name: options.get(name) for name in ("steps", "greedy_tail")})
-        return self._generate_as_duo_scale(*arguments, **options | {"steps": 1})
+        options["steps"] = 1
+        return self._generate_as_duo_scale(*arguments, **options)

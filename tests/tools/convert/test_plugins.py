@@ -17,6 +17,7 @@ import duo_scale
 from duo_scale.errors import DamagedError
 from duo_scale.runtime.hardware import Numerics
 from duo_scale.tasks.networks import load_network
+from tests.api.test_own_components import HELPERS, LOSS, Notebook
 from tests.commands.test_pairs import reversals
 from tests.workbench import Workbench, settings
 
@@ -225,6 +226,24 @@ def test_the_next_export_removes_its_code_even_after_a_kill_but_not_after_an_edi
     assert refused.code == 2 and "idea.py has changed" in refused.err and contents(out) == before
     with mock.patch.dict("duo_scale.recipes.plugins._LOADED", clear=True), pytest.raises(DamagedError):
         load(out)
+
+
+def test_a_notebooks_loss_is_exported_once_it_is_in_a_file(bench, request):
+    cells = Notebook()
+    request.addfinalizer(cells.restart)
+    cells.run(HELPERS + LOSS)
+    duo_scale.train(bench.recipe, root=bench.root, overrides=["objective={kind: mine}", "train.steps=2"])
+    out = bench.folder / "out"
+    assert "an export needs a file" in bench.run("export", "tiny", "--out", out).err
+    file = bench.folder / "mine.py"
+    file.write_text(HELPERS.replace("floor=0.1", "floor=0.2") + LOSS)
+    assert "in the same way" in bench.run("export", "tiny", "--out", out, "--plugin", file).err
+    file.write_text(HELPERS + LOSS)
+    bench.json("export", "tiny", "--out", out, "--plugin", file)
+    ours = our_samples(bench, "tiny")
+    cells.restart()
+    assert [path.name for path in out.glob("plugins/*/*.py")] == ["mine.py"]
+    assert load(out).generate(steps=3, seed=5).tolist() == ours
 
 
 @pytest.mark.slow

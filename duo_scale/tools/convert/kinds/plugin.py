@@ -8,9 +8,7 @@ from duo_scale.config.choice import Choice, shortened
 from duo_scale.config.secrets import is_reference
 from duo_scale.errors import UserError
 from duo_scale.markdown import escape
-from duo_scale.methods.base import Method
-from duo_scale.models.network import Architecture
-from duo_scale.recipes.components import class_of
+from duo_scale.recipes.notebook import defined_among, is_from_notebook
 from duo_scale.recipes.plugins import code_of, components_in
 from duo_scale.registry.plugins import PluginCode, folder_of
 from duo_scale.registry.records import RunRecord
@@ -48,16 +46,14 @@ class PluginExport(ExportKind):
         record = run.record
         self._code: dict[str, PluginCode] = {}
         choices = {}
-        for key, role in (("objective", Method), ("model", Architecture)):
+        for key in ("objective", "model"):
             choice: Choice = getattr(record.recipe, key)
-            if not (ref := choice.plugin):
-                continue
-            code = PluginCode.read(root, ref)
-            if not any(name.endswith(".py") for name in code.files):
-                ref = _file_with(role, choice, plugins)
-                code = code_of(ref)
-            self._code[ref] = code
-            choices[key] = choice.model_copy(update={"plugin": ref})
+            if choice.plugin and is_from_notebook(choice.plugin):
+                ref = _file_with(choice.plugin, plugins)
+                self._code[ref] = code_of(ref)
+                choices[key] = choice.model_copy(update={"plugin": ref})
+            elif choice.plugin:
+                self._code[choice.plugin] = PluginCode.read(root, choice.plugin)
         self.record = record.model_copy(update={"recipe": record.recipe.model_copy(update=choices)})
 
     @staticmethod
@@ -135,17 +131,18 @@ class PluginExport(ExportKind):
         return " \\\n  ".join([*environment, IMPORT_COMMAND, *options])
 
 
-def _file_with(role: Any, choice: Choice, plugins: Sequence[str]) -> str:
-    """Returns the one of these plug-ins to which a component has been moved from its notebook, unchanged."""
-    assert choice.plugin is not None
-    if plugins:
-        # This refuses a definition that differs from the one that was trained.
-        defined = class_of(role, choice)
-        for ref in plugins:
-            if defined in components_in(ref):
-                return ref
+def _file_with(notebook_ref: str, plugins: Sequence[str]) -> str:
+    """Returns the one of these plug-ins into which a notebook's component has been copied, unchanged."""
+    for ref in plugins:
+        if defined_among(notebook_ref, components_in(ref)):
+            return ref
+    problem = (
+        "the plug-ins that were named do not define it in the same way"
+        if plugins
+        else "an export needs a file"
+    )
     raise UserError(
-        f"{shortened(choice.plugin)} was defined in a notebook or a script, and an export needs a file. Copy "
-        f"its definition with its imports, unchanged, into a .py file, and name that with --plugin. The "
-        f"root's {folder_of(choice.plugin)} shows what it was"
+        f"{shortened(notebook_ref)} was defined in a notebook or a script, and {problem}. Copy its "
+        "definition with its imports, unchanged, into a .py file, and name that with --plugin. The root's "
+        f"{folder_of(notebook_ref)} shows what it was"
     )
