@@ -10,12 +10,12 @@ from duo_scale.errors import DuoScaleError
 from duo_scale.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from duo_scale.api import Model, Sample, Score, compare, distill, evaluate, history, load, train
+    from duo_scale.api import Model, Sample, Score, compare, delete, distill, evaluate, history, load, train
     from duo_scale.cli.in_process import command
 
 __all__ = [
     "DuoScaleError", "Model", "Sample", "Score", "__version__",
-    "command", "compare", "distill", "evaluate", "history", "load", "train",
+    "command", "compare", "delete", "distill", "evaluate", "history", "load", "train",
 ]  # fmt: skip
 
 

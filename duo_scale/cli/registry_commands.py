@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from duo_scale.cli import options as o
 from duo_scale.errors import DamagedError
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-registry_app = typer.Typer(help="Look at, check and tidy the checkpoints.", no_args_is_help=True)
+registry_app = typer.Typer(
+    help="Look at, check, tidy and delete runs and their checkpoints.", no_args_is_help=True
+)
 
 
 def _chosen_runs(registry: "Registry", names: list[str] | None) -> "Sequence[Run]":
@@ -185,6 +187,28 @@ def prune(
     o.emit(as_json, value, "\n".join(lines) or "Nothing to remove.")
     if faults:
         raise DamagedError("\n".join(map(str, faults)))
+
+
+@registry_app.command()
+def delete(
+    runs: Annotated[list[str], Argument(metavar="RUN...", show_default=False)],
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go, or why it cannot.")] = False,
+    root: o.Root = None,
+    as_json: o.Json = False,
+) -> None:
+    """Delete runs for good, with their results and logs. One that is in use or needed is refused."""
+    from duo_scale.api.deleting import delete_runs
+
+    with display():
+        deletion, sizes = delete_runs(o.open_registry(root), runs, dry_run)
+    verb = "Would delete" if dry_run else "Deleted"
+    lines = [f"{verb} {name}, {size / 1e6:,.1f} MB" for name, size in sizes.items()]
+    lines += [f"{verb} the sweep {name}, except any winner.yaml" for name in deletion.sweeps]
+    if deletion.launches:
+        lines.append(f"{verb} the logs of {len(deletion.launches)} launch(es)")
+    deleted = [{"run": name, "bytes": size} for name, size in sizes.items()]
+    value = {"dry_run": dry_run, "deleted": deleted, "sweeps": deletion.sweeps, "launches": deletion.launches}
+    o.emit(as_json, value, "\n".join(lines))
 
 
 def _prune_data(registry: "Registry", dry_run: bool) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from duo_scale.backends.watching import status_of
 from duo_scale.config.choice import Choice
 from duo_scale.config.recipe import Recipe
 from duo_scale.data.shards import Dataset, require_same_tokenizer
+from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.diffusion.schedule import GaussianWindow
 from duo_scale.errors import UserError
 from duo_scale.pipeline.artifacts import Artifacts, Placeholders, judging_run
@@ -21,10 +22,12 @@ from duo_scale.pipeline.evaluation import (
     JudgeRequest,
     SampleRequest,
 )
+from duo_scale.pipeline.free_names import is_free
 from duo_scale.pipeline.metric_samples import require_enough_real_text, require_enough_samples
 from duo_scale.pipeline.requests import DistillRequest, ReproduceRequest, Request, SweepRequest, runs_in
 from duo_scale.recipes.components import distiller_of, method_of, suits, traits_of
 from duo_scale.registry.catalog import Entry, Registry, run_of
+from duo_scale.registry.deletions import require_unmarked
 from duo_scale.registry.hf_model import is_hf_model
 from duo_scale.registry.identity import require_same_inputs, require_same_settings
 from duo_scale.registry.launch_summaries import LaunchSummary, launch_summaries
@@ -86,31 +89,51 @@ def _judge_ref(request: Request) -> str | None:
     return request.judge if request.judge and not is_hf_model(request.judge) else None
 
 
+def _recipes_of(request: Request) -> list[Recipe]:
+    if isinstance(request, EvaluationRequest):
+        return []
+    return [request.recipe, *(task.recipe for task in request.runs.values())]
+
+
+def _models_loaded(request: Request) -> list[str]:
+    """Lists the checkpoints whose networks the request builds from their own runs' records."""
+    refs = [_judge_ref(request), *(recipe.parent for recipe in _recipes_of(request))]
+    if isinstance(request, CompareRequest):
+        refs += request.refs
+    elif isinstance(request, EvaluationRequest) and not isinstance(request, EvaluateHfRequest):
+        refs.append(request.ref)
+    if isinstance(request, ReproduceRequest) and request.given:
+        refs.append(request.given.ref)
+    return [ref for ref in refs if ref]
+
+
+def runs_read(request: Request) -> list[str]:
+    """Lists the runs that the request needs and does not train."""
+    refs = [*_models_loaded(request), *(task.parent for task in request.runs.values())]
+    for recipe in _recipes_of(request):
+        if recipe.data.tokenizer.startswith(RUN_TOKENIZER_PREFIX):
+            refs.append(recipe.data.tokenizer.removeprefix(RUN_TOKENIZER_PREFIX))
+    if isinstance(request, EvaluateHfRequest):
+        refs.append(request.rows_of)
+    return sorted({run_of(ref) for ref in refs if ref} - request.runs.keys())
+
+
 def plugins_needed(request: Request, registry: Registry) -> list[str]:
     """Lists the plug-ins that the request names, and those of the runs whose networks it loads.
 
     It does not load them.
     """
-    recipes: list[Recipe] = []
-    refs = [_judge_ref(request)]
+    recipes = _recipes_of(request)
     choices: list[Choice | None] = []
     if not isinstance(request, EvaluationRequest):
         own = request.recipe
-        recipes += [own, *(task.recipe for task in request.runs.values())]
-        refs += [recipe.parent for recipe in recipes]
         choices += [*own.evaluate.samplers, *own.evaluate.metrics, *own.cadence.callbacks]
-    elif isinstance(request, CompareRequest):
-        refs += request.refs
-    elif not isinstance(request, EvaluateHfRequest):
-        refs.append(request.ref)
-    if isinstance(request, ReproduceRequest) and request.given:
-        refs.append(request.given.ref)
     if isinstance(request, SampleRequest):
         choices.append(request.settings.sampler)
     if isinstance(request, JudgeRequest):
         choices += [*request.metrics, *(settings.sampler for settings in request.draws)]
-    for ref in refs:
-        if ref and (run := registry.find(run_of(ref))):
+    for ref in _models_loaded(request):
+        if run := registry.find(run_of(ref)):
             choices += [run.record.recipe.objective, run.record.recipe.model]
     needed = {plugin for recipe in recipes for plugin in (*recipe.plugins, *recipe.weight_plugins)}
     needed |= {choice.plugin for choice in choices if choice and choice.plugin}
@@ -119,10 +142,19 @@ def plugins_needed(request: Request, registry: Registry) -> list[str]:
 
 def _require_same_runs(runs: dict[str, TrainTask], request: Request, registry: Registry) -> None:
     """Refuses to go on with a stored run whose settings differ, or whose parent is gone."""
+    if new := [name for name in runs if registry.find(name) is None]:
+        require_unmarked(registry.root, new)
     for name, task in runs.items():
-        if existing := registry.find(name):
+        existing = registry.find(name)
+        if existing is None:
+            registry.require_no_remains(name)
+            continue
+        try:
             require_same_settings(existing.record, task.recipe, task.round)
             _require_parent(existing, request, registry)
+        except UserError:
+            if not is_free(existing, registry):
+                raise
 
 
 def _require_parent(run: Run, request: Request, registry: Registry) -> None:
@@ -134,9 +166,9 @@ def _require_parent(run: Run, request: Request, registry: Registry) -> None:
         for name in request.runs:
             if (other := registry.find(name)) and other.record.parent and other.record.parent.run in stale:
                 stale.append(name)
-        folders = " ".join(registry.store_of(name).url for name in stale)
         raise UserError(
-            f"{error}. Restore it, or choose another --name, or delete what was made from it: {folders}"
+            f"{error}. Restore it, or choose another --name, or delete what was made from it: "
+            f"duo-scale registry delete {' '.join(stale)}"
         ) from None
 
 

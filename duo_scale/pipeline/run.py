@@ -17,6 +17,7 @@ from duo_scale.config.site import RaySite, Site
 from duo_scale.errors import RayUnavailableError, StoreOutageError, UserError, WorkerLostError
 from duo_scale.pipeline import preflight, stages
 from duo_scale.pipeline.artifacts import Artifacts, NotPreparedError
+from duo_scale.pipeline.free_names import free_names
 from duo_scale.pipeline.requests import Request
 from duo_scale.pipeline.spending_cap import cap_of, require_hours_left
 from duo_scale.recipes.notebook import is_from_notebook, require_file
@@ -74,6 +75,7 @@ class Pipeline:
             self._draft(kind, request).check(request.resources)
         while True:
             tasks = self._known_tasks(request)
+            free_names(tasks or (), self.registry)
             if tasks and preflight.has_outdated_verdicts(tasks, self.registry):
                 # What is left of a sweep depends on its verdicts, and this revises them.
                 preflight.check_and_register(request, tasks, self.registry)
@@ -103,6 +105,7 @@ class Pipeline:
                 try:
                     backend.connect(request.resources)
                     tasks = stages.prepare(backend.launch, request, report, stop)
+                    self.registry.forget_unsaved()
                     if work := stages.work_left(request, tasks, self.registry):
                         backend.start(work, report, stop)
                     stages.conclude(request, self.registry)
@@ -139,6 +142,7 @@ class Pipeline:
             title=f"{request.kind} {request.subject}",
             runs=list(request.runs),
             subject=request.subject,
+            reads=preflight.runs_read(request),
             request=request.model_dump(mode="json"),
             ray=self.site.ray or RaySite(),
             plugins=plugins,
@@ -174,6 +178,9 @@ class Pipeline:
         if tasks is not None:
             stages.assign(launch, request, tasks, self.registry)
         launch.commit()
+        # A deletion that begins from now on finds the launch, and gives way.
+        with launch.ending_on_error():
+            self.registry.require_undeleted(launch.record.runs_used)
 
     def _prepare_local_files(self, backend: Backend, request: Request) -> None:
         """Prepares the data here if it comes from files that the backend's machines cannot read."""
@@ -191,6 +198,7 @@ class Pipeline:
             # It may only be cut off, and must not come back to take its runs over.
             launch.cancel()
             raise
+        self.registry.forget_unsaved()
         return Outcome(tasks_of(launch))
 
 

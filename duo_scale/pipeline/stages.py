@@ -13,6 +13,7 @@ from duo_scale.errors import StoppedError
 from duo_scale.pipeline import preflight
 from duo_scale.pipeline.artifacts import Artifacts, Placeholders
 from duo_scale.pipeline.evaluation import EvaluationRequest, JudgeRequest, SampleRequest
+from duo_scale.pipeline.free_names import free_names
 from duo_scale.pipeline.requests import ReproduceRequest, Request, SweepRequest, request_of
 from duo_scale.recipes.load import as_written
 from duo_scale.registry.catalog import Registry
@@ -89,6 +90,7 @@ def prepare(launch: Launch, request: Request, report: ProgressSink, stop: Stop) 
     registry = Registry(launch.root)
     with stop.at_once():
         tasks = request.tasks(Artifacts(registry, ProcessPool(available_cores()), report))
+    free_names(tasks, registry, launch.id)
     assign(launch, request, tasks, registry)
     return tasks
 

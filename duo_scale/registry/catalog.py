@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,10 +12,11 @@ from duo_scale.config.recipe import RUN_NAME
 from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX, StoredTokenizer, Tokenizer, TokenizerInfo
 from duo_scale.errors import DamagedError, UnknownFormatError, UserError
 from duo_scale.registry.caches import CacheRecord
+from duo_scale.registry.deletions import require_unmarked
 from duo_scale.registry.hf_model import HfModel
 from duo_scale.registry.journal import Journal
 from duo_scale.registry.records import Checkpoint, CheckpointIndex, Finished, JournalEntry, RunRecord
-from duo_scale.registry.run import JOURNAL, Run
+from duo_scale.registry.run import JOURNAL, SPENDING, Run
 from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ TENSORBOARD = "tensorboard"
 _RUNS = "runs"
 _RECORD = "run.json"
 _CHILDREN = "children"
+_TOKENIZER = "tokenizer-"
 
 
 class Parents(CacheRecord):
@@ -90,9 +92,17 @@ class Registry:
     def get(self, name: str) -> Run:
         if run := self.find(name):
             return run
-        close = difflib.get_close_matches(name, self.names(), n=1)
+        raise self.no_such_run(name)
+
+    def no_such_run(self, name: str) -> UserError:
+        others = [other for other in self.names() if other != name]
+        close = difflib.get_close_matches(name, others, n=1)
         advice = f"did you mean {close[0]}?" if close else "check --root, or see `duo-scale registry list`"
-        raise UserError(f"there is no run {name!r} in {self.root.url}; {advice}")
+        return UserError(f"there is no run {name!r} in {self.root.url}; {advice}")
+
+    def has_record(self, name: str) -> bool:
+        """Says whether the run exists, even if its record cannot be read."""
+        return self.store_of(name).exists(_RECORD)
 
     def tokenizer_named(self, name: str) -> StoredTokenizer | None:
         """Finds the tokenizer that run:RUN stands for. Any other name gives None."""
@@ -119,16 +129,21 @@ class Registry:
         self._cache_parents([run.record for run in runs], self._cached_parents())
         return runs
 
-    def steps_with_children(self, name: str) -> set[int]:
-        """Returns the steps of that run that other runs start from."""
-        cached = self._cached_parents()
+    def possible_children(self, name: str) -> list[str]:
+        return self._possible_children(name, self._cached_parents())
+
+    def _possible_children(self, name: str, cached: dict[str, str | None]) -> list[str]:
         marked = self.store_of(name).list_after(_CHILDREN, "")
         # A run that the cache does not know may be a child. So may one whose name has gone to another run
         # since it was cached, but a new child always leaves a mark in its parent's folder.
-        candidates = [other for other in self.names() if cached.get(other, name) == name or other in marked]
+        return [other for other in self.names() if cached.get(other, name) == name or other in marked]
+
+    def steps_with_children(self, name: str) -> set[int]:
+        """Returns the steps of that run that other runs start from."""
+        cached = self._cached_parents()
         records: list[RunRecord] = []
         steps: set[int] = set()
-        for other in candidates:
+        for other in self._possible_children(name, cached):
             try:
                 if record := RunRecord.find(self.store_of(other), _RECORD):
                     records.append(record)
@@ -160,9 +175,11 @@ class Registry:
             Parents(runs=runs).try_write(self.root, Parents.NAME)
 
     def save_tokenizer(self, run: str, tokenizer: Tokenizer) -> TokenizerInfo:
-        """Stores a run's tokenizer under its hash, so that a racing creator cannot overwrite it."""
+        """Begins a new run with its tokenizer. Under its hash, a racing creator cannot overwrite that."""
+        require_unmarked(self.root, [run])
+        self.require_no_remains(run)
         sha256 = hashlib.sha256(tokenizer.definition.encode()).hexdigest()
-        return tokenizer.save(self.store_of(run), f"tokenizer-{sha256[:12]}.json")
+        return tokenizer.save(self.store_of(run), f"{_TOKENIZER}{sha256[:12]}.json")
 
     def create(self, record: RunRecord) -> Run:
         """Creates the run and returns it, or returns the existing run of that name."""
@@ -170,7 +187,58 @@ class Registry:
             self.store_of(record.parent.run).write(f"{_CHILDREN}/{record.name}", b"")
         if self.store_of(record.name).create(_RECORD, record.encode()):
             self._cache_parents([record], self._cached_parents())
+            if record.parent:
+                self._undo_if_orphaned(record.name, record.parent.run)
         return self.get(record.name)
+
+    def _undo_if_orphaned(self, name: str, parent: str) -> None:
+        """Takes a new run back if the deletion of its parent has looked for children too early to see it."""
+        try:
+            self.require_undeleted([parent])
+        except UserError:
+            self.remove_record(name)
+            self.store_of(name).delete("")
+            raise
+
+    def require_undeleted(self, names: Collection[str]) -> None:
+        """Refuses runs that are being deleted, or that have been since this registry read them."""
+        # A mark outlasts the record, so it is looked for first.
+        require_unmarked(self.root, names)
+        for name in names:
+            known = self._records.get(name)
+            if known and known != RunRecord.find(self.store_of(name), _RECORD):
+                raise UserError(f"run {name} was deleted while this command was starting")
+
+    def require_no_remains(self, name: str) -> None:
+        """Refuses a folder that holds a run's work but no record, as a new run would adopt that work."""
+        store = self.store_of(name)
+        work = [part for part in store.list("") if not part.startswith((_TOKENIZER, _CHILDREN, SPENDING))]
+        if work and not self.has_record(name):
+            raise UserError(
+                f"{store.url} holds the work of a run, but no {_RECORD}. Restore that file, or remove the "
+                f"rest with `duo-scale registry delete {name}`"
+            )
+
+    def remove_record(self, name: str) -> None:
+        """Takes the run out of the registry, and leaves its other files."""
+        self.store_of(name).delete(_RECORD)
+        self._forget(name)
+        cached = self._cached_parents()
+        if name in cached:
+            parent = cached.pop(name)
+            if parent and RUN_NAME.fullmatch(parent):
+                self.store_of(parent).delete(f"{_CHILDREN}/{name}")
+            Parents(runs=cached).try_write(self.root, Parents.NAME)
+
+    def forget_unsaved(self) -> None:
+        """Forgets the runs that had no checkpoint when last read, as others may have their names now."""
+        for name, entries in list(self._journals.items()):
+            if not any(isinstance(entry.event, Checkpoint) for entry in entries.values()):
+                self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        self._records.pop(name, None)
+        self._journals.pop(name, None)
 
     def resolve(self, ref: str) -> Entry:
         """Returns the checkpoint that a reference names: RUN (the latest), RUN@STEP or RUN@best."""

@@ -5,13 +5,14 @@ own; an older launch then meets that entry where it meant to write, and stops. T
 launches cannot interleave, and a crash leaves nothing to unlock.
 """
 
+import contextlib
 import logging
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from duo_scale.errors import DamagedError, SupersededError, UnknownFormatError
-from duo_scale.registry.records import Dropped, Event, JournalEntry, Launched
+from duo_scale.registry.records import Checkpoint, Dropped, Event, JournalEntry, Launched
 from duo_scale.registry.snapshots import Snapshots
 from duo_scale.storage.records import now
 from duo_scale.storage.store import Store
@@ -124,6 +125,17 @@ class Journal:
                 "`duo-scale status` shows its progress"
             )
 
+    def require_undeleted(self) -> None:
+        """Stops a launch that was taken for lost, and whose run has been deleted since.
+
+        Its next number would be free, and its entries would pass for those of a new run of that name.
+        """
+        if self.claim is None:
+            return
+        with contextlib.suppress(DamagedError):
+            if JournalEntry.find(self._store, self._name(self.claim)) != self._entries[self.claim]:
+                raise SupersededError(f"run {self._run} has been deleted, so this launch stops")
+
     def replace(self, number: int, copy: JournalEntry | None) -> None:
         """Overwrites an unreadable entry with its copy or, lacking one, with an entry that does nothing."""
         assert number in self.unreadable
@@ -135,6 +147,8 @@ class Journal:
         entry = JournalEntry(time=now(), event=event)
         with self._lock:
             self._require_claim()
+            if isinstance(event, Checkpoint):
+                self.require_undeleted()
             while not self._store.create(self._name(self._next), entry.encode()):
                 self.refresh()
             if isinstance(event, Launched):

@@ -19,6 +19,10 @@ class LaunchSummary(Part):
     # The state of its ending, once that has been seen.
     ending: str | None
 
+    @property
+    def subject(self) -> str:
+        return self.title.partition(" ")[2]
+
 
 class LaunchSummaries(CacheRecord):
     """The cache of all launches' summaries, by id."""

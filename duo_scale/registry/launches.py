@@ -57,14 +57,21 @@ class LaunchRecord(Record):
     code_version: str
     backend: BackendName
     title: str
-    # The runs that it trains, and the one that it only reads.
+    # The runs that it trains, and the name that it goes by. If it trains none, that is the run that it reads.
     runs: list[str]
     subject: str
+    # The runs that it only reads, such as a teacher and a judge. Format versions 1 and 2 lack them.
+    reads: list[str] = Field(default_factory=list)
     request: dict[str, Any]
     ray: RaySite
     # The code that its processes may load from the root.
     plugins: list[PluginRef] = Field(default_factory=list)
     cap: SpendingCap | None = None
+
+    @property
+    def runs_used(self) -> list[str]:
+        """The runs that must not be deleted while the launch lasts."""
+        return list(dict.fromkeys([self.subject, *self.runs, *self.reads]))
 
 
 class Submission(Record):

@@ -1,5 +1,6 @@
 """Finds damage, and removes the checkpoints that nothing needs."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.errors import DamagedError, UserError
 from duo_scale.registry.catalog import Entry, Registry
+from duo_scale.registry.deletions import Deletion
 from duo_scale.registry.links import parent_of
 from duo_scale.registry.plugins import PluginCode
 from duo_scale.registry.records import DataPin, Dropped
@@ -15,6 +17,8 @@ from duo_scale.registry.run import CHECKPOINTS, Run
 from duo_scale.runtime.progress import Progress, ProgressSink
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
+
+log = logging.getLogger(__name__)
 
 _REPAIR = "`duo-scale registry verify --repair` repairs this"
 
@@ -74,12 +78,18 @@ def find_damage(registry: Registry, names: Sequence[str], report: ProgressSink) 
     """Reads every byte of the runs and of their data, and returns a message for each fault."""
     damage: list[str] = []
     pins: dict[str, list[tuple[str, DataPin]]] = {}
+    folders = registry.names()
+    being_deleted = _being_deleted(registry.root)
     for done, name in enumerate(names):
         report(Progress("verify runs", done, len(names)))
+        if name in [*folders, *being_deleted] and not registry.has_record(name):
+            damage += () if name in being_deleted else _fault(registry.require_no_remains, name)
+            continue
         try:
             run = registry.get(name)
         except DamagedError as error:
-            damage.append(f"{error}. Restore it from a copy, or delete {registry.store_of(name).url}")
+            command = f"duo-scale registry delete {name}"
+            damage.append(f"{error}. Restore it from a copy, or delete the run with `{command}`")
             continue
         damage += _damage_in_run(registry, run)
         for pin in filter(None, (run.record.train_data, run.record.validation_data)):
@@ -89,6 +99,15 @@ def find_damage(registry: Registry, names: Sequence[str], report: ProgressSink) 
     for url, users in pins.items():
         damage += _damage_in_data(registry.root, url, users, report)
     return damage
+
+
+def _being_deleted(root: Store) -> list[str]:
+    """Lists the runs whose deletion has begun, and says how to finish that."""
+    names = []
+    for deletion in Deletion.unfinished(root).values():
+        log.warning("A deletion is under way, or was cut short. `%s` finishes it.", deletion.command)
+        names += deletion.runs
+    return names
 
 
 def _damage_in_run(registry: Registry, run: Run) -> Iterator[str]:

@@ -31,6 +31,7 @@ VALIDATION_PADDING = "validation_padding"
 CHECKPOINTS = "checkpoints"
 FROZEN = "frozen"
 JOURNAL = "journal"
+SPENDING = "spending"
 
 
 def checkpoint_folder(step: int, launch: int) -> str:
@@ -92,6 +93,14 @@ class Run(Results):
     @property
     def launches(self) -> list[Launched]:
         return self._events(Launched)
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether the run has ever written a whole checkpoint, even one that its journal has lost."""
+        if self._events(Checkpoint) or self.journal.unreadable:
+            return True
+        folders = self.store.list(CHECKPOINTS)
+        return any(self.store.exists(f"{CHECKPOINTS}/{folder}/index.json") for folder in folders)
 
     @property
     def shared_steps(self) -> int:

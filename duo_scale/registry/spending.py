@@ -8,14 +8,12 @@ from typing import ClassVar, Literal
 from duo_scale.errors import CapReachedError, DamagedError
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.records import Checkpoint, Launched
-from duo_scale.registry.run import Run
+from duo_scale.registry.run import SPENDING, Run
 from duo_scale.storage.records import Part, Record
 
 log = logging.getLogger(__name__)
 
 Activity = Literal["training", "evaluation"]
-
-SPENDING = "spending"
 
 
 class Spending(Record):
@@ -23,6 +21,8 @@ class Spending(Record):
 
     FORMAT: ClassVar[str] = "duo-scale/spending"
 
+    # This tells the run from a deleted one of the same name, whose launch may still be writing.
+    run_created: str
     launch: str
     activity: Activity
     workers: int
@@ -63,6 +63,7 @@ def spending_of(run: Run) -> list[Spending]:
             recorded.append(Spending.read(run.store, f"{SPENDING}/{name}"))
         except (DamagedError, FileNotFoundError) as error:
             log.warning("%s; going on without it.", error)
+    recorded = [part for part in recorded if part.run_created == run.record.created]
     metered = {part.launch for part in recorded if part.activity == "training"}
     return recorded + [part for part in _shown_by_journal(run) if part.launch not in metered]
 
@@ -83,5 +84,11 @@ def _shown_by_journal(run: Run) -> Iterator[Spending]:
         # A checkpoint with no rows may have been entered by a repair, long after the launch.
         elif start and start.launch and isinstance(event, Checkpoint) and event.history:
             seconds = max(0, (time - since).total_seconds())
-            yield Spending(launch=start.launch, activity="training", workers=start.workers, seconds=seconds)
+            yield Spending(
+                run_created=run.record.created,
+                launch=start.launch,
+                activity="training",
+                workers=start.workers,
+                seconds=seconds,
+            )
             since = time

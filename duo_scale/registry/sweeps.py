@@ -1,6 +1,7 @@
 """A sweep's folder in the root. Its trials are ordinary runs; this lists them, and what was decided."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from typing import ClassVar, Self
 
 from duo_scale.config.base import Settings
@@ -8,10 +9,12 @@ from duo_scale.config.choice import omit_if_default
 from duo_scale.config.environment import redact
 from duo_scale.config.recipe import RUN_NAME, Recipe
 from duo_scale.config.sweep import Sweep
-from duo_scale.errors import DivergedError, DuoScaleError
+from duo_scale.errors import DamagedError, DivergedError, DuoScaleError, UnknownFormatError
 from duo_scale.registry.run import Run
 from duo_scale.storage.records import Record, digest
 from duo_scale.storage.store import Store
+
+log = logging.getLogger(__name__)
 
 _SWEEPS = "sweeps"
 _RECORD = "sweep.json"
@@ -150,6 +153,15 @@ class SweepFolder:
         folders = (cls(root, name) for name in root.list(_SWEEPS) if RUN_NAME.fullmatch(name))
         return [folder for folder in folders if folder.store.exists(_RECORD)]
 
+    @classmethod
+    def readable(cls, root: Store) -> Iterator[tuple[Self, SweepRecord]]:
+        """Yields each sweep with its record, or else warns that this cannot be read."""
+        for folder in cls.all(root):
+            try:
+                yield folder, folder.record()
+            except (DamagedError, UnknownFormatError) as error:
+                log.warning("%s; going on without that sweep.", error)
+
     def define(self, record: SweepRecord) -> None:
         """Stores the sweep's record, unless it is unchanged."""
         if not self.store.exists(_RECORD) or self.store.read(_RECORD) != record.encode():
@@ -219,6 +231,20 @@ class SweepFolder:
 
     def forget_failure(self, run: str) -> None:
         self.store.delete(f"failures/{run}.json")
+
+    def forget_trials(self, runs: Collection[str]) -> None:
+        """Removes the scores and failures of these trials. Their verdicts are revised by the next launch."""
+        for folder in ["failures", *(f"scores/{key}" for key in self.store.list("scores"))]:
+            for file in self.store.list(folder):
+                if file.removesuffix(".json") in runs:
+                    self.store.delete(f"{folder}/{file}")
+
+    def delete_all_but_winner(self) -> None:
+        """Removes the sweep. Its record goes last, so that a removal that is cut short is done again."""
+        for name in self.store.list(""):
+            if name not in (_RECORD, WINNER):
+                self.store.delete(name)
+        self.store.delete(_RECORD)
 
     def note_failure(self, run: str, launch: str, error: DuoScaleError) -> None:
         failure = TrialFailure(

@@ -15,7 +15,8 @@ from time import monotonic
 from duo_scale.errors import DuoScaleError, StoppedError
 from duo_scale.registry.catalog import Registry, run_of
 from duo_scale.registry.launches import Launch
-from duo_scale.registry.spending import SPENDING, Activity, Spending
+from duo_scale.registry.run import SPENDING
+from duo_scale.registry.spending import Activity, Spending
 from duo_scale.runtime.world import World
 from duo_scale.tasks.evaluation_specs import (
     EvaluateTask,
@@ -41,11 +42,11 @@ Account = tuple[str, Activity]
 class Meter:
     """Shares out the workers' time among the runs. A thread stores it, so that no step waits for that."""
 
-    def __init__(self, launch: Launch, workers: int) -> None:
+    def __init__(self, launch: Launch, registry: Registry, workers: int) -> None:
         self._launch = launch
         self._cap = launch.record.cap
         self._workers = workers
-        self._registry = Registry(launch.root)
+        self._registry = registry
         # A restart or a requeued job belongs to the same launch, and needs records of its own.
         self._name = f"{launch.id}-{uuid.uuid4().hex[:8]}"
         self._lock = threading.Lock()
@@ -110,7 +111,11 @@ class Meter:
             # A task may fail before it has created its run.
             if run := self._registry.find(name):
                 spending = Spending(
-                    launch=self._launch.id, activity=activity, workers=self._workers, seconds=seconds
+                    run_created=run.record.created,
+                    launch=self._launch.id,
+                    activity=activity,
+                    workers=self._workers,
+                    seconds=seconds,
                 )
                 run.store.write(f"{SPENDING}/{self._name}-{activity}.json", spending.encode())
                 self._stored[account] = seconds
@@ -120,7 +125,8 @@ class Meter:
         """Adds up what all launches have recorded, which includes the trials that run beside this one."""
         if self._cap is None:
             return
-        hours_left = self._cap.gpu_hours - self._cap.hours_spent(self._registry)
+        # This reads journals, which the training's own registry may be adding to meanwhile.
+        hours_left = self._cap.gpu_hours - self._cap.hours_spent(Registry(self._launch.root))
         seconds_left = 3600 * hours_left / self._workers
         self._deadline = recorded_until + seconds_left
         # Counting reads every run. Until this moment, even all of them at once would use only half the rest.
@@ -139,10 +145,10 @@ def _account_of(task: StagedTask) -> Account | None:
 
 
 @contextlib.contextmanager
-def metering(launch: Launch, world: World) -> Iterator[Meter]:
+def metering(launch: Launch, registry: Registry, world: World) -> Iterator[Meter]:
     """Runs a meter on the first worker. A stop at the cap becomes an error that no backend restarts."""
     cap = launch.record.cap
-    meter = Meter(launch, world.size)
+    meter = Meter(launch, registry, world.size)
     if cap or launch.record.runs:
         world.on_leader(meter.start)
     try:

@@ -52,7 +52,8 @@ class Origin:
             checkpoints.load(state, self._parent_entry(), self.context.world)
         except DamagedError as error:
             raise DamagedError(
-                f"{error}. Restore it, or delete {self.run.store.url}, which has no checkpoint yet"
+                f"{error}. Restore it, or delete this run, which has no checkpoint yet, with "
+                f"`duo-scale registry delete {self.run.name}`"
             ) from None
 
     def keep_as_published(self) -> None:

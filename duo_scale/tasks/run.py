@@ -69,10 +69,9 @@ def run_stage(
     launch = stage.open()
     _require_one_version(world)
     report = report if world.is_leader else ignore_progress
-    with metering(launch, world) as meter:
-        context = Context(
-            Registry(launch.root), world, report, lambda: should_stop() or meter.is_cap_reached(), launch.id
-        )
+    registry = Registry(launch.root)
+    with metering(launch, registry, world) as meter:
+        context = Context(registry, world, report, lambda: should_stop() or meter.is_cap_reached(), launch.id)
         with context.watchdog.watching(world, longest_wait, abort):
             _run_tasks(_load_stage(stage, launch), context, meter)
 

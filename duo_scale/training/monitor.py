@@ -120,6 +120,7 @@ class Monitor:
         if not self._unpublished:
             return
         try:
+            self._run.journal.require_undeleted()
             self._run.journal.refresh()
             while self._unpublished:
                 logger.add(*self._unpublished.popleft())

@@ -1,6 +1,5 @@
 """TensorBoard logs under the root."""
 
-import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,14 +7,12 @@ from pathlib import Path
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
-from duo_scale.registry.catalog import TENSORBOARD
 from duo_scale.registry.student_samples import SAMPLE_KEYS
+from duo_scale.registry.tensorboard_logs import log_store
 from duo_scale.storage.store import Store
 
 # An object cannot be appended to, so a remote log is uploaded whole each time, and kept short.
 _REMOTE_FILE_BYTES = 2**18
-# The characters of a run's name that TensorBoard's list shows at its default width.
-_SHOWN = 20
 # The HParams table shows the first few tags of the alphabet, and the bound must be among them.
 _TAGS = {
     "loss": "train/loss",
@@ -36,30 +33,11 @@ _TAGS = {
 }
 
 
-def board_name(run: str) -> str:
-    """Returns the run's name in TensorBoard.
-
-    Its list shows only the start of a name, so what sets a long one apart goes first.
-    """
-    if len(run) <= _SHOWN:
-        return run
-    if trial := re.fullmatch(r"[^.]+(\..*)\.seed([0-9]+)(-.*)?", run):
-        # A sweep's trial is told apart by its seed, any suffix, and the values that were swept.
-        swept, seed, suffix = trial.groups("")
-        values = re.sub(r"\.[a-z][a-z_]*_|^\.", "_", swept)
-        return f"s{seed}{suffix}{values}/{run}"
-    ending = run[-_SHOWN:]
-    whole_words = ending.partition("-")[2]
-    return f"{whole_words or ending}/{run}"
-
-
 class TensorBoardLogger:
     """Writes event files in a local root, or writes them locally and uploads them to a remote one."""
 
     def __init__(self, root: Store, run: str, resumed_at: int, hparams: dict[str, str | float]) -> None:
-        # A run that already has a log under its plain name goes on with that one.
-        name = run if len(run) > _SHOWN and root.list(f"{TENSORBOARD}/{run}") else board_name(run)
-        self._store = root.child(f"{TENSORBOARD}/{name}")
+        self._store = log_store(root, run)
         self._scratch = tempfile.TemporaryDirectory(prefix="duo-scale-board-")
         self._folder = self._store.local_path or Path(self._scratch.name)
         self._run = run

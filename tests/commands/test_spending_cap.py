@@ -134,7 +134,9 @@ def test_a_trial_stops_for_what_the_trials_beside_it_spend(bench, clock, monkeyp
     def spend_elsewhere(step):
         if step == 1:
             (run,) = bench.registry.runs()
-            spent = Spending(launch="other", activity="training", workers=5, seconds=3600)
+            spent = Spending(
+                run_created=run.record.created, launch="other", activity="training", workers=5, seconds=3600
+            )
             run.store.write("spending/other.json", spent.encode())
         elif step == 4:
             wait_until(lambda: len(counted) > 1)

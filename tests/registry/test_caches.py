@@ -42,10 +42,10 @@ def opened(bench):
 
 
 def cost(relay, action):
-    """Less the launch's heartbeat and TensorBoard's log, which go by the clock."""
+    """Less the launch's heartbeat, its count of hours and TensorBoard's log, which go by the clock."""
     relay.requests.clear()
     action()
-    timed = "/cancel", "/pulse.json", "/log/", "/tensorboard/"
+    timed = "/cancel", "/pulse.json", "/log/", "/spending/", "/tensorboard/"
     return [(method, path) for method, path, _ in relay.requests if not any(part in path for part in timed)]
 
 

@@ -33,8 +33,9 @@ def test_rounds_are_never_set_beside_a_teacher_that_was_trained_anew(reproduced,
     assert {model.name: len(model.family) for model in models} == {"tiny": 1, "tiny-dcd1": 2}
     assert "has other weights now" in Path(bench.json("report")["report"]).read_text()
 
-    for folder in refusal.err.rpartition("made from it: ")[2].split():
-        shutil.rmtree(folder)
+    # The new run of that name is not what they need.
+    bench.json("registry", "delete", "tiny", "--dry-run")
+    bench.json(*refusal.err.rpartition("made from it: duo-scale ")[2].split())
     assert bench.json(*again)["refs"] == reproduced.outcome["refs"]
     assert bench.json("registry", "verify")["damage"] == []
 

@@ -6,7 +6,7 @@ import yaml
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from duo_scale.registry.sweeps import SweepFolder
-from duo_scale.training.tensorboard_logger import board_name
+from duo_scale.registry.tensorboard_logs import board_name
 
 
 def write_sweep(bench, space, **sweep):

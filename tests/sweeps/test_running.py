@@ -14,9 +14,9 @@ import torch
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from duo_scale.recipes.load import load_recipe
+from duo_scale.registry.tensorboard_logs import board_name
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.training.state import TrainState
-from duo_scale.training.tensorboard_logger import board_name
 from tests.backends.clusters.cluster import Cluster
 from tests.sweeps.scenes import assert_eventful_outcome, eventful_sweep, events, scalars, write_sweep
 from tests.workbench import PROGRAM, Workbench, has_ended, isolation, settings, wait_until

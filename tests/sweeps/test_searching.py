@@ -13,11 +13,11 @@ from duo_scale.models.network import Cost
 from duo_scale.recipes.load import load_recipe
 from duo_scale.registry.results import MetricResult
 from duo_scale.registry.sweeps import SweepFolder, scoring_key
+from duo_scale.registry.tensorboard_logs import board_name
 from duo_scale.registry.weights import weights_sha256
 from duo_scale.sizing.workload import Layout, Workload
 from duo_scale.sweeps.search import Tried, proposals
 from duo_scale.sweeps.space import trials_of
-from duo_scale.training.tensorboard_logger import board_name
 from tests.sweeps.scenes import write_sweep
 from tests.workbench import PROGRAM, isolation, settings
 

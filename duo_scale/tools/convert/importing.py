@@ -58,7 +58,7 @@ def import_model(registry: Registry, source: str, name: str, choices: ImportOpti
     kinds = [method.kind for method in kinds_of(Method)]
     if choices.method not in (None, *kinds):
         raise UserError(f"there is no method {choices.method!r}; the kinds are {', '.join(kinds)}")
-    require_free_or_imported(registry.find(name))
+    require_free_or_imported(registry.find(name), registry)
     try:
         with fetched(source) as path:
             model = _read(path, source, name, choices)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from duo_scale.config.recipe import Recipe
 from duo_scale.data.tokenizer import Tokenizer
 from duo_scale.errors import UserError
+from duo_scale.pipeline.free_names import give_up, is_free
 from duo_scale.recipes.components import traits_of
 from duo_scale.recipes.plugins import publish
 from duo_scale.registry.catalog import Entry, Registry
@@ -34,14 +35,18 @@ class ImportedModel:
     token_counts: tuple[int, ...] = ()
 
 
-def require_free_or_imported(run: Run | None) -> None:
-    if run and not run.record.imported:
+def require_free_or_imported(run: Run | None, registry: Registry) -> None:
+    if run and not run.record.imported and not is_free(run, registry):
         raise UserError(f"run {run.name} already exists and was trained here; choose another --name")
 
 
 def register_import(registry: Registry, model: ImportedModel) -> Entry:
     """Stores the model. A repeat changes nothing, unless the last attempt was cut short or is damaged."""
+    earlier = registry.find(model.recipe.name)
+    if earlier and not earlier.record.imported and is_free(earlier, registry):
+        give_up(earlier, registry)
     run = registry.find(model.recipe.name) or _create(registry, model)
+    require_free_or_imported(run, registry)
     _require_same(run, model)
     if run.finished and not any(damage_in_checkpoint(Entry(run, run.checkpoints[-1]))):
         log.info("Run %s already holds this model.", run.name)
@@ -74,7 +79,6 @@ def _create(registry: Registry, model: ImportedModel) -> Run:
 
 def _require_same(run: Run, model: ImportedModel) -> None:
     """Refuses a run of that name which holds another model."""
-    require_free_or_imported(run)
     record = run.record
     old = record.recipe
     new = model.recipe

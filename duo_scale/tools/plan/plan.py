@@ -240,6 +240,8 @@ def _existing_runs(wanted: dict[str, TrainTask], registry: Registry) -> tuple[di
             try:
                 require_same_settings(run.record, planned.recipe, planned.round)
             except UserError as error:
+                if not run.has_saved:
+                    continue
                 return runs, [f"This is the plan of a new run, because {error}."]
             runs[name] = run
     return runs, []
