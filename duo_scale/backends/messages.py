@@ -84,8 +84,8 @@ def explain(error: Exception, who: str) -> DuoScaleError:
 def fail_trial(stage: Stage, crash: Exception, *passed_on: type[DuoScaleError]) -> None:
     """Records a trial's own failure, so that the sweep can go on. Raises one that would befall them all."""
     error = explain(crash, "a worker")
-    shared = StoppedError, CapReachedError, StoreError, CredentialsError, *passed_on
-    if stage.trial is None or isinstance(error, shared):
+    shared = StoppedError, CapReachedError, StoreError, CredentialsError
+    if stage.trial is None or isinstance(error, (*shared, *passed_on)):
         raise crash
     log.warning("Trial %s failed, and the others go on: %s", stage.trial, error)
     launch = stage.open()
