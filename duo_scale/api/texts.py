@@ -19,8 +19,9 @@ from duo_scale.config.validation import validate
 from duo_scale.data.sources.columns import DEFAULT_COLUMN, choose_columns
 from duo_scale.data.sources.formats import has_known_suffix
 from duo_scale.data.sources.records import RecordError
-from duo_scale.errors import StoreError, StoreOutageError, UserError
-from duo_scale.storage.store import Store, open_root, open_store
+from duo_scale.errors import UserError
+from duo_scale.storage.overlay import writable
+from duo_scale.storage.store import open_root, open_store
 
 # The key that takes the place of `url` in a source whose data is in memory.
 TEXTS = "texts"
@@ -98,7 +99,7 @@ class Sources:
             root = open_root(self._root)
             store = root.child(name)
             if not all(store.exists(part.name) for part in parts):
-                if not (self._may_write and _is_writable(root)):
+                if not (self._may_write and writable(root) is root):
                     store = open_store(f"{_folder_of_this_process()}/{name}")
                 for part in parts:
                     # Writing a part again would change its time, and so have it tokenized again.
@@ -111,16 +112,6 @@ def _folder_of_this_process() -> str:
     folder = tempfile.mkdtemp(prefix="duo-scale-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
-
-
-def _is_writable(root: Store) -> bool:
-    try:
-        root.check(writable=True)
-    except StoreOutageError:
-        raise
-    except (UserError, StoreError):
-        return False
-    return True
 
 
 def _is_dataset(value: Any) -> bool:

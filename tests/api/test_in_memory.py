@@ -81,6 +81,14 @@ def test_an_interrupted_copy_is_completed(tmp_path, monkeypatch):
     assert documents(Sources(tmp_path).of(AWKWARD)) == AWKWARD
 
 
+def test_texts_in_a_bucket_keep_their_key(bucket):
+    def signature():
+        return Corpus([Source.model_validate(source) for source in Sources(bucket).of(AWKWARD)]).signature()
+
+    assert signature() == signature()
+    assert documents(Sources(bucket).of(AWKWARD)) == AWKWARD
+
+
 def test_columns_and_pairs(tmp_path):
     table = datasets.Dataset.from_dict({"q": ["why"], "a": ["because"]})
     sources = Sources(tmp_path)

@@ -47,5 +47,6 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     assert (bounds.iloc[-1] < bounds.iloc[0]).all()
     # The stored bounds compare without the loss, which this process lacks.
     assert comparison["text/plain"] == repr(duo_scale.compare("duo", "noisy-first", root=root))
-    assert "image/png" in plot and "the" in samples["text/plain"]
+    assert "image/png" in plot
+    assert samples["text/plain"].count("the teacher") >= 4
     assert "".join(output.text for output in again[1].outputs).count("Nothing to do") == 2

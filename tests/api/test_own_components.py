@@ -1,5 +1,6 @@
 """Components that are defined in a notebook. test_notebook.py has a real kernel."""
 
+import hashlib
 import itertools
 import linecache
 import os
@@ -145,6 +146,28 @@ def test_every_edit_that_the_loss_could_feel_changes_its_hash(cells, keeps_sourc
         cells.run((HELPERS + LOSS).replace(old, new), keeps_source)
         refs.append(ref())
     assert len(set(refs)) == len(edits) and refs[-1] == refs[0]
+
+
+def test_the_stored_form_of_a_definition_stays(cells):
+    """Any change to it would make every stored run of a notebook refuse its own definition."""
+    cells.run(
+        "from duo_scale import ext\nHALF = (0.5, 'a')\n@ext.register('mine')\n"
+        "class Mine(ext.UniformDiffusion):\n  size: int = 2\n  def loss(self, model, batch): return (HALF)"
+    )
+    assert notebook.defined_as(ref()).code.files["definition.txt"].decode().splitlines() == [
+        "# Mine",
+        "class Mine(duo_scale.UniformDiffusion):",
+        "    size = 2",
+        "    loss = Mine.loss",
+        "    kind = 'mine'",
+        "    title = 'mine'",
+        "",
+        "",
+        "# Mine.loss",
+        "def loss(self, model, batch):",
+        "    return HALF",
+        f"# HALF: [0.5, <text {hashlib.sha256(repr('a').encode()).hexdigest()[:16]}>]",
+    ]
 
 
 def test_a_script_counts_as_it_runs_and_not_as_it_has_since_been_edited(cells, tmp_path):
