@@ -7,10 +7,10 @@ import os
 import socket
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Iterator
 
+from duo_scale.backends.messages import crash_of
 from duo_scale.backends.ray.connect import in_kuberay_job
 from duo_scale.backends.stop import Stop
 from duo_scale.errors import CapReachedError, DuoScaleError, StoppedError
@@ -134,7 +134,7 @@ def supervising(launch: Launch, show: ProgressSink) -> Iterator[tuple[ProgressSi
         except KeyboardInterrupt:
             heartbeat.conclude(StoppedError("stopped without saving"))
             raise
-        except Exception:
-            heartbeat.conclude(DuoScaleError(f"duo-scale crashed:\n{traceback.format_exc()}"))
+        except Exception as error:
+            heartbeat.conclude(crash_of("duo-scale", error))
             raise
         heartbeat.conclude(None)

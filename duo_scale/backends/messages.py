@@ -19,6 +19,7 @@ from duo_scale.errors import (
     StoppedError,
     StoreError,
     WorkerLostError,
+    first_line,
 )
 from duo_scale.registry.launches import Stage
 from duo_scale.registry.sweeps import SweepFolder
@@ -78,7 +79,17 @@ def explain(error: Exception, who: str) -> DuoScaleError:
         if nccl_cause := _NCCL_CAUSE.search(text):
             summary = f"{summary}: {nccl_cause[1]}"
         return WorkerLostError(f"{who} lost a peer, its GPU or its disk: {summary}")
-    return DuoScaleError(redact(f"{who} crashed:\n{''.join(traceback.format_exception(error))}"))
+    return crash_of(who, error)
+
+
+def crash_of(who: str, error: Exception) -> DuoScaleError:
+    """Describes a fault of the code. The first line has its cause and place, as `status` shows no other."""
+    cause = type(error).__name__
+    if str(error).strip():
+        cause += f": {first_line(error)}"
+    if frames := traceback.extract_tb(error.__traceback__):
+        cause += f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})"
+    return DuoScaleError(redact(f"{who} crashed: {cause}\n{''.join(traceback.format_exception(error))}"))
 
 
 def fail_trial(stage: Stage, crash: Exception, *passed_on: type[DuoScaleError]) -> None:

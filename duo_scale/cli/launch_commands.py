@@ -96,6 +96,8 @@ def status(runs: o.Runs = None, root: o.Root = None, as_json: o.Json = False) ->
         # A run's step is shown once, in its own row.
         stepless = [{**launch, "detail": _LIVE_STEP.sub(r"\1 \2:", launch["detail"])} for launch in launches]
         tables.append(_launch_table(stepless))
+    if failed := [launch["launch"] for launch in launches if launch["state"] == "failed"]:
+        tables.append(f"For all of a failure's log and traceback, run `duo-scale logs {failed[-1]}`.")
     warnings = [f"Warning: {warning}." for summary in summaries for warning in summary["warnings"]]
     if warnings:
         tables.append("\n".join(warnings))

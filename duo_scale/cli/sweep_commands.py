@@ -97,7 +97,7 @@ def _ranking_text(ranking: "Ranking") -> str:
     labels = list(ranking.places[0].labels) if ranking.places else []
     table = o.table(("", *labels, ranking.ranked_by, "", "seeds", "step", "state"), rows)
     trials = [trial for place in ranking.places for trial in place.trials]
-    failures = [f"{trial.run} failed: {trial.message.splitlines()[-1]}" for trial in trials if trial.message]
+    failures = [f"{trial.run} failed: {trial.message.splitlines()[0]}" for trial in trials if trial.message]
     return "\n".join([table, "", *failures, ranking.verdict])
 
 

@@ -227,6 +227,9 @@ def test_a_crash_is_kept_for_logs_without_the_secret_that_it_quotes(bench):
         bench.run("train", bench.recipe, "--on", "local")
     assert "ValueError: bad key [secret]" in bench.run("logs", "tiny").out
     assert [each["state"] for each in bench.json("status")["launches"]] == ["failed"]
+    assert (
+        "failed  duo-scale crashed: ValueError: bad key [secret] (mock.py, line " in bench.run("status").out
+    )
     bench.train()
     assert not bench.json("status")["launches"]
     assert bench.run("logs", "other").code == 2 and bench.json("cancel") == {"launches": []}
