@@ -195,15 +195,12 @@ def _summary(group: _Seeds, bounds: dict[str, BoundResult]) -> Group:
 
 def _difference(group: _Seeds, baseline: _Seeds, bounds: dict[str, BoundResult]) -> Difference:
     found = _contrast(group, baseline, bounds)
-    verdict = "cannot tell"
-    if found.is_clear:
-        verdict = "better" if found.gap < 0 else "worse"
     return Difference(
         name=group.name,
         baseline=baseline.name,
         nll=found.gap,
         interval=None if found.margin is None else (found.gap - found.margin, found.gap + found.margin),
-        verdict=verdict,
+        verdict=found.verdict,
         seeds=found.seeds,
         training=found.training,
         scoring=found.scoring,
@@ -212,9 +209,10 @@ def _difference(group: _Seeds, baseline: _Seeds, bounds: dict[str, BoundResult])
 
 
 def _readable_settings(group: _Seeds) -> FlatSettings:
-    """Returns a group's settings, with the checkpoint that it started from by name."""
+    """Returns a group's settings, with its start by name. A note says whether the training text differs."""
     run = group.first.run
-    return {**run.settings, "start": str(run.base.record.parent or "") or None, "round": run.round or None}
+    settings = {key: value for key, value in run.settings.items() if key not in ("text", "distill.text")}
+    return settings | {"start": str(run.base.record.parent or "") or None, "round": run.round or None}
 
 
 def _notes(groups: list[_Seeds], bounds: dict[str, BoundResult], protocol: str) -> Iterator[str]:

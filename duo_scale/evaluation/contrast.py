@@ -37,6 +37,13 @@ class Contrast(NamedTuple):
         """Tells whether the interval leaves out 0."""
         return self.margin is not None and abs(self.gap) > self.margin
 
+    @property
+    def verdict(self) -> str:
+        """Says how the first model stands, where the results are losses."""
+        if not self.is_clear:
+            return "cannot tell"
+        return "better" if self.gap < 0 else "worse"
+
 
 def error_terms(by_time: np.ndarray, row_numbers: np.ndarray, unseen_stderr: float) -> tuple[float, ...]:
     """Splits the error of a mean loss into terms whose squares add up to its variance.

@@ -16,9 +16,7 @@ from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND, HF_BOUND, Measurement
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.settings import (
-    FAST_RECIPE,
     FlatSettings,
-    fast_parts,
     format_setting,
     format_value,
     recipe_settings,
@@ -169,8 +167,6 @@ def _training_reasons(run: ReportedRun, paper: Recipe, experiment: str) -> Itera
     settings = run.settings
     if settings["scale"]:
         yield f"a scaled run ({settings['scale']})"
-    if fast_parts(settings):
-        yield f"{FAST_RECIPE}, not the paper's"
     yield from _data_reasons(run.base.recipe, _packaged_recipe(experiment))
     for prefix, name in _SECTIONS.items():
         if prefix == "objective." and run.kind not in PAPER.methods:

@@ -12,10 +12,8 @@ from duo_scale.report.comparability import Comparability, public_manifest
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND, HF_BOUND, SEEDS, select, source_names
 from duo_scale.report.runs import ReportedRun
-from duo_scale.report.settings import (
-    FAST_RECIPE,
-)
-from duo_scale.report.variants import Runs, Variant, are_all_fast, variants_of
+from duo_scale.report.settings import format_setting
+from duo_scale.report.variants import Runs, Variant, shared_parts, variants_of
 from duo_scale.storage.store import Store
 
 
@@ -50,7 +48,8 @@ class Comparison:
         if self.held_out:
             text = f"{self.held_out.rows:,} rows held out of {source_names(self.held_out)}"
         tokenizer = f"{portable(record.tokenizer.name)} ({record.tokenizer.size:,} tokens)"
-        recipe = f"; all trained with {FAST_RECIPE}" if are_all_fast(self.variants) else ""
+        shared = [format_setting(key, value) for key, value in shared_parts(self.variants).items()]
+        recipe = f"; all have {', '.join(shared)}" if shared else ""
         return f"{text}; tokenizer {tokenizer}; rows of {record.recipe.data.length} tokens{recipe}."
 
     @property

@@ -1,5 +1,6 @@
 """Each recipe's final bound against its training time, over several budgets."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,11 +11,11 @@ from duo_scale.evaluation.bound import is_cut_off, perplexity
 from duo_scale.evaluation.contrast import paired_margin
 from duo_scale.registry.sweeps import step_times
 from duo_scale.report.comparisons import Comparison
-from duo_scale.report.formatting import MISSING, format_count, format_number, format_share
+from duo_scale.report.formatting import MISSING, format_count, format_number, format_share, model_cell
 from duo_scale.report.results import BOUND
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.table import Table, TableRow
-from duo_scale.report.variants import Variant, detail_of
+from duo_scale.report.variants import Variant, common_name, detail_of
 from duo_scale.storage.records import digest
 
 # Models that differ only in these settings are one recipe at several budgets.
@@ -40,6 +41,7 @@ class ComputePoint(NamedTuple):
     variant: Variant
     # This has a row for each seed, with the strict bound as `value` and the training time as `seconds`.
     seeds: pd.DataFrame
+    runs: list[str]
 
     @property
     def seconds(self) -> float:
@@ -65,8 +67,14 @@ def compute_curves(comparison: Comparison) -> list[ComputeCurve]:
             recipe = {key: value for key, value in variant.settings.items() if key not in _BUDGET_KEYS}
             points_by_recipe.setdefault(digest(recipe), []).append(point)
     curves = [
-        ComputeCurve(_label(points[0].variant, comparison), sorted(points, key=lambda point: point.seconds))
+        ComputeCurve(_label(points, comparison), sorted(points, key=lambda point: point.seconds))
         for points in points_by_recipe.values()
+    ]
+    # Where two recipes' runs begin alike, each takes the label of its first budget, which is its own.
+    labels = Counter(curve.label for curve in curves)
+    curves = [
+        curve._replace(label=curve.points[0].variant.label) if labels[curve.label] > 1 else curve
+        for curve in curves
     ]
     return curves if len(curves) > 1 and len(curves[0].points) > 1 else []
 
@@ -82,11 +90,13 @@ def _compute_point(variant: Variant, comparison: Comparison) -> ComputePoint | N
         return None
     runs = {run.name: run for run in variant.runs}
     seconds = [_steady_seconds(runs[name]) for name in strict.run]
-    return ComputePoint(variant, strict[["value"]].assign(seconds=seconds))
+    return ComputePoint(variant, strict[["value"]].assign(seconds=seconds), list(strict.run))
 
 
-def _label(variant: Variant, comparison: Comparison) -> str:
-    detail = detail_of(variant, comparison.undistilled, _BUDGET_KEYS)
+def _label(points: list[ComputePoint], comparison: Comparison) -> str:
+    variant = points[0].variant
+    name = common_name([name for point in points for name in point.variant.run_names])
+    detail = detail_of(variant, comparison.undistilled, _BUDGET_KEYS, name)
     return f"{variant.method.title} ({detail})" if detail else variant.method.title
 
 
@@ -104,7 +114,7 @@ def compute_tables(curves: list[ComputeCurve]) -> Iterator[Table]:
     main = curves[0]
     rows = [
         TableRow(
-            curve.label,
+            model_cell(curve.label, point.runs),
             format_count(point.variant.settings["train.steps"]),
             format_number(point.seconds),
             format_number(point.perplexity),

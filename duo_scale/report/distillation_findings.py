@@ -7,7 +7,13 @@ import pandas as pd
 
 from duo_scale.evaluation.contrast import Contrast, contrast
 from duo_scale.report.comparisons import Comparison
-from duo_scale.report.formatting import change_span, difference_span, format_perplexity, format_steps
+from duo_scale.report.formatting import (
+    change_span,
+    difference_span,
+    format_perplexity,
+    format_steps,
+    model_cell,
+)
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, select
 from duo_scale.report.table import Span, Table, TableRow
@@ -25,6 +31,7 @@ class _JudgedVariant:
         self.variant = variant
         self.stage = f"round {variant.round}" if variant.round else "undistilled"
         self._draws = comparison.final(variant, "metric", "steps", kind=JUDGED, judge_sha256=judge_sha256)
+        self.runs = list(self._draws.run)
         # This has a row for each seed, and a column for each number of steps.
         self.losses = select(self._draws, metric=GENERATIVE_PERPLEXITY).pivot(columns="steps", values="value")
 
@@ -76,7 +83,7 @@ def _rounds_table(chain: _Chain, judge: str) -> Table:
     rows = []
     for earlier, later in pairs:
         changes = (change for steps in shown for change in later.against(earlier, steps))
-        rows.append(TableRow(later.stage, earlier.stage, *changes))
+        rows.append(TableRow(*(model_cell(side.stage, side.runs) for side in (later, earlier)), *changes))
     header = [
         "Model",
         "Against",
@@ -95,7 +102,8 @@ def _matching_steps_table(chains: list[_Chain]) -> Table:
         means = teacher.mean()
         best = f"{format_perplexity(means.min())}, at {format_steps(means.idxmin())}"
         by_seed = "; ".join(_steps_to_match(teacher.loc[seed], student.loc[seed]) for seed in teacher.index)
-        rows.append(TableRow(last.variant.label, best, _steps_to_match(means, student.mean()), by_seed))
+        name = model_cell(last.variant.label, last.runs)
+        rows.append(TableRow(name, best, _steps_to_match(means, student.mean()), by_seed))
     header = ["Model", "Best undistilled gen. ppl", "Steps", "Each seed"]
     title = "How many steps match the undistilled model at its best?"
     return Table(header, rows, title, note="The fewest of the step counts that were sampled.")

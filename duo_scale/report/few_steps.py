@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from duo_scale.report.comparisons import Comparison
-from duo_scale.report.formatting import MISSING_SPAN, format_fixed, format_steps, measured_span
+from duo_scale.report.formatting import MISSING_SPAN, format_fixed, format_steps, measured_span, model_cell
 from duo_scale.report.frontiers import FrontierCurve, JudgedFrontiers
 from duo_scale.report.quality_tables import QualityCurve
 from duo_scale.report.results import ENTROPY, FRONTIER, GENERATIVE_PERPLEXITY, SAMPLES, select
@@ -32,11 +32,18 @@ class QualityPoint(NamedTuple):
     has_frontier: bool
     # The generative perplexity at the entropy of real text, if the frontier reaches that.
     matched: Estimate | None
+    runs: list[str]
 
     @property
     def perplexity(self) -> Estimate | None:
         """Returns the generative perplexity at the entropy of real text, or else at temperature 1."""
         return self.matched or self.plain.get(GENERATIVE_PERPLEXITY)
+
+    @property
+    def order(self) -> tuple:
+        """Sorts by cost and then by perplexity. One at temperature 1 does not compete with matched ones."""
+        value = self.perplexity.value if self.perplexity else math.inf
+        return self.network_calls, self.steps, self.matched is None, value
 
 
 class ModelPoints(NamedTuple):
@@ -66,7 +73,9 @@ class FewSteps:
         metric_curves: list[QualityCurve],
     ) -> None:
         self.teacher = teacher
-        self.title = f"{teacher.name}: {teacher.label} and its students"
+        self.title = f"{teacher.label} and its students"
+        if teacher.detail != teacher.name:
+            self.title = f"{teacher.name}: {self.title}"
         self.judge = draws.judge.iloc[0]
         self.real_entropy = judged.entropy if judged else comparison.held_out_entropy
         self.real_loss = judged.loss if judged else None
@@ -96,7 +105,8 @@ class FewSteps:
         for steps, calls in draws.groupby("steps").network_calls.max().items():
             frontier = frontiers.get(steps)
             estimates = self._metrics(variant, steps) | plain.get(steps, {})
-            point = QualityPoint(steps, calls, estimates, frontier is not None, self._matched(frontier))
+            runs = sorted(set(select(draws, steps=steps).run))
+            point = QualityPoint(steps, calls, estimates, frontier is not None, self._matched(frontier), runs)
             if point.perplexity or point.has_frontier:
                 yield point
 
@@ -119,14 +129,15 @@ class FewSteps:
         has_frontiers = any(point.has_frontier for point in self.points)
         measured = {metric for point in self.points for metric in point.plain}
         metrics = [*_HEADINGS, *sorted(measured - _HEADINGS.keys())]
-        entries = [(point, model.label) for model in self.models for point in model.points]
+        entries = [(point, model) for model in self.models for point in model.points]
         rows = []
-        for point, label in sorted(entries, key=lambda entry: (entry[0].network_calls, entry[0].steps)):
+        for point, model in sorted(entries, key=lambda entry: entry[0].order):
             seeds = max((len(estimate.by_seed) for estimate in point.plain.values()), default=0)
             cells = [_matched_span(point, seeds)] if has_frontiers else []
             cells += [_metric_span(point.plain.get(metric), metric, seeds) for metric in metrics]
             group = f"{point.network_calls} network calls ({format_steps(point.steps)})"
-            rows.append(TableRow(label, *cells, str(seeds or ""), group=group))
+            name = model_cell(model.label, point.runs)
+            rows.append(TableRow(name, *cells, str(seeds or ""), group=group))
         header = ["Model", "Gen. ppl at real entropy"] if has_frontiers else ["Model"]
         header += [*_headings(metrics), "Seeds"]
         note = f"Judged by {self.judge}. Entropy and the metrics after it are at temperature 1."

@@ -1,12 +1,12 @@
 """How every table writes numbers, errors, intervals, changes and missing values."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from duo_scale.evaluation import bound
 from duo_scale.evaluation.bound import is_cut_off, perplexity
 from duo_scale.evaluation.contrast import Contrast
-from duo_scale.report.table import Span
+from duo_scale.report.table import Cell, Span
 
 MISSING = "–"
 MISSING_SPAN = Span(MISSING, "absent")
@@ -110,6 +110,17 @@ def difference_span(contrast: Contrast | None) -> Span:
 def change_span(contrast: Contrast | None) -> Span:
     """Writes a difference of logarithms as a change in per cent, in bold if its interval leaves out 0."""
     return _contrast_span(contrast, lambda gap: f"{100 * math.expm1(min(gap, _MAX_LOG_RATIO)):+,.1f}", "%")
+
+
+def runs_spans(refs: Iterable[str]) -> list[Span]:
+    """Makes the line that names the runs behind a row, each once, if there are any."""
+    names = dict.fromkeys(ref.partition("@")[0] for ref in refs)
+    return [Span(", ".join(names), "runs")] if names else []
+
+
+def model_cell(label: str, refs: Iterable[str]) -> Cell:
+    """Makes a cell with a model's label, and its runs below."""
+    return Cell([Span(label), *runs_spans(refs)], "model")
 
 
 def tag_span(text: str) -> Span:

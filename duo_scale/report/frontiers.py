@@ -18,6 +18,7 @@ from duo_scale.report.formatting import (
     format_interval,
     format_perplexity,
     format_steps,
+    model_cell,
 )
 from duo_scale.report.quality_tables import QualityCurve
 from duo_scale.report.results import (
@@ -45,12 +46,22 @@ class FrontierCurve:
     # The setting that varies along the frontier: "temperature" or "top_p".
     varied: str
     # This has a row for each seed and setting. `value` and `stderr` are those of the judge's loss, and
-    # `value_entropy` and `stderr_entropy` those of the entropy.
+    # `value_entropy` and `stderr_entropy` those of the entropy. Seeds need not have the same settings.
     points: pd.DataFrame
+    # The runs that were sampled in this way, with those that have too few settings for a curve.
+    runs: list[str]
 
     @property
     def label(self) -> str:
         return f"{self.curve.label}, over nuclei" if self.varied == "top_p" else self.curve.label
+
+    def mean_curves(self) -> Iterator[pd.DataFrame]:
+        """Yields the mean of each set of seeds that have the same settings. One mean of all would be bent."""
+        alike: dict[frozenset[float], list[pd.DataFrame]] = {}
+        for _, points in self.points.groupby(SEEDS):
+            alike.setdefault(frozenset(points[self.varied]), []).append(points)
+        for seeds in alike.values():
+            yield pd.concat(seeds).groupby(self.varied)[["value", "value_entropy"]].mean()
 
     def loss_at(self, entropy: float) -> pd.DataFrame:
         """Interpolates the judge's loss at this entropy, for each seed with points on both sides of it."""
@@ -106,7 +117,8 @@ def _frontier_curves(comparison: Comparison, draws: pd.DataFrame) -> Iterator[Fr
     keys = ["variant", "sampler", "steps", *SEEDS, "top_p", "temperature"]
 
     def readings(metric: str) -> pd.DataFrame:
-        return select(draws, metric=metric).drop_duplicates(keys).set_index(keys)[["value", "stderr", "step"]]
+        own = select(draws, metric=metric).drop_duplicates(keys)
+        return own.set_index(keys)[["value", "stderr", "step", "run"]]
 
     points = readings(GENERATIVE_PERPLEXITY).join(readings(ENTROPY).add_suffix("_entropy")).reset_index()
     for variant in comparison.variants:
@@ -120,8 +132,8 @@ def _frontier_curves(comparison: Comparison, draws: pd.DataFrame) -> Iterator[Fr
                 sizes = group.groupby(SEEDS).value.transform("size")
                 if len(group) and sizes.max() >= FRONTIER_POINTS:
                     curve = QualityCurve(variant, sampler, **{held: value})
-                    # Seeds that lack some of the settings would bend the mean curve.
-                    yield FrontierCurve(curve, steps, varied, group[sizes == sizes.max()])
+                    runs = sorted(set(group.run))
+                    yield FrontierCurve(curve, steps, varied, group[sizes >= FRONTIER_POINTS], runs)
 
 
 def frontier_table(judged: JudgedFrontiers) -> Table:
@@ -130,15 +142,24 @@ def frontier_table(judged: JudgedFrontiers) -> Table:
     if entropy is None:
         return Table([], [], _TITLE, "No real text has been read yet: run `duo-scale judge` with --frontier.")
     rows = []
-    for frontier in sorted(judged.frontiers, key=lambda frontier: frontier.steps):
-        losses = frontier.loss_at(entropy)
+    by_frontier = {frontier: frontier.loss_at(entropy) for frontier in judged.frontiers}
+
+    def best_first(frontier: FrontierCurve) -> tuple[int, float]:
+        losses = by_frontier[frontier]
+        return frontier.steps, math.inf if losses.empty else losses.value.mean()
+
+    for frontier in sorted(by_frontier, key=best_first):
+        losses = by_frontier[frontier]
         baseline = _baseline(frontier, judged.frontiers)
         change: Span | str = ""
         if baseline and not losses.empty:
             change = change_span(contrast(losses, baseline.loss_at(entropy)))
         cell = _perplexity_cell(frontier, losses, judged.judge)
         group = format_steps(frontier.steps).capitalize()
-        rows.append(TableRow(frontier.label, cell, str(len(losses)), change, group=group))
+        seeds = str(len(losses))
+        if len(losses) < len(frontier.runs):
+            seeds += f" of {len(frontier.runs)}"
+        rows.append(TableRow(model_cell(frontier.label, frontier.runs), cell, seeds, change, group=group))
     real_text = f"Real text ({judged.text}) has an entropy of {format_fixed(entropy)} nats"
     if judged.loss is not None:
         real_text += f", and a generative perplexity of {format_perplexity(judged.loss)}"

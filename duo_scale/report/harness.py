@@ -1,5 +1,6 @@
 """The results of lm-eval's tasks. Unlike perplexities a token, they compare across tokenizers."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ def harness_results(runs: list[ReportedRun]) -> list[dict[str, Any]]:
 
 def harness_tables(runs: list[ReportedRun]) -> list[Table]:
     """Returns the table of the scores, grouped by task, or no table if there are none."""
-    scores = sorted(_task_metrics(runs), key=lambda score: (score.result.task, score.metric, score.run.name))
+    scores = sorted(_task_metrics(runs), key=_best_first)
     if not scores:
         return []
     note = (
@@ -63,6 +64,15 @@ def harness_tables(runs: list[ReportedRun]) -> list[Table]:
     )
     header = ["Metric", "Model", "Value", "Documents", "Shots", "Likelihood"]
     return [Table(header, [_row(score) for score in scores], _TITLE, note=note)]
+
+
+def _best_first(score: _TaskMetric) -> tuple:
+    """Sorts by task and metric, and then by value: losses upwards, and any other metric downwards."""
+    is_loss = any(word in score.metric for word in ("perplexity", "bits_per_byte", "brier"))
+    rank = math.inf
+    if score.value is not None:
+        rank = score.value if is_loss else -score.value
+    return score.result.task, score.metric, rank, score.run.name
 
 
 def _row(score: _TaskMetric) -> TableRow:

@@ -18,6 +18,8 @@ from duo_scale.report.sweep_figures import sweep_figures
 from duo_scale.report.training_figures import training_figures
 from duo_scale.version import code_version
 
+# A table with this many columns or more is too wide for the page in any window.
+_MOST_COLUMNS = 11
 # The templates call these by their names.
 _FILTERS = (
     format_count,
@@ -71,6 +73,7 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
+    environment.globals["most_columns"] = _MOST_COLUMNS
     for function in _FILTERS:
         environment.filters[function.__name__] = function
     environment.filters["yaml"] = lambda tree: yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -30,6 +30,7 @@ def likelihood_table(number: int | None, comparison: Comparison | None = None) -
     measured = list(_measured_rows(comparison, columns)) if comparison else []
     rows = _with_published(measured, printed, columns)
     if comparison and not comparison.comparability.is_papers_task:
+        rows.sort(key=lambda row: row.figures)
         if HELD_OUT not in printed.columns:
             return own_table(number, _UNPRINTED.title, list(columns), rows)
         table = own_table(number, "Held-out perplexity", list(columns), rows)
@@ -52,9 +53,9 @@ def _with_published(
             rows.append(replace(row, published=published, marks=footnotes, unlike=printed_row.unlike))
     printed_kinds = {printed_row.kind for printed_row in printed.rows}
     rows += [row for row in measured if row.kind not in printed_kinds]
-    # New processes come after the paper's.
+    # New processes come after the paper's. Rows with no figure of ours keep the paper's order.
     groups = [*_GROUPS.values(), *sorted(row.group for row in rows)]
-    return sorted(rows, key=lambda row: (groups.index(row.group), row.kind == PAPER.proposed))
+    return sorted(rows, key=lambda row: (groups.index(row.group), row.figures, row.kind == PAPER.proposed))
 
 
 def _note(printed: PrintedTable, rows: list[MetricRow]) -> str:

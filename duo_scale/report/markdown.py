@@ -27,7 +27,7 @@ def _section(section: Section) -> Iterator[str]:
     yield f"## {name}" if section.is_lone else f"## Comparison: {name}"
     yield escape(section.comparison.description)
     yield section.legend
-    yield from _tables([*section.costs, *section.tables], "###")
+    yield from _tables([*section.costs, *section.rivals, *section.tables], "###")
     if section.findings:
         yield "### The paper's claims"
         yield INTERVALS_NOTE

@@ -1,12 +1,20 @@
 """Lays out a table in which each cell sets our figure against the paper's, or holds ours alone."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from duo_scale.report.comparability import general_warnings
-from duo_scale.report.formatting import MISSING, MISSING_SPAN, format_number, measured_span, tag_span
+from duo_scale.report.formatting import (
+    MISSING,
+    MISSING_SPAN,
+    format_number,
+    measured_span,
+    runs_spans,
+    tag_span,
+)
 from duo_scale.report.results import ENTROPY, GENERATIVE_PERPLEXITY, PERPLEXITY
 from duo_scale.report.stats import Estimate
 from duo_scale.report.table import Cell, Span, Table, TableRow
@@ -50,6 +58,11 @@ class MetricRow:
             return "partly not comparable"
         return "comparable" if any(self.published.get(column) for column in measured) else "measured"
 
+    @property
+    def figures(self) -> list[float]:
+        """Returns our figures from left to right, to sort by. A missing one sorts last."""
+        return [self.ours[column].value if column in self.ours else math.inf for column in self.columns]
+
     def gap(self, column: str) -> float | None:
         """Returns our figure minus the paper's, if both exist and measure the same thing."""
         ours = self.ours.get(column)
@@ -75,6 +88,7 @@ def paper_table(
     table_rows = []
     for model_rows in _by_model(rows, has_metrics):
         label = _label_with_status(max(model_rows, key=lambda row: len(row.ours)), is_single)
+        label += _runs_of(model_rows)
         for row in model_rows:
             cells = [_stacked_cell(row, column, columns, csv_fields) for column in row.columns]
             if is_single:
@@ -117,6 +131,7 @@ def own_table(
             label = [Span(row.label)]
             if row.origin == "outside model":
                 label.append(tag_span(row.origin))
+            label += _runs_of(model_rows)
             own_columns = shown if row.columns == columns else row.columns
             width = len(shown) // len(own_columns)
             cells = [_own_cell(row, column, shown, width, csv_fields) for column in own_columns]
@@ -133,6 +148,12 @@ def _by_model(rows: list[MetricRow], has_metrics: bool) -> list[list[MetricRow]]
     if not has_metrics:
         return [[row] for row in rows]
     return [list(group) for _, group in itertools.groupby(rows, lambda row: (row.kind, row.label))]
+
+
+def _runs_of(model_rows: list[MetricRow]) -> list[Span]:
+    """Names the runs behind a model's figures. An outside model's label is its name already."""
+    rows = [row for row in model_rows if row.origin != "outside model"]
+    return runs_spans(ref for row in rows for estimate in row.ours.values() for ref in estimate.runs)
 
 
 def _header(columns: Sequence[str], has_metrics: bool) -> list[str]:

@@ -102,13 +102,15 @@ def _frontier_figures(judged: JudgedFrontiers, variants: list[Variant]) -> Itera
         for frontier in frontiers:
             if frontier.steps not in (0, steps):
                 continue
-            means = frontier.points.groupby(frontier.varied)[["value", "value_entropy"]].mean()
             # Here nucleus sampling is shown by hollow markers, and not by a paler colour.
             style = _curve_style(replace(frontier.curve, top_p=1), curves, variants)
             style["label"] = drawing.safe_label(frontier.label)
             if frontier.varied == "top_p" or frontier.curve.top_p < 1:
                 style["markerfacecolor"] = "white"
-            axes.plot(means.value_entropy, means.value.map(perplexity), **style)
+            for means in frontier.mean_curves():
+                axes.plot(means.value_entropy, means.value.map(perplexity), **style)
+                # The legend names a frontier once.
+                style["label"] = None
         if judged.entropy is not None:
             axes.axvline(judged.entropy, color=drawing.REFERENCE_COLOUR, linestyle=drawing.REFERENCE_DASH)
             if judged.loss is not None:

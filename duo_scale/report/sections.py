@@ -16,6 +16,7 @@ from duo_scale.report.likelihood_tables import likelihood_table
 from duo_scale.report.published import PAPER
 from duo_scale.report.quality_tables import judged_curves, metric_curves, metric_table, quality_table
 from duo_scale.report.results import read_results, shown_results
+from duo_scale.report.rivals import rivals_tables
 from duo_scale.report.run_tables import ModelResults, run_list
 from duo_scale.report.runs import read_models
 from duo_scale.report.summary import sample_texts, summary_table
@@ -38,7 +39,7 @@ INTERVALS_NOTE = (
 class Section:
     """The tables of one comparison that have a figure of ours, and the curves that its figures draw."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, registry: Registry) -> None:
         self.comparison = comparison
         self.is_papers_task = comparison.comparability.is_papers_task
         self.legend = f"{_LEGEND} {_GAP}" if self.is_papers_task else _LEGEND
@@ -47,6 +48,7 @@ class Section:
         numbers = (3, None) if comparison.is_lm1b else (1, 2)
         likelihood = [likelihood_table(number, comparison) for number in numbers]
         self.likelihood = [table for table in likelihood if _has_our_figures(table)]
+        self.rivals = list(rivals_tables(comparison, registry))
         # A model with nothing to compare it with gets no section on the page: its tables go with its run.
         has_rival = len(comparison.undistilled) > 1 or any(len(table.rows) > 1 for table in self.likelihood)
         self.is_lone = not (has_rival or self.is_papers_task)
@@ -93,7 +95,7 @@ class Report:
         self.own_results = [ModelResults(model, rows) for model in self.models]
 
         comparisons = group_models(self.models, self.results, registry.root)
-        self.sections = [Section(comparison) for comparison in comparisons]
+        self.sections = [Section(comparison, registry) for comparison in comparisons]
         self.sweeps = [
             ReportedSweep(folder, registry) for folder in folders if chosen is None or folder.name in chosen
         ]
@@ -123,7 +125,7 @@ class Report:
         for table in self.opening_tables:
             yield "", table
         for section in self.sections:
-            for table in (*section.costs, *section.tables, *section.findings):
+            for table in (*section.costs, *section.rivals, *section.tables, *section.findings):
                 yield section.comparison.name, table
         for results in self.own_results:
             for table in (results.likelihood_table, results.entropy_table, results.lineage_table):

@@ -11,7 +11,6 @@ from duo_scale.storage.records import digest
 
 # This maps a dotted key, such as `train.lr`, to its value.
 FlatSettings = dict[str, Any]
-FAST_RECIPE = "our fast recipe"
 # The titles of the paper's distillers, by their kinds. Any other is called by its kind.
 PAPERS_DISTILLERS = {"dcd": "DCD", "sdtt": "SDTT"}
 
@@ -141,12 +140,3 @@ def is_distillation_key(key: str) -> bool:
 def _training_text(run: Run) -> str | None:
     data = run.record.train_data
     return data.fingerprint[:8] if data else None
-
-
-def fast_parts(settings: FlatSettings) -> list[str]:
-    """Returns the keys that make a model one of our fast recipe, or none if it lacks any part of that."""
-    parts = {"train.optimizer.kind": "muon", "train.schedule.kind": "wsd"}
-    if settings["objective.kind"] in ("duo", "udlm"):
-        parts["objective.training_loss"] = "cross-entropy"
-    is_fast = "model.mixing" in settings and all(settings.get(key) == parts[key] for key in parts)
-    return ["model.mixing", *parts] if is_fast else []

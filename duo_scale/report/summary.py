@@ -1,9 +1,11 @@
 """What the report opens with: each model's headline figures, and a few samples."""
 
+import math
 from typing import NamedTuple
 
 import pandas as pd
 
+from duo_scale.evaluation.bound import perplexity
 from duo_scale.report.comparisons import Comparison
 from duo_scale.report.formatting import (
     MISSING,
@@ -16,7 +18,6 @@ from duo_scale.report.formatting import (
 )
 from duo_scale.report.results import BOUND, ENTROPY, GENERATIVE_PERPLEXITY, JUDGED, select
 from duo_scale.report.run_tables import ModelResults, sampling_label
-from duo_scale.report.runs import ReportedRun
 from duo_scale.report.stats import average_seeds
 from duo_scale.report.table import Cell, Span, Table, TableRow
 from duo_scale.report.variants import Variant, without_earlier_rounds
@@ -35,13 +36,21 @@ class SampleTexts(NamedTuple):
     texts: list[str]
 
 
+class _HeldOut(NamedTuple):
+    """A model's held-out perplexity, as a number to sort by and as it is shown, and the unigram model's."""
+
+    value: float = math.inf
+    perplexity: Span | str = ""
+    unigram: str = ""
+
+
 def summary_table(comparisons: list[Comparison]) -> Table:
-    """Builds a table with a row for each undistilled variant. Columns that are empty are left out."""
-    contents = [
-        (comparison.description, _cells(variant, comparison))
-        for comparison in comparisons
-        for variant in comparison.undistilled_main_first
-    ]
+    """Builds a table with a row for each undistilled variant, the best first. Empty columns are left out."""
+    contents = []
+    for comparison in comparisons:
+        held_out = {variant: _held_out(variant, comparison) for variant in comparison.undistilled_main_first}
+        for variant in sorted(held_out, key=lambda variant: held_out[variant].value):
+            contents.append((comparison.description, _cells(variant, held_out[variant], comparison)))
     kept = [column for column in range(len(_HEADER)) if any(cells[column] for _, cells in contents)]
     rows = [
         TableRow(*(cells[column] or MISSING for column in kept), group=group) for group, cells in contents
@@ -49,18 +58,17 @@ def summary_table(comparisons: list[Comparison]) -> Table:
     return Table([_HEADER[column] for column in kept], rows, "Summary", note=_NOTE, style="summary")
 
 
-def _cells(variant: Variant, comparison: Comparison) -> list[Cell | Span | str]:
+def _cells(variant: Variant, held_out: _HeldOut, comparison: Comparison) -> list[Cell | Span | str]:
     """Returns a cell for each column of the header, with "" where there is nothing to show."""
     run = max(variant.runs, key=lambda run: run.step)
-    others = len(variant.runs) - 1
-    names = f"{run.name} and {others} more" if others else run.name
     if run.record.imported:
         steps = "imported"
     else:
         steps = format_progress(run.step, run.record.last_step, run.state == "finished")
     return [
-        Span(names, link=f"#run-{run.base.name}"),
-        *_perplexities(variant, run, comparison),
+        Cell([Span(name, link=f"#run-{name}") for name in variant.run_names], "model"),
+        held_out.perplexity,
+        held_out.unigram,
         variant.label,
         steps,
         _sample_quality(variant, comparison),
@@ -68,16 +76,17 @@ def _cells(variant: Variant, comparison: Comparison) -> list[Cell | Span | str]:
     ]
 
 
-def _perplexities(variant: Variant, run: ReportedRun, comparison: Comparison) -> tuple[Span | str, str]:
-    """Returns the variant's perplexity and the unigram model's. The run's validation may stand in."""
+def _held_out(variant: Variant, comparison: Comparison) -> _HeldOut:
+    """Returns the variant's perplexity and the unigram model's. Its furthest validation may stand in."""
     bounds = select(comparison.results, kind=BOUND, variant=variant.key, text=comparison.text)
     if bounds.empty:
-        validation = f"{format_perplexity(run.validation_nll)} in validation" if run.validation_nll else ""
-        return validation, ""
+        nll = max(variant.runs, key=lambda run: run.step).validation_nll
+        return _HeldOut(perplexity(nll), f"{format_perplexity(nll)} in validation") if nll else _HeldOut()
     (estimate,) = average_seeds(bounds.assign(reasons=""), ["variant"]).values()
     unigram_nll = bounds.record.iloc[0].unigram_nll
     unigram = format_perplexity(unigram_nll) if unigram_nll else ""
-    return measured_span(estimate.value, estimate.stderr, [estimate.precision]), unigram
+    span = measured_span(estimate.value, estimate.stderr, [estimate.precision])
+    return _HeldOut(estimate.value, span, unigram)
 
 
 def _summarized_draws(comparison: Comparison) -> pd.DataFrame:

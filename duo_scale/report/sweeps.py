@@ -4,7 +4,7 @@ import pandas as pd
 
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.sweeps import Label, SweepFolder, Trial, format_label, format_labels
-from duo_scale.report.formatting import format_count, format_fixed
+from duo_scale.report.formatting import format_count, format_fixed, runs_spans
 from duo_scale.report.runs import history_of
 from duo_scale.report.table import Cell, Span, Table, TableRow
 from duo_scale.sweeps.ranking import Place, rank
@@ -74,11 +74,12 @@ class ReportedSweep:
             "stderr": place.stderr,
             "seeds": len(place.seeds),
         }
+        by_seed = ", ".join(map(format_fixed, place.seeds.values()))
         return TableRow(
             str(number),
             *map(format_label, place.labels.values()),
             Cell([Span(format_fixed(place.score, place.stderr))], data=data),
-            ", ".join(map(format_fixed, place.seeds.values())),
+            Cell([Span(by_seed), *runs_spans(trial.run for trial in place.trials if trial.step)]),
             format_count(place.step),
             state,
         )

@@ -8,11 +8,11 @@ import pandas as pd
 from duo_scale.evaluation.contrast import Contrast, contrast
 from duo_scale.registry.run import VALIDATION_METRIC
 from duo_scale.report.comparisons import Comparison
-from duo_scale.report.formatting import MISSING, change_span, difference_span, format_count
+from duo_scale.report.formatting import MISSING, change_span, difference_span, format_count, model_cell
 from duo_scale.report.published import PAPER
 from duo_scale.report.results import BOUND
 from duo_scale.report.settings import FlatSettings
-from duo_scale.report.table import Table, TableRow
+from duo_scale.report.table import Cell, Table, TableRow
 from duo_scale.report.variants import Variant
 
 _PAIR_HEADER = ("Model", "Against")
@@ -39,6 +39,10 @@ def _without_method(settings: FlatSettings) -> FlatSettings:
     return {key: value for key, value in settings.items() if not key.startswith("objective.")}
 
 
+def _pair_cells(*pair: Variant) -> list[Cell]:
+    return [model_cell(variant.label, (run.name for run in variant.finished.values())) for variant in pair]
+
+
 def _order_table(bounds: _Bounds) -> Table:
     # Of a method's variants, the first one counts.
     scored = {variant.kind: variant for variant in reversed(bounds) if not bounds[variant].empty}
@@ -52,7 +56,7 @@ def _order_table(bounds: _Bounds) -> Table:
             verdict = "as in the paper"
         else:
             verdict = "reversed"
-        rows.append(TableRow(better.label, worse.label, change_span(change), str(change.seeds), verdict))
+        rows.append(TableRow(*_pair_cells(better, worse), change_span(change), str(change.seeds), verdict))
     title = "Do the bounds order as in the paper?"
     note = "In the paper each model is below the next. All have the same network and steps."
     return Table([*_PAIR_HEADER, "Perplexity", "Seeds", "Verdict"], rows, title, note=note)
@@ -71,7 +75,7 @@ def _variance_table(pairs: _Pairs) -> Table:
     rows = []
     for ours, theirs in pairs:
         changes = (change_span(_mean_log_ratio(ours, theirs, metric)) for metric in _VARIANCE_COLUMNS)
-        rows.append(TableRow(ours.label, theirs.label, *changes))
+        rows.append(TableRow(*_pair_cells(ours, theirs), *changes))
     note = (
         "Geometric means over the curriculum's steps, each model at its own weights. A smaller loss alone "
         "lowers a variance by about twice its own change."
@@ -83,8 +87,7 @@ def _variance_table(pairs: _Pairs) -> Table:
 def _progress_table(pairs: _Pairs, bounds: _Bounds) -> Table:
     rows = [
         TableRow(
-            ours.label,
-            theirs.label,
+            *_pair_cells(ours, theirs),
             difference_span(_gap_at_switch(ours, theirs)),
             difference_span(contrast(bounds[ours], bounds[theirs])),
             _steps_to_reach(ours, theirs),

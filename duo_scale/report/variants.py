@@ -7,20 +7,21 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from duo_scale.config.source import portable
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.report.published import PAPER
 from duo_scale.report.runs import ReportedRun
 from duo_scale.report.settings import (
-    FAST_RECIPE,
     PAPERS_DISTILLERS,
     FlatSettings,
-    fast_parts,
     format_setting,
     is_distillation_key,
 )
 from duo_scale.storage.records import digest
 
+# Beyond either of these, a label has the runs' name in place of their settings.
 _MOST_SETTINGS_NAMED = 3
+_LONGEST_DETAIL = 40
 _REPLACED_PART = re.compile(
     r"(model|train\.(optimizer|schedule))\.kind|model\.mixing|objective\.training_loss"
 )
@@ -75,6 +76,10 @@ class Variant:
     def name(self) -> str:
         """Returns the name of its first run, without the suffix of a round."""
         return self.runs[0].name.removesuffix(f"-{self.method.distiller}{self.round}")
+
+    @property
+    def run_names(self) -> list[str]:
+        return [run.name for run in self.runs]
 
     @property
     def title(self) -> str:
@@ -148,7 +153,8 @@ def _name_lookalikes(variants: list[Variant]) -> None:
     labels = Counter(variant.label for variant in variants)
     for variant in variants:
         if labels[variant.label] > 1:
-            variant.detail = _joined(variant.origin, variant.name)
+            start = _describe_setting(variant, "start") if variant.settings.get("start") else ""
+            variant.detail = _joined(variant.origin, variant.name, start)
 
 
 def _sort_key(variant: Variant) -> tuple:
@@ -166,29 +172,35 @@ def _number_within_methods(variants: list[Variant]) -> None:
         variant.number = numbers.setdefault((variant.detail, variant.other_distiller), len(numbers))
 
 
-def detail_of(variant: Variant, variants: list[Variant], ignored: Collection[str] = ()) -> str:
-    """Writes what sets a variant's training apart. If too many settings do, its name stands for them."""
-    fast_keys = fast_parts(variant.settings)
-    replaced = [key for key in variant.replaced_parts if key not in fast_keys]
-    # The fast recipe's name stands for its own way of training, but not for another size or text.
-    trained_alike = [other for other in variants if bool(fast_parts(other.settings)) == bool(fast_keys)]
-    varied = []
+def detail_of(
+    variant: Variant, variants: list[Variant], ignored: Collection[str] = (), name: str = ""
+) -> str:
+    """Writes what sets a variant's training apart. If that is too much, `name` or its own stands for it."""
+    shared = shared_parts(variants)
+    keys = [key for key in variant.replaced_parts if key not in shared]
     for key in itertools.filterfalse(is_distillation_key, variant.settings):
-        others = trained_alike if key.startswith(("train.", "objective.")) else variants
-        if key not in replaced and key not in ignored and _varies(variant, key, others):
-            varied.append(key)
-
-    details = [variant.origin] if variant.origin else []
-    if fast_keys and not are_all_fast(variants):
-        details.append(FAST_RECIPE)
-    details += [_describe_setting(variant, key) for key in replaced]
-    return _joined(*details, _describe_settings(variant, varied))
+        if key not in keys and key not in ignored and _varies(variant, key, variants):
+            keys.append(key)
+    # A model that started from another always says so.
+    start = _describe_setting(variant, "start") if "start" in keys else ""
+    settings = _describe_settings(variant, [key for key in keys if key != "start"], name)
+    return _joined(variant.origin, settings, start)
 
 
-def are_all_fast(variants: list[Variant]) -> bool:
-    """Tells whether several models all have the fast recipe, which their labels then leave out."""
+def shared_parts(variants: list[Variant]) -> FlatSettings:
+    """Returns the replaced parts that several models all have, which their labels then leave out."""
     models = [variant for variant in variants if not variant.round]
-    return len(models) > 1 and all(fast_parts(model.settings) for model in models)
+    if len(models) < 2:
+        return {}
+    first = {key: models[0].settings[key] for key in models[0].replaced_parts}
+    return {key: part for key, part in first.items() if all(own.settings.get(key) == part for own in models)}
+
+
+def common_name(names: list[str]) -> str:
+    """Returns the words that all the names begin with, such as `idea` for seeds of it, or else the first."""
+    by_place = zip(*(re.split(r"(?=[-_.])", name) for name in names), strict=False)
+    shared = itertools.takewhile(lambda words: len(set(words)) == 1, by_place)
+    return "".join(words[0] for words in shared) or names[0]
 
 
 def _distillation_detail(student: Variant, variants: list[Variant]) -> str:
@@ -216,15 +228,22 @@ def _joined(*details: str) -> str:
     return ", ".join(dict.fromkeys(filter(None, details)))
 
 
-def _describe_settings(variant: Variant, keys: list[str]) -> str:
-    if len(keys) > _MOST_SETTINGS_NAMED:
-        return variant.name
-    return ", ".join(_describe_setting(variant, key) for key in keys)
+def _describe_settings(variant: Variant, keys: list[str], name: str = "") -> str:
+    detail = ", ".join(_describe_setting(variant, key) for key in keys)
+    if len(keys) <= _MOST_SETTINGS_NAMED and len(detail) <= _LONGEST_DETAIL:
+        return detail
+    return name or (variant.name if variant.round else common_name(variant.run_names))
 
 
 def _describe_setting(variant: Variant, key: str) -> str:
+    """Writes a setting. Those that are hashes are given by the names of what they stand for."""
+    run = variant.runs[0] if is_distillation_key(key) else variant.runs[0].base
     if key == "start":
-        return f"from {variant.runs[0].base.record.parent}"
+        return f"from {run.record.parent}"
+    if key in ("text", "distill.text") and run.record.train_data:
+        return f"on {' and '.join(map(portable, run.record.train_data.sources))}"
+    if key == "objective.training_loss":
+        return variant.settings[key]
     return format_setting(key, variant.settings[key])
 
 

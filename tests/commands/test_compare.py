@@ -11,6 +11,8 @@ from scipy import stats
 import duo_scale
 from duo_scale.registry.launches import Launch
 from duo_scale.registry.results import BoundResult
+from duo_scale.report.sections import Report
+from duo_scale.report.variants import variants_of
 from tests.report.roots import Root
 from tests.workbench import Workbench, sentences, settings
 
@@ -47,6 +49,11 @@ def test_seeds_are_grouped_and_paired_and_scored_only_once(study):
     again = duo_scale.compare("slow-*", ["quick-2", "quick-0", "quick-1"], root=study.root)
     assert json.loads(json.dumps(dataclasses.asdict(again))) == found
     assert study.registry.root.list("launches") == launches
+
+    # The report takes quick-0 as its baseline, so it has the same interval the other way round.
+    (section,) = Report(study.registry, ["slow-*", "quick-*"]).sections
+    in_report = section.rivals[0].rows[-1].cells[1].spans[0].text
+    assert in_report == f"{-difference['nll']:+.3f} ({-high:+.3f} to {-low:+.3f})"
 
 
 def test_one_seed_says_what_its_interval_leaves_out_and_pairing_narrows_it(study):
@@ -89,6 +96,23 @@ def test_two_versions_of_a_plug_in_are_two_models_and_the_launch_carries_both(st
     assert list(study.json("compare", "scaled-*")["differences"][0]["settings"]) == ["objective.plugin"]
     (launch,) = set(root.list("launches")) - earlier
     assert len(Launch.find(root, launch).record.plugins) == 2
+
+
+def test_a_fine_tune_is_described_by_the_names_of_its_start_and_text(study):
+    text = study.folder / "poems.txt"
+    text.write_text("\n".join(sentences(40, seed=2)), "utf-8")
+    data = settings(data__train=text, data__tokenizer="run:slow-0", init_from="slow-0", train__lr=0.001)
+    study.train("--name", "tuned", *QUICK, *data)
+    assert "held out different text" in study.run("compare", "slow-0", "tuned").err
+    found = study.json("compare", "slow-0", "tuned", "--data", text, "--rows", 4)
+    assert found["differences"][0]["settings"] == {"start": ["slow-0@4", None]}
+    assert found["groups"][1]["tokens_trained"] == 2 * found["groups"][0]["tokens_trained"]
+    assert "tuned and slow-0 were trained on different text." in found["notes"]
+    variants = variants_of(Report(study.registry, ["slow-0", "tuned"]).models)
+    assert {variant.label for variant in variants} == {
+        "Duo (on corpus.txt)",
+        "Duo (on poems.txt, from slow-0@4)",
+    }
 
 
 @pytest.fixture(scope="module")

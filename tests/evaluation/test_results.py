@@ -109,7 +109,7 @@ def test_each_precision_has_its_own_result_and_the_report_names_it(copied):
     assert half["nll"] != full["nll"] and half["nll"] == pytest.approx(full["nll"], abs=0.05)
     copied.json("report")
     page = copied.registry.root.read("report.html").decode()
-    assert "<td>bfloat16</td>" in page and "<small>(float32)</small>" in page
+    assert ">bfloat16</td>" in page and "<small>(float32)</small>" in page
 
 
 def test_a_result_says_how_it_was_made(copied):

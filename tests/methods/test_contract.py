@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -127,7 +128,8 @@ def test_the_study_runs_whole_and_answers_its_questions(bench):
     bench.json("reproduce", "small", "--data", str(bench.text), "--on", "local", *brief)
     report = Path(bench.root, "report.md").read_text()
     questions = [line for line in report.splitlines() if line.startswith("#### ")]
-    assert len(questions) == 7 and "| MDLM | Duo (tau 0.001, window alpha 0.05 to 0.95) |" in report
+    assert len(questions) == 7
+    assert re.search(r"\| MDLM / [^|]+ \| Duo \(tau 0.001, window alpha 0.05 to 0.95\) / ", report)
     # Four neighbours in the order; only the Transformer has one seed.
     order = report.split("#### ")[1]
     assert order.count("| 3 |") == 3 and order.count("| 1 |") == 1

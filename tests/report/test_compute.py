@@ -1,8 +1,9 @@
-"""The fast recipe's label, and the time that it takes to reach another recipe's bound."""
+"""A recipe's label, and the time that it takes to reach another recipe's bound."""
 
 import re
 
 from duo_scale.report.html import write_html
+from duo_scale.report.markdown import write_markdown
 from tests.report.roots import words_in
 
 ROW_TOKENS = 512 * 1024
@@ -16,7 +17,9 @@ def trained(root, recipe, steps, seed, ppl, seconds_a_step=1.0):
         for number, pace in enumerate(paces, 1)
     ]
     changes = f"seed={seed}", f"train.steps={steps}", f"objective.curriculum.steps={steps // 2}"
-    run = root.train(f"{'a' if 'fast' in recipe else 'b'}-{steps}-{seed}", recipe, *changes, history=history)
+    run = root.train(
+        f"{'fast' if 'fast' in recipe else 'paper'}-{steps}-{seed}", recipe, *changes, history=history
+    )
     for protocol in ("paper", "strict"):
         root.score(run, ppl, protocol=protocol)
 
@@ -30,13 +33,13 @@ def test_the_share_of_time_is_interpolated_between_budgets_and_is_a_limit_beyond
     report = root.report()
     ((table,),) = [section.costs for section in report.sections]
     assert [[cell.spans[0].text for cell in row.cells] for row in table.rows] == [
-        ["Duo (our fast recipe)", "50", "100.0", "64.00", "2", ""],
-        ["Duo (our fast recipe)", "200", "400.0", "16.00", "2", ""],
-        ["Duo", "500", "500.0", "100.0", "2", "under 20.0%"],
-        ["Duo", "2,000", "2000", "32.00", "2", "10.0% (10.0% to 10.0%)"],
-        ["Duo", "8,000", "8000", "10.00", "2", "over 5.0%"],
+        ["Duo (fast)", "50", "100.0", "64.00", "2", ""],
+        ["Duo (fast)", "200", "400.0", "16.00", "2", ""],
+        ["Duo (paper)", "500", "500.0", "100.0", "2", "under 20.0%"],
+        ["Duo (paper)", "2,000", "2000", "32.00", "2", "10.0% (10.0% to 10.0%)"],
+        ["Duo (paper)", "8,000", "8000", "10.00", "2", "over 5.0%"],
     ]
-    assert {"training time (worker seconds)", "Duo (our fast recipe)"} <= words_in(write_html(report, ""))
+    assert {"training time (worker seconds)", "Duo (fast)"} <= words_in(write_html(report, ""))
 
 
 def test_a_perplexity_beyond_the_floats_is_not_given_as_a_figure(root):
@@ -49,11 +52,11 @@ def test_a_perplexity_beyond_the_floats_is_not_given_as_a_figure(root):
     assert "over 1e300" in page and not re.search(r"e\+30\d|\d{300}", page)
 
 
-def test_the_fast_recipe_is_never_passed_off_as_the_papers(root):
-    root.score(root.train("owt-fast", "owt-fast"), 25)
-    cell = root.cell(runs="owt-fast@200000")
-    assert (cell["model"], cell["status"]) == ("Duo (our fast recipe)", "not comparable")
-    assert "our fast recipe, not the paper's" in cell["reasons"]
+def test_a_recipe_with_the_fast_ones_parts_is_passed_off_neither_as_ours_nor_as_the_papers(root):
+    root.score(root.train("mine", "owt-fast"), 25)
+    cell = root.cell(runs="mine@200000")
+    assert (cell["model"], cell["status"]) == ("Duo (mine)", "not comparable")
+    assert "optimizer muon" in cell["reasons"] and "fast" not in write_markdown(root.report())
     assert not root.report().sections[0].costs
 
 
@@ -68,5 +71,5 @@ def test_one_part_of_it_is_named_and_leaves_the_papers_label_alone(root):
     assert [(cell["model"], cell["status"]) for cell in cells] == [
         ("Duo", "comparable"),
         ("Duo (mixing 3)", "not comparable"),
-        ("Duo (training_loss cross-entropy)", "not comparable"),
+        ("Duo (cross-entropy)", "not comparable"),
     ]

@@ -107,4 +107,4 @@ def test_rounds_are_held_against_each_other_the_teacher_and_sdtt(root):
     ]
     assert ["Duo with DCD, round 2", "60.00, at 64 steps", "16", "16"] in finding(root, "How many steps")
     assert [row[3].split()[0] for row in finding(root, "stand against")] == 4 * ["−50.0%"]
-    assert "| round 1 | undistilled | **−20.0% (" in write_markdown(root.report())
+    assert "| round 1 / owt-dcd1 | undistilled / owt | **−20.0% (" in write_markdown(root.report())

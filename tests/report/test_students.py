@@ -27,7 +27,11 @@ def family(root, name, *changes, recipe="owt", history=None):
 
 
 def texts(table):
-    return [[" | ".join(span.text for span in cell.spans) for cell in row.cells] for row in table.rows]
+    """Returns the cells' texts, without the names of their runs."""
+    return [
+        [" | ".join(span.text for span in cell.spans if span.style != "runs") for cell in row.cells]
+        for row in table.rows
+    ]
 
 
 def drawn(shown):
@@ -69,16 +73,16 @@ def test_labels_say_only_what_sets_teachers_apart_or_one_teachers_students(root)
     (section,) = root.report().sections
     labels = [variant.label for variant in section.comparison.variants if variant.round < 2]
     assert labels[-6:-3] == [
-        "Duo (width 128)",
-        "Duo with DCD (width 128), round 1",
-        "Duo with moment matching (width 128)",
+        "Duo (cross-entropy, width 128)",
+        "Duo with DCD (cross-entropy, width 128), round 1",
+        "Duo with moment matching (cross-entropy, width 128)",
     ]
     assert [label for label in labels if label.startswith("MDLM with moment")] == [
         "MDLM with moment matching (width 128, distill lr 1e-05)",
         "MDLM with moment matching (width 128, distill lr 6e-05)",
         "MDLM with moment matching (width 64)",
     ]
-    assert section.comparison.description.endswith("all trained with our fast recipe.")
+    assert section.comparison.description.endswith("all have mixing 5, optimizer muon, schedule wsd.")
 
 
 def test_quality_is_read_at_the_entropy_of_real_text_where_a_frontier_reaches_it(root):
@@ -108,9 +112,10 @@ def test_quality_is_read_at_the_entropy_of_real_text_where_a_frontier_reaches_it
         "65 network calls (64 steps)",
     ]
     assert texts(table)[:4] == [
-        ["teacher", f"{math.exp(6.4):.1f}", f"{math.exp(7):.0f}", "6.00", "–", "2"],
-        ["DCD, round 2", "not reached", f"{math.exp(4.5):.2f}", "4.00", "–", "2"],
         ["moment matching", f"{math.exp(4.4):.2f}", f"{math.exp(5):.1f}", "6.00", "6", "2"],
+        ["teacher", f"{math.exp(6.4):.1f}", f"{math.exp(7):.0f}", "6.00", "–", "2"],
+        # Its perplexity is the lowest at temperature 1, but only through its low entropy.
+        ["DCD, round 2", "not reached", f"{math.exp(4.5):.2f}", "4.00", "–", "2"],
         ["teacher", "–", "200.0", "5.00", "–", "2"],
     ]
     assert shown.models[-1].points[0].matched.by_seed == pytest.approx([math.exp(4.3), math.exp(4.5)])

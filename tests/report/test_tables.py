@@ -192,3 +192,20 @@ def test_numbers_keep_a_sensible_precision():
     assert format_number(0.003, like=5.2) == "0.003"
     assert format_number(-0.001, like=5.2, sign="+") == "+0.00"
     assert format_number(-2, like=5, sign="+") == "−2.00"
+
+
+def test_tables_name_each_run_and_put_the_lowest_perplexity_first(root):
+    models = {"a": ("train.lr=0.1", 30), "b": ("train.lr=0.2", 20), "c": ("objective.kind=mdlm", 25)}
+    for name, (change, ppl) in models.items():
+        for seed in range(2):
+            root.score(root.train(f"{name}{seed}", "owt", "data.train=mine.txt", change, f"seed={seed}"), ppl)
+    report = root.report()
+    (section,) = report.sections
+    assert [[span.text for span in row.cells[0].spans] for row in report.summary.rows] == [
+        ["b0", "b1"],
+        ["c0", "c1"],
+        ["a0", "a1"],
+    ]
+    for table in (*section.likelihood, *section.rivals):
+        assert [row.cells[0].spans[-1].text for row in table.rows] == ["b0, b1", "c0, c1", "a0, a1"]
+    assert [row.cells[3].spans[0].text for row in section.rivals[0].rows] == ["better", "better", "baseline"]
