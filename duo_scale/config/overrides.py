@@ -70,12 +70,16 @@ def _as_section(choice: Any) -> Any:
 def _inherited(name: str, old: Tree, new: Tree) -> Tree:
     """Returns what a changed section keeps of its old settings.
 
-    A window in another unit, or another kind, keeps nothing. Another network keeps what it can use.
+    A window in another unit, or another kind, keeps nothing. Another network keeps what it can use, and
+    another method the size of its blocks.
     """
     if name == "distill" and "kind" in new:
         return _inherited_by_distiller(old, new["kind"])
     if name in DEFAULT_KINDS and "kind" in new and new["kind"] != old.get("kind", DEFAULT_KINDS[name]):
-        return {IF_KNOWN: old.get(IF_KNOWN, {}) | old} if name == "model" else {}
+        kept = old.get(IF_KNOWN, {}) | old
+        if name == "objective" and kept.get("block"):
+            return {IF_KNOWN: {"block": kept["block"]}}
+        return {IF_KNOWN: kept} if name == "model" else {}
     return {} if name.endswith("window") and any(unit in new for unit in WINDOW_UNITS) else old
 
 

@@ -145,6 +145,8 @@ class Sampling(Settings):
     new_tokens: NewTokens | None = omit_if_default(None)
     # None for a pair if the model has learnt any, and otherwise text.
     form: Form | None = omit_if_default(None)
+    # The power of the prediction with the prompt, against that without it. 1 is no guidance.
+    guidance: Annotated[float, Field(ge=0, le=100)] = omit_if_default(1.0)
 
     @property
     def rows(self) -> int:

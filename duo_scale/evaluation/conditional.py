@@ -133,5 +133,5 @@ class ItemScorer:
         seed = self.settings.seed
         levels = method.sampling_levels(steps)
         batch = SampleBatch(keys, tokens.shape[1], method.vocabulary, levels, given, seed, temperature=0)
-        (last,) = deque(method.own_sampler().sample(self.network, batch), maxlen=1)
+        (last,) = deque(method.row_sampler().sample(self.network, batch), maxlen=1)
         return (batch.impose(last) == tokens).all(1).tolist()

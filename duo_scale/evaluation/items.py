@@ -89,7 +89,7 @@ class Framing:
 
     tokenizer: Tokenizer
     length: int
-    is_causal: bool
+    is_left_to_right: bool
     form: FormChoice
 
     def __call__(self, item: Item) -> list[ResponseRows]:
@@ -138,7 +138,7 @@ class Framing:
             )
         before = bos, *asked[-room:], *prompt_ending(self.tokenizer)
         for answer in answers:
-            ending = [eos] * (1 if self.is_causal else self.length - len(before) - len(answer))
+            ending = [eos] * (1 if self.is_left_to_right else self.length - len(before) - len(answer))
             yield ResponseRows(
                 [ItemRow(before, (*answer, *ending), (), derive_seed(prompt))],
                 len(answer) + 1,
@@ -163,7 +163,7 @@ class Framing:
         A row is no longer than its text, and ends in EOS: a network expects that in a row's last place.
         """
         room = self.length - 2
-        ending = () if self.is_causal else (self.tokenizer.eos,)
+        ending = () if self.is_left_to_right else (self.tokenizer.eos,)
         key = derive_seed(noise_text)
         while start < len(text):
             stop = start + max(room - overlap(self.length), room - start)

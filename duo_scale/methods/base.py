@@ -16,10 +16,13 @@ from duo_scale.diffusion.noise import Noise
 from duo_scale.diffusion.processes import TRAITS, TRAITS_OF_PROCESS
 from duo_scale.diffusion.schedule import linear_levels
 from duo_scale.errors import UserError
+from duo_scale.models.block_layout import BlockLayout
 from duo_scale.models.context import require_context
 from duo_scale.models.dit import DiTShape
 from duo_scale.models.network import Architecture, Cost, Network
 from duo_scale.sampling.base import Output, Sampler, Vocabulary
+from duo_scale.sampling.blocks import InBlocks
+from duo_scale.sampling.guidance import GuidedSteps, WithAndWithoutPrompt
 
 if TYPE_CHECKING:
     from duo_scale.config.recipe import Protocol
@@ -72,10 +75,19 @@ def _checked(build: Callable[[Method], Network]) -> Callable[[Method], Network]:
         network: Any = build(method)
         kind = method.architecture.kind
         require_context(network, kind, method.needs_context, f"the method {method.kind}")
+        layout = method.block_layout
+        if layout:
+            require_context(network, kind, layout.context_fields, "objective.block")
+        elif method.architecture.predicts_next_token and not method.is_causal:
+            raise UserError(
+                f"the network {kind} denoises only in blocks: use uniform or masked diffusion, and set "
+                "objective.block, which may be as large as data.length"
+            )
         sampler = method.own_sampler()
         require_context(network, kind, sampler.needs_context, f"the sampler {sampler.kind}")
         # A wrapper that has only the network, such as that of prompts, must know what its logits predict.
         network.is_causal = method.is_causal
+        network.block_layout = layout
         return network
 
     return build_and_check
@@ -148,6 +160,16 @@ class Method(Component):
         """The fields of a NetworkContext that the losses give the network. A subclass may assign a tuple."""
         return ()
 
+    @property
+    def block_layout(self) -> BlockLayout | None:
+        """How a row is cut into blocks, or None if it is denoised whole."""
+        return None
+
+    @property
+    def dropped_prompt_share(self) -> float:
+        """The share of rows that are trained without their prompt."""
+        return 0.0
+
     @abstractmethod
     def bound(self, protocol: Protocol) -> Bound:
         """Returns what validation and `evaluate` score: the negative log-likelihood, or a bound on it."""
@@ -180,6 +202,13 @@ class Method(Component):
     def own_sampler(self) -> Sampler:
         """Returns the default sampler. Override this to give it some of the method's settings."""
         return self.sampler()
+
+    def row_sampler(self, chosen: Sampler | None = None, guidance: float = 1.0) -> Sampler:
+        """Returns what draws whole rows with the chosen sampler or its own, or else with guidance."""
+        sampler = GuidedSteps(guidance=guidance) if guidance != 1 else chosen or self.own_sampler()
+        if self.block_layout:
+            sampler = InBlocks(each_block=sampler, layout=self.block_layout)
+        return WithAndWithoutPrompt(of_both=sampler) if guidance != 1 else sampler
 
     def sampling_levels(self, steps: int) -> list[float]:
         """Returns the values of α that a sampler passes through."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from duo_scale.config.components import NOT_A_SETTING, Component, setting
 from duo_scale.methods.base import Batch, Method
-from duo_scale.methods.prompts import with_prompts
+from duo_scale.methods.prompts import conditioned, without_some_prompts
 from duo_scale.methods.suitability import distiller_mismatch
 from duo_scale.models.network import Cost
 
@@ -88,7 +88,7 @@ class ProgressiveDistiller(Distiller):
 
 @dataclass(frozen=True)
 class DistillationLoss:
-    """Gives a distiller its networks, each of which is shown the batch's prompts clean."""
+    """Gives a distiller its networks, each of which is shown the batch's prompts and earlier blocks clean."""
 
     distiller: Distiller
     teacher: Any
@@ -98,8 +98,9 @@ class DistillationLoss:
         """Returns the student's loss and then each auxiliary network's, in one tensor."""
         trained = {"student": model, **self.auxiliary_networks}
         networks = {"teacher": self.teacher, **trained}
-        prompted = {name: with_prompts(network, batch) for name, network in networks.items()}
-        losses = self.distiller.losses(prompted, batch)
+        batch = without_some_prompts(batch, self.distiller.method)
+        wrapped, batch = conditioned(list(networks.values()), batch)
+        losses = self.distiller.losses(dict(zip(networks, wrapped, strict=True)), batch)
         return torch.stack([losses[name] for name in trained]), None
 
     def describe(self, step: int) -> dict[str, float]:

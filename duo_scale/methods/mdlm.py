@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,8 @@ from duo_scale.diffusion import absorbing
 from duo_scale.diffusion.categorical import cross_entropy
 from duo_scale.diffusion.noise import Noise
 from duo_scale.diffusion.schedule import FIRST_TIME, LEAST_ALPHA, LINEAR_SLOPE, linear_alpha
-from duo_scale.methods.base import Batch, Bound, Method
+from duo_scale.methods.base import Batch, Bound
+from duo_scale.methods.token_diffusion import TokenDiffusion
 from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import TokenLoss
 from duo_scale.models.network import Cost, Network
@@ -65,14 +67,18 @@ class MaskedBound(Bound):
         return total + end_total, rows + end_rows
 
 
-def _hide_time(network: Network, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A forward pre-hook that sets each row's α to 1. All other arguments pass untouched."""
+def _hide_time(
+    network: Network, inputs: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A forward pre-hook that sets each row's α to 1, and that of each block. All else passes untouched."""
     tokens, alpha, *others = inputs
-    return tokens, torch.ones_like(alpha), *others
+    if network.block_layout and options.get("context"):
+        options = options | {"context": replace(options["context"], token_alpha=None)}
+    return (tokens, torch.ones_like(alpha), *others), options
 
 
 @register("mdlm")
-class MaskedDiffusion(Method):
+class MaskedDiffusion(TokenDiffusion):
     """Absorbing noise, with its bound, ancestral sampler and SDTT. Override `loss` to train it otherwise."""
 
     title = "MDLM"
@@ -88,7 +94,7 @@ class MaskedDiffusion(Method):
     def network(self) -> Network:
         network = super().network()
         if not self.time_conditioning:
-            network.register_forward_pre_hook(_hide_time)
+            network.register_forward_pre_hook(_hide_time, with_kwargs=True)
         return network
 
     def scoring_cost(self, protocol: Protocol) -> Cost:

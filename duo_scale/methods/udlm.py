@@ -10,7 +10,8 @@ from torch import Tensor
 from duo_scale.config.components import added_setting, register
 from duo_scale.diffusion import uniform
 from duo_scale.diffusion.schedule import FIRST_TIME, LINEAR_SLOPE, linear_alpha
-from duo_scale.methods.base import Batch, Bound, Method
+from duo_scale.methods.base import Batch, Bound
+from duo_scale.methods.token_diffusion import TokenDiffusion
 from duo_scale.models.dit import Denoiser
 from duo_scale.models.head import Logits, TokenLoss
 from duo_scale.models.network import Cost
@@ -60,7 +61,7 @@ class UniformBound(Bound):
         return total + (prior * batch.weights).sum(), rows + prior
 
 
-class UniformDiffusion(Method):
+class UniformDiffusion(TokenDiffusion):
     """Uniform noise, with its bound, ancestral sampler and DCD. Override `loss` to train it otherwise."""
 
     process = "uniform"

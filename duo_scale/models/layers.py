@@ -85,11 +85,18 @@ class KVCache:
         self.recent: Tensor | None = None
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = True
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        causal: bool = True,
+        scale: float | None = None,
     ) -> Tensor:
         """Adds the new keys and values, and attends to all that are cached.
 
         The three are [rows, heads, new tokens, head width]. A `mask` takes the place of the causal rule.
+        Groups of the query's heads may share their keys and values.
         """
         rows, heads, new_tokens, head_width = key.shape
         start = self.filled
@@ -108,7 +115,13 @@ class KVCache:
             mask = key.new_ones(new_tokens, self.filled, dtype=torch.bool).tril(start)
         with sdpa_kernel(_ANY_LENGTH):
             return F.scaled_dot_product_attention(
-                query, keys, values, mask, is_causal=is_causal and not start
+                query,
+                keys,
+                values,
+                mask,
+                is_causal=is_causal and not start,
+                scale=scale,
+                enable_gqa=query.shape[1] != heads,
             )
 
     def truncate(self, length: int) -> None:

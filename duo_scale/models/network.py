@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from duo_scale.config.components import Component
+from duo_scale.models.block_layout import BlockLayout
 from duo_scale.models.head import Logits
 from duo_scale.models.layers import KVCache
 from duo_scale.models.output_layer import OutputLayer
@@ -37,6 +38,10 @@ class Network(nn.Module, ABC):
     _compile_head = False
     # The fields of a NetworkContext that `forward` honours, when it is given one as `context`.
     context_fields: frozenset[str] = frozenset()
+    # The longest text that it can read. None stands for the rows that it was trained on.
+    max_positions: int | None = None
+    # Its method sets this, if it denoises a row one block after another.
+    block_layout: BlockLayout | None = None
 
     @abstractmethod
     def units(self) -> Sequence[nn.Module]:
@@ -75,10 +80,14 @@ class Network(nn.Module, ABC):
         hidden, weight, bias = self.output_layer(stream, time)
         return Logits(hidden, weight, bias, self.vocabulary, self._compile_head)
 
+    def tokens_read(self, length: int) -> int:
+        """Returns how many tokens a loss passes through the network for one row."""
+        return self.block_layout.tokens_read(length) if self.block_layout else length
+
     def flops_of(self, cost: Cost, length: int, vocabulary: int | None = None) -> float:
         """Returns the FLOPs that `cost` comes to for one row. `vocabulary` may count the padding."""
         head_flops = 2 * length * self.width * (vocabulary or self.vocabulary)
-        return cost.body * self.flops(length) + cost.head * head_flops
+        return cost.body * self.flops(self.tokens_read(length)) + cost.head * head_flops
 
     def for_inference(self, weights: dict[str, Tensor], device: torch.device, numerics: Numerics) -> Self:
         """Gives this network, which may be on the meta device, these weights for good."""
@@ -108,7 +117,7 @@ def _run_unit(unit: nn.Module, numerics: Numerics, recomputed: bool, *inputs: An
     """Gives a unit that knows nothing of precision its inputs in its weights' type, and returns float32."""
     forward = type(unit).forward
     # A cache's length changes with every token, and each would be compiled anew.
-    is_cached = any(isinstance(value, KVCache) for value in (*inputs, *options.values()))
+    is_cached = any(isinstance(value, KVCache) for value in tree_leaves((inputs, options)))
     if numerics.compile_blocks and not is_cached:
         forward = compiled(forward, inputs[0].device.type)
     if recomputed and torch.is_grad_enabled():
@@ -130,12 +139,14 @@ class Architecture(Component):
     role = "network"
     # Whether `build` can make a network in which no token sees a later one.
     can_be_causal: ClassVar[bool] = False
+    # Whether each position predicts the next token in every form of it, as in a pretrained causal model.
+    predicts_next_token: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, vocabulary: int, causal: bool) -> Network: ...
 
 
-class Pretrained(Architecture):
+class FromSource(Architecture):
     """A network that starts from a Hugging Face model's weights, and so reads that model's tokens."""
 
     # The class of transformers that loads it.
@@ -143,6 +154,10 @@ class Pretrained(Architecture):
 
     # A name on the hub, or a folder.
     source: str
+
+
+class Pretrained(FromSource):
+    """A network of any shape, whose parameters `convert` makes from a Hugging Face model's weights."""
 
     @abstractmethod
     def convert(self, config: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Tensor]:

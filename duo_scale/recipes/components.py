@@ -23,6 +23,8 @@ import duo_scale.methods.plaid
 import duo_scale.methods.sdtt
 import duo_scale.methods.sedd
 import duo_scale.models.bert
+import duo_scale.models.hf_causal
+import duo_scale.sampling.entropy_bounded
 import duo_scale.sampling.psi
 import duo_scale.training.callbacks
 import duo_scale.training.muon
@@ -43,9 +45,9 @@ from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
 from duo_scale.methods.suitability import sampler_mismatch
 from duo_scale.models.context import require_context
-from duo_scale.models.network import Architecture, Pretrained
 from duo_scale.recipes.notebook import has_no_file, is_built_in
 from duo_scale.recipes.plugins import components_in, registered_here
+from duo_scale.models.network import Architecture, FromSource
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
@@ -214,7 +216,7 @@ def method_of(recipe: Recipe, ids: TokenIds, counts: tuple[int, ...] = ()) -> Me
 
 def is_pretrained(recipe: Recipe) -> bool:
     """Says whether the recipe's network starts from a Hugging Face model's weights."""
-    return issubclass(class_of(Architecture, recipe.model), Pretrained)
+    return issubclass(class_of(Architecture, recipe.model), FromSource)
 
 
 def traits_of(recipe: Recipe) -> MethodTraits:
@@ -225,7 +227,9 @@ def traits_of(recipe: Recipe) -> MethodTraits:
         distiller = class_of(Distiller, choice)
         label = distiller.label or distiller.kind
     traits = {name: getattr(method, name) for name in TRAITS}
-    return MethodTraits(title=method.title, process=method.process, distiller=label, **traits)
+    layout = method_of(recipe, Vocabulary(2)).block_layout if recipe.objective.settings.get("block") else None
+    block = layout.size if layout else None
+    return MethodTraits(title=method.title, process=method.process, distiller=label, block=block, **traits)
 
 
 def distiller_choice(recipe: Recipe) -> Choice | None:
@@ -287,6 +291,6 @@ def is_meaningful(metric: Choice, samples: int, real: DataPin | None) -> bool:
     return True
 
 
-def sampler_of(method: Method, choice: Choice | None) -> Sampler:
-    """Builds the chosen sampler, or the method's own."""
-    return build(Sampler, choice) if choice else method.own_sampler()
+def sampler_of(method: Method, choice: Choice | None, guidance: float = 1.0) -> Sampler:
+    """Builds the chosen sampler or the method's own, as it draws whole rows."""
+    return method.row_sampler(build(Sampler, choice) if choice else None, guidance)

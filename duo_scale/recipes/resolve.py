@@ -34,6 +34,7 @@ from duo_scale.recipes.components import (
 )
 from duo_scale.recipes.distillation import complete_distillation
 from duo_scale.recipes.plugins import load_plugin, with_notebook_components
+from duo_scale.recipes.pretrained import with_source_settings
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary
 from duo_scale.training.callbacks import Callback
@@ -67,6 +68,7 @@ def plugins_named(tree: Tree, subject: str) -> list[str]:
 def resolve(tree: Tree, subject: str) -> Recipe:
     """Loads the tree's plug-ins, and returns its checked recipe. `subject` names the recipe in errors."""
     plugins = list(dict.fromkeys(map(load_plugin, plugins_named(tree, subject))))
+    tree = with_source_settings(tree, subject)
     recipe = validate(Recipe, {**tree, "plugins": plugins}, subject)
     for key, role in _ROLES.items():
         # `complete_distillation` does these, for each of the recipe's distillers.
@@ -78,6 +80,8 @@ def resolve(tree: Tree, subject: str) -> Recipe:
     _check_start(recipe, subject)
     if recipe.objective.plugin or recipe.model.plugin:
         _check_plugins(recipe)
+    else:
+        _check_network(recipe)
     return recipe.model_copy(update={"distill": complete_distillation(recipe, plugins, subject)})
 
 
@@ -144,6 +148,14 @@ def _with_choices_changed(value: Any, path: list[str], change: Callable[[Choice]
     return tuple(map(change, value)) if isinstance(value, tuple) else change(value)
 
 
+def _check_network(recipe: Recipe) -> None:
+    """Builds the network, where that may refuse the source model or the blocks."""
+    method = method_of(recipe, Vocabulary(2))
+    if method.architecture.predicts_next_token or method.block_layout:
+        with torch.device("meta"):
+            method.network()
+
+
 def _check_plugins(recipe: Recipe) -> None:
     """Finds now what would otherwise fail after the queue, or at the first checkpoint."""
     kind = class_of(Method, recipe.objective)
@@ -158,7 +170,7 @@ def _check_plugins(recipe: Recipe) -> None:
         raise UserError(f"the method {kind.kind} defines distillation; move it into an ext.Distiller")
     validate(
         MethodTraits,
-        {name: getattr(kind, name) for name in MethodTraits.model_fields},
+        {name: getattr(kind, name) for name in MethodTraits.model_fields if name != "block"},
         f"the method {kind.kind}",
     )
     with torch.device("meta"):

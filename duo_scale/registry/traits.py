@@ -4,10 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
+from duo_scale.config.choice import omit_if_default
 from duo_scale.diffusion.processes import TRAITS_OF_PROCESS
 from duo_scale.storage.records import Part
 
 DISTILLER_LABEL = "[a-z][a-z-]{0,11}"
+_USUAL_STEPS = 32
 
 
 class MethodTraits(Part):
@@ -21,6 +23,18 @@ class MethodTraits(Part):
     has_mask_token: bool = False
     keeps_unmasked_tokens: bool = False
     has_continuous_latents: bool = False
+    # The size of its blocks, which `Method` has in its `block_layout`.
+    block: int | None = omit_if_default(None)
+
+    @property
+    def is_left_to_right(self) -> bool:
+        """Whether it writes a token or a block at a time, and so never sees what comes later."""
+        return self.is_causal or self.block is not None
+
+    @property
+    def usual_steps(self) -> int:
+        """The sampling steps, for a row or for each block, where none are asked for."""
+        return min(_USUAL_STEPS, self.block or _USUAL_STEPS)
 
     @model_validator(mode="before")
     @classmethod

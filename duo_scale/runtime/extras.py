@@ -6,8 +6,8 @@ import sys
 
 from duo_scale.errors import UserError
 
-# As in the extra `eval` of pyproject.toml.
-REQUIREMENTS = {"mauve": "mauve-text>=0.4", "lm_eval": "lm-eval>=0.4.13"}
+# As in the extras of pyproject.toml.
+REQUIREMENTS = {"mauve": "mauve-text>=0.4", "lm_eval": "lm-eval>=0.4.13", "peft": "peft>=0.18"}
 
 
 def require_extra(module: str) -> None:

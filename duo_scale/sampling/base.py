@@ -51,6 +51,10 @@ class SampleBatch:
     stop: int | None = None
     # Like `top_p` it applies to the network's p. At 0, p is its likeliest token.
     temperature: float = 1.0
+    # Whether the method's noise is `vocabulary.mask`.
+    is_masked: bool = False
+    # The length of the rows that the network was trained on, where a sample may be longer.
+    row_length: int | None = None
 
     @property
     def noise(self) -> Noise:

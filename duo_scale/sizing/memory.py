@@ -123,13 +123,13 @@ class _Step:
         self._networks = work.trained_networks(distilling)
         self._number = _number_bytes(work)
         self._tokens = rows * work.length
-        self._stream = self._tokens * work.network.width
+        self._stream = rows * work.tokens_read * work.network.width
         self._output = work.padded_vocabulary * (work.network.width + 1)
         self._trained_output = self._output if work.network.output_layer.linear.weight.requires_grad else 0
         self._rivals = self._tokens * (2 if distilling else work.largest_top_k + 1)
         self._latents = self._tokens * _BOOKKEEPING + self._rivals * _RIVAL_KEPT
 
-        block = rows * work.network.activation_bytes(work.length, self._number, work.device)
+        block = rows * work.network.activation_bytes(work.tokens_read, self._number, work.device)
         block_kept = FLOAT_BYTES * self._stream if work.recipe.resources.activation_checkpointing else block
         # All the trained networks run forwards before any runs backwards.
         self._activations = self._networks * len(work.network.units()) * block_kept
@@ -319,7 +319,7 @@ def sampling(work: Workload, rows: int) -> Footprint:
 
 def _inference(work: Workload, rows: int, logits: int) -> Footprint:
     tokens = rows * work.length
-    stream = tokens * work.network.width
+    stream = rows * work.tokens_read * work.network.width
     number = _number_bytes(work)
     held = number * stream + tokens * _BOOKKEEPING
     # A block without gradients is fullest inside its MLP.

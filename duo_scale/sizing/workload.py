@@ -168,6 +168,10 @@ class Workload:
         return self.recipe.data.length
 
     @property
+    def tokens_read(self) -> int:
+        return self.network.tokens_read(self.length)
+
+    @property
     def precision(self) -> str:
         if self.recipe.resources.precision != "auto":
             return self.recipe.resources.precision

@@ -12,6 +12,7 @@ from duo_scale.registry.run import Run
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import FREE
 from duo_scale.sampling.windows import overlap
+from duo_scale.tasks.networks import method_in
 
 # A piece is an escaped brace, a gap such as {5}, a stray brace or any other character.
 # The space before a gap belongs to the gap's first token.
@@ -38,12 +39,21 @@ def are_answers(settings: Sampling, run: Run) -> bool:
     return bool(settings.prompts or (settings.prompt and asks_as_pair(settings, run)))
 
 
+def ends_at_eos(settings: Sampling, run: Run) -> bool:
+    """Says whether a sample ends at the first EOS that it draws. Free samples fill their rows, to be judged."""
+    return are_answers(settings, run) or bool(settings.prompt and run.record.method.block)
+
+
 def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
     """Returns the start of each sample: BOS and the text with FREE in its gaps, or nothing."""
     if run.record.method.is_causal and (settings.infill or settings.greedy_tail):
         raise UserError(
             "an autoregressive model can neither infill nor take a greedy tail; try a prompt or top-p"
         )
+    if run.record.method.block and settings.infill:
+        raise UserError("a model with blocks never sees the text after a gap, so it cannot infill")
+    if settings.guidance != 1:
+        _require_guidable(settings, run)
     _require_within_limits(settings, run.record.recipe.data.length)
     if not (settings.prompt or settings.prompts or settings.infill):
         start_tokens = [run.record.tokenizer.bos] if settings.new_tokens else []
@@ -61,6 +71,18 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
         _require_room(rows, settings, length)
     _require_few_enough(settings.count * sum(map(len, rows)))
     return [[tokenizer.bos, *tokens] for tokens in rows for _ in range(settings.count)]
+
+
+def _require_guidable(settings: Sampling, run: Run) -> None:
+    if not (run.record.trained_on_pairs and method_in(run.record).dropped_prompt_share):
+        raise UserError(
+            f"guidance needs a model that has learnt to answer without its prompt too, and {run.name} has "
+            "not. Train on prompts and responses with --set objective.prompt_dropout=0.1"
+        )
+    if not (settings.prompt or settings.prompts) or not asks_as_pair(settings, run):
+        raise UserError("guidance needs a prompt, in the form of a pair")
+    if settings.sampler or method_in(run.record).output != "logits":
+        raise UserError("guidance works only with the ancestral samplers, on a network that gives logits")
 
 
 def _encode_template(template: str, tokenizer: Tokenizer) -> list[int]:

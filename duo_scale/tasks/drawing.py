@@ -19,7 +19,7 @@ from duo_scale.registry.traits import MethodTraits
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import FREE, SampleBatch, Sampler
 from duo_scale.sampling.windows import SlidingWindows, window_starts
-from duo_scale.tasks.conditioning import are_answers, asks_as_pair, conditioning_rows, long_texts
+from duo_scale.tasks.conditioning import are_answers, asks_as_pair, conditioning_rows, ends_at_eos, long_texts
 from duo_scale.tasks.networks import method_in
 from duo_scale.training.batches import Share
 
@@ -44,13 +44,22 @@ def sample_batch(
     length: int,
     given: Sequence[Sequence[int]] = ((),),
     stop: int | None = None,
+    row_length: int | None = None,
 ) -> SampleBatch:
     """Returns what a sampler is given to draw the samples with these numbers."""
     options = settings.model_dump(include={"seed", "top_p", "temperature", "greedy_tail"})
+    options |= {"stop": stop, "is_masked": method.has_mask_token, "row_length": row_length}
     levels = method.sampling_levels(settings.steps)
-    return SampleBatch(
-        indices, length, method.vocabulary, levels, tuple(map(tuple, given)), stop=stop, **options
-    )
+    return SampleBatch(indices, length, method.vocabulary, levels, tuple(map(tuple, given)), **options)
+
+
+def _window_length(network: Network, texts: list[list[int]] | None, row_length: int) -> int:
+    """Returns a row's length or, if the network can go on in blocks beyond that, as much as the texts need."""
+    layout = network.block_layout
+    if not (texts and layout and network.max_positions):
+        return row_length
+    # A window's last token is thrown away.
+    return min(network.max_positions, layout.size * layout.count(max(map(len, texts)) + 1))
 
 
 @dataclass
@@ -61,7 +70,9 @@ class _WorkerShare:
     method: Method
     sampler: Sampler
     settings: Sampling
+    # The length of what the sampler draws at once, and that of the rows in training.
     length: int
+    row_length: int
     # What each sample starts as: the start of one row or, with `uses_windows`, a whole text with gaps.
     starts: list[list[int]]
     uses_windows: bool
@@ -107,7 +118,9 @@ class _WorkerShare:
     def _draw_samples(self, numbers: range) -> Iterator[None]:
         starts = [self.starts[min(number, len(self.starts) - 1)] for number in numbers]
         indices = torch.arange(numbers.start, numbers.stop, device=self.world.device)
-        batch = sample_batch(self.method, self.settings, indices, self.length, starts, self.stop)
+        batch = sample_batch(
+            self.method, self.settings, indices, self.length, starts, self.stop, self.row_length
+        )
         is_watched = numbers.start == 0
         if not self.uses_windows:
             tokens = yield from self._run_sampler(batch, is_watched)
@@ -166,16 +179,21 @@ def draw(
     """
     method = method_in(run.record)
     tokenizer = run.tokenizer()
-    sampler = sampler_of(method, settings.sampler)
+    sampler = sampler_of(method, settings.sampler, settings.guidance)
     prompts = conditioning_rows(settings, run)
     whole_texts = long_texts(prompts, settings, run)
-    stop = tokenizer.eos if are_answers(settings, run) else None
+    stop = tokenizer.eos if ends_at_eos(settings, run) else None
+    row_length = run.record.recipe.data.length
+    length = _window_length(network, whole_texts, row_length)
+    if length > row_length:
+        rows_at_once = max(1, rows_at_once * row_length // length)
     share = _WorkerShare(
         network=network,
         method=method,
         sampler=sampler,
         settings=settings,
-        length=run.record.recipe.data.length,
+        length=length,
+        row_length=row_length,
         starts=whole_texts or prompts,
         uses_windows=bool(whole_texts),
         stop=stop,
@@ -199,8 +217,12 @@ def draw(
     padded_rows = []
     for prompt, row in zip(prompts, rows, strict=True):
         answer = _answer(row, prompt, stop)
-        is_pair = asks_as_pair(settings, run)
-        texts.append(decode_answer(answer, tokenizer) if is_pair else tokenizer.decode(answer))
+        if not are_answers(settings, run):
+            texts.append(tokenizer.decode(prompt + answer))
+        elif asks_as_pair(settings, run):
+            texts.append(decode_answer(answer, tokenizer))
+        else:
+            texts.append(tokenizer.decode(answer))
         padding = [stop] * (len(row) - len(prompt) - len(answer))
         padded_rows.append(prompt + answer + padding)
     return Drawn(texts, padded_rows, network_calls)
@@ -216,6 +238,18 @@ def cut_off(rows: list[list[int]], settings: Sampling, run: Run) -> list[bool]:
     return [row[last] != run.record.tokenizer.eos for row in rows]
 
 
+def tokens_per_call(rows: list[list[int]], network_calls: int, settings: Sampling, run: Run) -> float:
+    """Returns the tokens that the longest of `draw`'s rows drew, for each network call."""
+    eos = run.record.tokenizer.eos
+    counts = []
+    for prompt, row in zip(conditioning_rows(settings, run), rows, strict=True):
+        count = prompt.count(FREE) + len(row) - len(prompt)
+        if ends_at_eos(settings, run):
+            count = min(count, len(_answer(row, prompt, eos)) + 1)
+        counts.append(count)
+    return max(counts) / max(1, network_calls)
+
+
 def _answer(row: list[int], prompt: list[int], stop: int) -> list[int]:
     """Returns the tokens between the prompt and the first `stop` after it."""
     drawn = [*row[len(prompt) :], stop]
@@ -224,7 +258,7 @@ def _answer(row: list[int], prompt: list[int], stop: int) -> list[int]:
 
 def decode_tokens(row: Sequence[int], tokenizer: Tokenizer, method: MethodTraits) -> list[str]:
     """Returns the text of each token of an unfinished row, with a shaded block for each mask."""
-    if method.is_causal:
+    if method.is_left_to_right:
         # BOS stands in for the tokens that are still to come.
         last_drawn = max(
             (position for position, token in enumerate(row) if token != tokenizer.bos), default=0

@@ -23,7 +23,9 @@ def framing_of(run: Run, form: FormChoice | None) -> Framing:
     """Returns how items are laid out in the run's rows: as `form` says, or else as it was trained."""
     record = run.record
     implied: Form = "pair" if record.trained_on_pairs else "text"
-    return Framing(run.tokenizer(), record.recipe.data.length, record.method.is_causal, form or implied)
+    return Framing(
+        run.tokenizer(), record.recipe.data.length, record.method.is_left_to_right, form or implied
+    )
 
 
 def require_few_cuts(framing: Framing, allowed: float, items: Sequence[Item], subject: str) -> int:

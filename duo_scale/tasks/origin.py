@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
 
 from duo_scale.errors import DamagedError, UserError
 from duo_scale.methods.base import Method
@@ -14,6 +14,7 @@ from duo_scale.registry.records import Parent, WeightSet
 from duo_scale.registry.run import Run
 from duo_scale.registry.weights import finish_untrained, in_order, stream_weights
 from duo_scale.runtime.hardware import Numerics
+from duo_scale.runtime.scratch import room_for
 from duo_scale.tasks.context import Context
 from duo_scale.tasks.networks import (
     empty_network,
@@ -22,7 +23,6 @@ from duo_scale.tasks.networks import (
     method_in,
     parameter_shapes,
     random_weights,
-    seeded_for_weights,
 )
 from duo_scale.tasks.pretrained import pretrained_in, starting_weights
 from duo_scale.tasks.specs import TrainTask
@@ -58,16 +58,20 @@ class Origin:
 
     def keep_as_published(self) -> None:
         """Finishes a run that takes no step."""
-        weights = self._new_weights()
-        names = parameter_shapes(self.method)
-        finish_untrained(self.run, {"ema": {name: weights[name] for name in names}})
+        shapes = parameter_shapes(self.method)
+        with room_for(sum(shape.numel() for shape in shapes.values()) * torch.float32.itemsize):
+            weights = {name: weight.clone() for name, weight in self.weights() if name in shapes}
+        finish_untrained(self.run, {"ema": weights})
 
     def weights(self) -> WeightStream:
         """Yields whole weights, so the start does not depend on the number of workers."""
+        recipe = self.task.recipe
         if self.task.parent:
             yield from stream_weights(self._parent_entry())
+        elif pretrained_in(recipe):
+            yield from starting_weights(self.method, recipe.seed, self.context.registry.root)
         else:
-            yield from in_order(self._new_weights())
+            yield from in_order(random_weights(self.method, recipe.seed))
 
     def network(self) -> Network:
         """Returns the network as the run began, ready to be scored."""
@@ -105,15 +109,6 @@ class Origin:
         parent = parent_of(self.context.registry, self.run)
         assert parent is not None
         return parent
-
-    def _new_weights(self) -> dict[str, Tensor]:
-        """Returns the weights of a run that has no parent: published ones, or random ones."""
-        recipe = self.task.recipe
-        published = pretrained_in(recipe)
-        if published is None:
-            return random_weights(self.method, recipe.seed)
-        with seeded_for_weights(recipe.seed):
-            return starting_weights(published, self.context.registry.root)
 
     def _load_teacher(self, entry: Entry, which: WeightSet, pinned_sha256: str | None = None) -> Network:
         if self.layout.frees_gathered:

@@ -34,7 +34,7 @@ def sample(task: SampleTask, context: Context) -> None:
     rows_at_once = task.resources.rows_at_once(entry.run.record.recipe.data.length)
     name = f"sample {task.title}"
     states: list[Tensor] = []
-    is_animated = settings.is_unconditioned and not entry.run.record.method.is_causal
+    is_animated = settings.is_unconditioned and not entry.run.record.method.is_left_to_right
     key = world.on_leader(lambda: task.key(entry))
     partial = PartialSampleStore(entry.run.store, key, numerics.precision)
     earlier = world.on_leader(partial.read)

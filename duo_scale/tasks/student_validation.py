@@ -123,7 +123,7 @@ class StudentValidation:
         for indices in numbers.split(share.micro_rows):
             prompts = [(~row[row < 0]).tolist() for row in self._held_out[indices.numpy()]]
             batch = sample_batch(self._method, settings, indices.to(world.device), length, prompts)
-            *_, tokens = self._method.own_sampler().sample(network, batch)
+            *_, tokens = self._method.row_sampler().sample(network, batch)
             drawn.append(batch.impose(tokens).cpu().numpy())
         own = np.concatenate(drawn)[: len(share.slots)]
         return _as_answers(np.concatenate(world.gather(own)), self._held_out, self._method.vocabulary.eos)

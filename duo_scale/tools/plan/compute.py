@@ -47,7 +47,7 @@ def training(work: Workload, steps: range, distilling: bool) -> Flops:
     networks = work.trained_networks(distilling)
     one_row = work.flops_of(work.step_cost(distilling))
     if work.recipe.resources.activation_checkpointing:
-        one_row += networks * work.network.flops(work.length)
+        one_row += networks * work.network.flops(work.tokens_read)
     optimizers = work.layout.workers * networks * work.update(distilling).flops
 
     dense = range(0) if distilling else work.dense_steps
@@ -65,7 +65,7 @@ def sampling(work: Workload, settings: Sampling) -> Flops:
     batch = sample_batch(work.method, settings, torch.arange(1), work.length)
     share = Share.of(settings.count, 0, work.layout.workers, work.rows_at_once)
     rows = work.layout.workers * share.micro_batches * share.micro_rows
-    cost = work.sampling_cost(sampler_of(work.method, settings.sampler), batch)
+    cost = work.sampling_cost(sampler_of(work.method, settings.sampler, settings.guidance), batch)
     return Flops(rows * work.flops_of(cost))
 
 

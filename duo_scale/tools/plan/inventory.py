@@ -11,8 +11,11 @@ from duo_scale.config.source import Source
 from duo_scale.data.shards import DataRef, Dataset
 from duo_scale.data.splits import PlannedData, find_prepared, plan_scored, plan_splits, source_groups
 from duo_scale.errors import SourceMissingError, UserError
+from duo_scale.models.hf_causal import HfCausal
+from duo_scale.models.network import Architecture
 from duo_scale.old_formats import packing_v1
 from duo_scale.pipeline.artifacts import Artifacts, NotPreparedError
+from duo_scale.recipes.components import build
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.results import BoundResult
 from duo_scale.registry.run import Run
@@ -81,6 +84,9 @@ class Inventory:
             return train.manifest.tokenizer.size, None
         if self._stored_tokenizer:
             return self._stored_tokenizer.info.size, None
+        network = build(Architecture, self._recipe.model)
+        if isinstance(network, HfCausal):
+            return network.transformers_config().vocab_size, None
         return named_vocabulary(self._recipe.data.tokenizer)
 
     def _can_list(self, sources: Sequence[Source]) -> bool:

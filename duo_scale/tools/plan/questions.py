@@ -68,7 +68,7 @@ def _tokens_in(text: str, work: Workload) -> int:
 
 def _sampling_cost(steps: int, work: Workload) -> Cost:
     batch = sample_batch(work.method, Sampling(steps=steps, count=1), torch.arange(1), work.length)
-    return work.sampling_cost(work.method.own_sampler(), batch)
+    return work.sampling_cost(work.method.row_sampler(), batch)
 
 
 def _scoring_costs(scoring: ItemScoring, work: Workload) -> list[Cost]:
