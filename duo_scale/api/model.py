@@ -34,6 +34,7 @@ from duo_scale.evaluation.bound import (
     without_repeats,
 )
 from duo_scale.evaluation.items import Item
+from duo_scale.models.head import Logits
 from duo_scale.recipes.notebook import running_definitions
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry
@@ -87,7 +88,7 @@ class Model:
     def sample(
         self,
         *,
-        steps: int = 32,
+        steps: int | None = None,
         count: int = 1,
         prompt: str = "",
         prompts: Sequence[str] = (),
@@ -99,6 +100,7 @@ class Model:
         temperature: float = 1.0,
         new_tokens: int | None = None,
         form: FormChoice = "auto",
+        guidance: float = 1.0,
     ) -> list[Sample]:
         """Returns the samples that `duo-scale sample` gives for the same settings."""
         settings = self._sampling(
@@ -114,10 +116,11 @@ class Model:
             temperature=temperature,
             greedy_tail=greedy_tail,
             new_tokens=new_tokens,
+            guidance=guidance,
         )
         return self._draw(settings)
 
-    def denoise(self, *, steps: int = 32, **options: Any) -> list[Sample]:
+    def denoise(self, *, steps: int | None = None, **options: Any) -> list[Sample]:
         """Returns one sample's row after each network call. It takes `sample`'s options, except `count`."""
         rows: list[list[int]] = []
         self._draw(self._sampling(steps=steps, count=1, **options), lambda row: rows.append(row.tolist()))
@@ -167,7 +170,7 @@ class Model:
             logits = self._network(row[None].to(device))
         else:
             level = torch.tensor([max(alpha, LEAST_ALPHA)], dtype=torch.float64, device=device)
-            logits = self._network(row[None].to(device), level)
+            logits = self._denoised(row[None].to(device), level)
         if self.mask is None:
             return logits.at(slice(None)).softmax(-1, dtype=torch.float32).cpu()
         p = logits.without(self.mask).at(slice(None)).softmax(-1, dtype=torch.float32).cpu()
@@ -175,6 +178,12 @@ class Model:
             return p
         # The network is never trained on an unmasked token, which stays as it is.
         return torch.where(row[:, None] == self.mask, p, torch.nn.functional.one_hot(row, size))
+
+    def _denoised(self, rows: torch.Tensor, level: torch.Tensor) -> Logits:
+        """With blocks, each is denoised given the ones before it as they stand."""
+        if layout := self._network.block_layout:
+            return layout.predict(self._network, rows, rows, level.expand(rows.shape))
+        return self._network(rows, level)
 
     def score_each(
         self,

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from duo_scale.api.launching import GivenSource, LaunchOptions, LaunchResult
+from duo_scale.backends.ray.connect import cluster_address
 from duo_scale.config.recipe import Evaluation, Frontier, Resources, Sampling
+from duo_scale.config.site import load_site
 from duo_scale.config.source import Source
 from duo_scale.config.validation import validate
 from duo_scale.pipeline.evaluation import JudgeRequest, SampleRequest
@@ -29,6 +31,8 @@ def sampling_settings(
 ) -> Sampling:
     """Checks the sampling options against a run's method, and returns them as settings."""
     chosen = choose_sampler(sampler, record.recipe, plugins)
+    if options.get("steps") is None:
+        options["steps"] = record.method.usual_steps
     return without_needless_steps(validate(Sampling, {**options, "sampler": chosen}, "sample"), record)
 
 
@@ -46,6 +50,12 @@ def draw_on_workers(pipeline: Pipeline, ref: str, settings: Sampling, resources:
     result = task.result(pipeline.registry)
     assert result is not None
     return result
+
+
+def has_cluster(options: LaunchOptions) -> bool:
+    """Says whether the options or the site send work to other machines."""
+    site = load_site(options.site, list(options.overrides or ()))
+    return bool(site.slurm or cluster_address(site))
 
 
 def draw_watched(
@@ -92,9 +102,12 @@ def run_judging(
         record = entry.run.record
         loaded = [load_plugin(plugin) for plugin in plugins]
         chosen_metrics = tuple(choose_metric(metric, record.recipe, loaded) for metric in metrics)
+        # The paper's steps, up to 1,024, are for a whole row.
+        is_usual = steps is None and record.method.block
+        step_counts = [record.method.usual_steps] if is_usual else plan.sample_steps
         draws = [
             sampling_settings(record, sampler, loaded, steps=step_count, **point, **common)
-            for sampler, step_count, point in itertools.product(samplers or [None], plan.sample_steps, points)
+            for sampler, step_count, point in itertools.product(samplers or [None], step_counts, points)
         ]
         return JudgeRequest(
             ref=entry.ref,

@@ -25,12 +25,15 @@ log = logging.getLogger(__name__)
 _TOP_P = "Keep only the likeliest tokens that hold this much of the mass."
 _TEMPERATURE = "Below 1 sharpens the network's p, and 0 takes its likeliest token."
 _SAMPLER = "A sampler such as psi or remdm, or '{kind: KIND, SETTING: VALUE}'."
+_STEPS = "Sampling steps, after which one call removes the last noise. With blocks: the calls for each."
+_GUIDANCE = "Above 1 follows the prompt more closely. The model needs objective.prompt_dropout."
 GreedyTail = Annotated[bool, Option("--greedy-tail", help="Take the likeliest tokens in the last call.")]
 
 
 def _describe_sampling(entry: "Entry", result: "SampleResult") -> tuple[dict[str, Any], str]:
     """Says how the samples were drawn, as JSON and in words."""
     from duo_scale.tasks.conditioning import asks_as_pair
+    from duo_scale.tasks.drawing import tokens_per_call
     from duo_scale.tasks.networks import method_in
 
     settings = result.settings
@@ -40,6 +43,8 @@ def _describe_sampling(entry: "Entry", result: "SampleResult") -> tuple[dict[str
     if not settings.is_unconditioned:
         value["form"] = "pair" if asks_as_pair(settings, entry.run) else "text"
     value |= result.model_dump(include={"network_calls", "precision"})
+    value["guidance"] = settings.guidance
+    value["tokens_per_call"] = tokens_per_call(result.tokens, result.network_calls, settings, entry.run)
 
     words = f"{sampler} sampler"
     if settings.greedy_tail:
@@ -47,6 +52,10 @@ def _describe_sampling(entry: "Entry", result: "SampleResult") -> tuple[dict[str
     words += f", top-p {settings.top_p:g}"
     if settings.temperature != 1:
         words += f", temperature {settings.temperature:g}"
+    if settings.guidance != 1:
+        words += f", guidance {settings.guidance:g}"
+    if entry.run.record.method.block or settings.sampler:
+        words += f", {value['tokens_per_call']:.3g} tokens a call"
     return value, f"{words}, {result.precision or 'precision not recorded'}"
 
 
@@ -62,7 +71,9 @@ def _read_prompts(url: str | None, reading: Reading) -> "list[PromptRow]":
 @with_reading_options
 def sample(
     ref: o.Ref,
-    steps: Annotated[int, Option(min=1, help="Sampling steps. One more call removes the last noise.")] = 32,
+    steps: Annotated[
+        int | None, Option(min=1, help=_STEPS, show_default="32, or a smaller block's size")
+    ] = None,
     count: Annotated[int, Option(min=1, help="How many samples.")] = 1,
     prompt: Annotated[str, Option(help="Text that every sample begins with.")] = "",
     infill: Annotated[
@@ -83,6 +94,7 @@ def sample(
     top_p: Annotated[float, Option(help=_TOP_P)] = 1.0,
     temperature: Annotated[float, Option(help=_TEMPERATURE)] = 1.0,
     greedy_tail: GreedyTail = False,
+    guidance: Annotated[float, Option(help=_GUIDANCE)] = 1.0,
     sampler: Annotated[
         str | None, Option(metavar="KIND", help=_SAMPLER, show_default="the method's own")
     ] = None,
@@ -98,12 +110,13 @@ def sample(
 ) -> None:
     """Generate text, or answer prompts."""
     from duo_scale.api.launching import LaunchOptions
-    from duo_scale.api.sampling import draw_on_workers, sampling_settings
+    from duo_scale.api.sampling import draw_on_workers, has_cluster, sampling_settings
     from duo_scale.tasks.forms import FormChooser
 
     options = LaunchOptions(root, workers, on, site, overrides)
     resources = options.resources()
-    if watch and (count > 1 or prompts or reading or workers or on or as_json):
+    can_be_watched = not (count > 1 or prompts or reading or workers or on or as_json)
+    if watch and not can_be_watched:
         raise UserError(
             "--watch shows one sample here: leave out --count, --prompts, --workers, --on and --json"
         )
@@ -125,9 +138,13 @@ def sample(
             temperature=temperature,
             greedy_tail=greedy_tail,
             new_tokens=new_tokens,
+            guidance=guidance,
         )
         return forms.for_sampling(settings)
 
+    if can_be_watched and not watch and sys.stdout.isatty() and sys.stderr.isatty():
+        # Someone who waits at a terminal sees the text of a model with blocks as it comes.
+        watch = bool(o.open_registry(root).resolve(ref).run.record.method.block) and not has_cluster(options)
     if watch:
         from duo_scale.cli import watching
 

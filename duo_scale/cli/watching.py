@@ -24,7 +24,8 @@ def watch(entry: Entry, settings: Sampling, resources: Resources) -> str:
     tokenizer = entry.run.tokenizer()
     console = Console(stderr=True, force_terminal=sys.stderr.isatty(), highlight=False)
     expected_calls = record.recipe.data.length if record.method.is_causal else settings.steps
-    pause = _LEAST_SECONDS / max(32, expected_calls)
+    # A model with blocks shows its text as fast as it comes.
+    pause = 0 if record.method.block else _LEAST_SECONDS / max(32, expected_calls)
     previous: list[str] = []
     calls = 0
     shown_at = 0.0

@@ -45,9 +45,9 @@ from duo_scale.methods.base import Method
 from duo_scale.methods.distiller import Distiller
 from duo_scale.methods.suitability import sampler_mismatch
 from duo_scale.models.context import require_context
+from duo_scale.models.network import Architecture, FromSource
 from duo_scale.recipes.notebook import has_no_file, is_built_in
 from duo_scale.recipes.plugins import components_in, registered_here
-from duo_scale.models.network import Architecture, FromSource
 from duo_scale.registry.records import DataPin
 from duo_scale.registry.traits import MethodTraits
 from duo_scale.sampling.base import Sampler, Vocabulary

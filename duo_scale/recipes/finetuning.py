@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def under_init_from(tree: Tree) -> Tree:
     """Returns a recipe without its network, tokenizer and length, which a later init_from decides."""
-    if not _names_tokenizer(tree):
+    if not names_tokenizer(tree):
         return tree
     data = {key: value for key, value in tree["data"].items() if key not in ("tokenizer", "length")}
     return {key: value for key, value in tree.items() if key != "model"} | {"data": data}
@@ -30,7 +30,7 @@ def inherit(tree: Tree, open_registry: Callable[[], Registry], teacher: str | No
     if init_from:
         parent = _parent(str(init_from), str(tree.get("name")), open_registry())
         tree = tree | {"init_from": parent.ref}
-    elif teacher and not _names_tokenizer(tree):
+    elif teacher and not names_tokenizer(tree):
         parent = open_registry().resolve(teacher)
     else:
         data = tree.get("data")
@@ -50,7 +50,7 @@ def inherit(tree: Tree, open_registry: Callable[[], Registry], teacher: str | No
         "optimizer": record.recipe.train.optimizer.model_dump(),
     }
     # Otherwise a copy of the parent's recipe would train its bpe:N anew, on the new text.
-    if not _names_tokenizer(tree) or tree["data"]["tokenizer"] == record.tokenizer.name:
+    if not names_tokenizer(tree) or tree["data"]["tokenizer"] == record.tokenizer.name:
         tree = merge(tree, {"data": {"tokenizer": RUN_TOKENIZER_PREFIX + parent.run.name}})
     _unpin_what_is_named(inherited, tree)
     return merge(inherited, tree)
@@ -66,7 +66,7 @@ def _unpin_what_is_named(inherited: Tree, own: Any) -> None:
             _unpin_what_is_named(section, own.get(key))
 
 
-def _names_tokenizer(tree: Tree) -> bool:
+def names_tokenizer(tree: Tree) -> bool:
     return isinstance(tree.get("data"), dict) and "tokenizer" in tree["data"]
 
 

@@ -9,14 +9,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any, cast, get_args
 
 from duo_scale.config.base import Settings
-from duo_scale.config.overrides import apply_overrides
+from duo_scale.config.overrides import apply_overrides, merge
 from duo_scale.config.recipe import Recipe, Resources, Scale
 from duo_scale.config.site import is_for_site
 from duo_scale.config.source import Source
 from duo_scale.config.validation import validate
 from duo_scale.config.yaml_files import Tree
 from duo_scale.errors import UserError
-from duo_scale.recipes.finetuning import inherit
+from duo_scale.recipes.finetuning import inherit, names_tokenizer
 from duo_scale.recipes.load import load_recipe
 from duo_scale.recipes.scale import scaling
 from duo_scale.registry.catalog import Registry
@@ -53,8 +53,15 @@ def resolve_recipe(
 ) -> Recipe:
     """Loads a recipe with the changes that --set, --data, --scale and the other options make."""
     registry = functools.cache(lambda: Registry(open_root(root)))
-    complete = functools.partial(inherit, open_registry=registry, teacher=teacher)
     own_overrides = _without_site(overrides)
+
+    def complete(tree: Tree) -> Tree:
+        tree = inherit(tree, registry, teacher)
+        if names_tokenizer(tree):
+            return tree
+        # The recipe takes its tokenizer from its network, and so is not whole until that is known.
+        return merge(tree, {"model": apply_overrides({}, own_overrides).get("model", {})})
+
     # Without these, a recipe may not be whole enough to be named or scaled.
     changes: list[str | dict[str, Any]] = [
         override for override in own_overrides if re.match(r"\s*(init_from|data\.train)\s*=", override)

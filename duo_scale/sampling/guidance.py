@@ -95,7 +95,7 @@ class GuidedSteps(AncestralSampler):
             odds = self._mix(prompted, unprompted) + unmasking.log()
             odds[:, mask] = (1 - unmasking).log()
             return torch.where(z_t[:, None] == mask, odds, is_at(odds, z_t).double().log())
-        # Eq. 3 is (α_s·p_j + (1 − α_s)/K)·q(z_t | z_s = j), and only the first factor differs between the two.
+        # Eq. 3 is (α_s·p_j + (1 − α_s)/K)·q(z_t | z_s = j). Only the first factor depends on the prompt.
         vocabulary = prompted.shape[-1]
         floor = prompted.new_tensor((1 - alpha_s) / (alpha_s * vocabulary)).log()
         odds = self._mix(torch.logaddexp(prompted, floor), torch.logaddexp(unprompted, floor))

@@ -40,7 +40,7 @@ def are_answers(settings: Sampling, run: Run) -> bool:
 
 
 def ends_at_eos(settings: Sampling, run: Run) -> bool:
-    """Says whether a sample ends at the first EOS that it draws. Free samples fill their rows, to be judged."""
+    """Says whether a sample ends at the first EOS that it draws. One with no prompt fills its row."""
     return are_answers(settings, run) or bool(settings.prompt and run.record.method.block)
 
 

@@ -54,7 +54,7 @@ def sample_batch(
 
 
 def _window_length(network: Network, texts: list[list[int]] | None, row_length: int) -> int:
-    """Returns a row's length or, if the network can go on in blocks beyond that, as much as the texts need."""
+    """Returns a row's length or, if the network can go on in blocks beyond that, what the texts need."""
     layout = network.block_layout
     if not (texts and layout and network.max_positions):
         return row_length
