@@ -130,14 +130,14 @@ class Workbench:
     def weights(self, ref, which="ema"):
         return read_weights(self.registry.resolve(ref), which)
 
-    def run(self, *arguments):
-        """The command line, in this process."""
+    def run(self, *arguments, terminal=None):
+        """The command line, in this process. A `terminal` gets all that it prints."""
         out, err = io.StringIO(), io.StringIO()
         with (
             mock.patch.object(sys, "argv", ["duo-scale", *map(str, arguments)]),
             mock.patch.dict(os.environ, DUO_SCALE_ROOT=self.root),
-            contextlib.redirect_stdout(out),
-            contextlib.redirect_stderr(err),
+            contextlib.redirect_stdout(terminal or out),
+            contextlib.redirect_stderr(terminal or err),
         ):
             try:
                 main()
