@@ -61,3 +61,15 @@ class NetworkChoice(Choice):
     """A recipe's `model` section."""
 
     kind: str = omit_if_default("dit")
+
+    @property
+    def as_chosen(self) -> "NetworkChoice":
+        """The choice without the copy of config.json that the network `hf` is given as the recipe loads.
+
+        A run keeps the copy that it began with, so an edit on the hub does not make it another run.
+        """
+        if self.kind != "hf" or self.plugin:
+            return self
+        return NetworkChoice(
+            kind=self.kind, **{key: value for key, value in self.settings.items() if key != "config"}
+        )

@@ -338,6 +338,11 @@ class Recipe(Settings):
         return f"{stem[:longest_stem]}-{suffix}{self.name[len(stem) :]}"
 
     @property
+    def as_chosen(self) -> "Recipe":
+        """The recipe as it is compared and shown."""
+        return self.model_copy(update={"model": self.model.as_chosen})
+
+    @property
     def parent(self) -> str | None:
         """The checkpoint that the run starts from.
 

@@ -18,7 +18,7 @@ class TokenDiffusion(Method):
 
     def _is_ours(self, setting: str) -> bool:
         """A plug-in that declares a setting of the same name has a use of its own for it."""
-        return self.__dataclass_fields__[setting] is TokenDiffusion.__dataclass_fields__[setting]  # type: ignore[attr-defined]
+        return self.__dataclass_fields__[setting] is TokenDiffusion.__dataclass_fields__[setting]
 
     @property
     def block_layout(self) -> BlockLayout | None:

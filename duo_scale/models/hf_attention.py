@@ -32,7 +32,7 @@ def keep_causal(layer: nn.Module) -> None:
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -47,7 +47,7 @@ def _attention(
         attention_mask = causal_mask
     if not kv_caches:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    cache = kv_caches[module.layer_idx]  # type: ignore[index]
+    cache = kv_caches[module.layer_idx]
     attended = cache.attend(query, key, value, attention_mask, scale=options.get("scaling"))
     return attended.transpose(1, 2), None
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from duo_scale.config.components import register, setting
-from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import UserError, first_line
 from duo_scale.models import hf_attention
 from duo_scale.models.context import CONTEXT_FIELDS, NetworkContext
@@ -120,7 +119,7 @@ class HfNetwork(Network):
             return self._head_name + name.removeprefix(_HEAD)
         return self._body_prefix + name.removeprefix("body").replace(".base_layer", "")
 
-    def starting_weights(self, source: WeightStream, seed: int) -> WeightStream:
+    def starting_weights(self, source: WeightStream, generator: torch.Generator) -> WeightStream:
         """Yields these parameters from the source model's, one at a time, and then new adapters."""
         parameters = dict(self.named_parameters())
         ours = {self.source_name(name): name for name in parameters}
@@ -131,7 +130,7 @@ class HfNetwork(Network):
                 yield name, _resized(weight.float(), self.vocabulary) if is_by_token else weight.float()
         for name, parameter in parameters.items():
             if self.source_name(name) is None:
-                yield name, _new_adapter_weight(name, parameter.shape, seed)
+                yield name, _new_adapter_weight(name, parameter.shape, generator)
 
 
 def _add_adapters(layers: nn.Module, rank: int) -> None:
@@ -150,12 +149,11 @@ def _add_adapters(layers: nn.Module, rank: int) -> None:
     peft.inject_adapter_in_model(config, layers)
 
 
-def _new_adapter_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
+def _new_adapter_weight(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
     """As in peft, A is random and B is zero, so an adapter changes nothing at first."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     limit = 1 / math.sqrt(shape[1])
-    generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
     return torch.empty(shape).uniform_(-limit, limit, generator=generator)
 
 

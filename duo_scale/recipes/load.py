@@ -190,7 +190,7 @@ def as_written(recipe: Recipe) -> Tree:
             return {key: unpinned(item) for key, item in value.items() if key != "plugin"}
         return [unpinned(item) for item in value] if isinstance(value, list) else value
 
-    tree: Tree = unpinned(recipe.model_dump(mode="json", exclude_defaults=True))
+    tree: Tree = unpinned(recipe.as_chosen.model_dump(mode="json", exclude_defaults=True))
     cadence = tree.get("cadence", {})
     if recipe.cadence.checkpoint_minutes == _default_minutes(recipe) and "checkpoint_every" not in cadence:
         # Left out, the minutes give way to a checkpoint_every that is set later.

@@ -22,9 +22,9 @@ def _settings(recipe: Recipe, round_number: int | None) -> dict[str, Any]:
     shared: dict[str, Any] = {"seed": True, "model": True, "data": {"length"}}
     if round_number is None:
         own = dict.fromkeys(("start_from", "init_from", "objective", "train"), True)
-        return recipe.model_dump(mode="json", include=shared | own)
+        return recipe.as_chosen.model_dump(mode="json", include=shared | own)
     included = {**shared, "objective": {"kind", "plugin"}, "distill": True}
-    return recipe.model_dump(mode="json", include=included, exclude={"distill": {"rounds", "also"}})
+    return recipe.as_chosen.model_dump(mode="json", include=included, exclude={"distill": {"rounds", "also"}})
 
 
 def _inputs(record: RunRecord) -> dict[str, Any]:

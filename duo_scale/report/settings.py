@@ -87,7 +87,7 @@ def format_value(value: Any) -> str:
 
 def recipe_settings(recipe: Recipe) -> FlatSettings:
     """Returns the settings of a recipe that decide its undistilled model."""
-    return flatten(recipe.model_dump(mode="json", include={"scale", "model", "objective", "train"}))
+    return flatten(recipe.as_chosen.model_dump(mode="json", include={"scale", "model", "objective", "train"}))
 
 
 def round_settings(recipe: Recipe, distiller: str | None) -> FlatSettings:

@@ -60,10 +60,10 @@ class GuidedSteps(AncestralSampler):
             step_batch = with_greedy_tail(batch, is_last_step=alpha_s == 1)
             drawn = tokens.flatten()[:half].clone()
             for positions in in_chunks(logits, in_first_half):
-                pair = self._log_p(logits.at(positions), logits.at(positions + half), step_batch)
-                odds = self.log_odds(
-                    *pair, drawn[positions], alpha_t, alpha_s, mask if batch.is_masked else None
+                prompted, unprompted = self._log_p(
+                    logits.at(positions), logits.at(positions + half), step_batch
                 )
+                odds = self._log_odds(prompted, unprompted, drawn[positions], alpha_t, alpha_s, batch)
                 drawn[positions] = inverse_cdf(odds.softmax(-1), draws[positions])
             tokens = batch.impose(drawn.view(-1, batch.length).repeat(2, 1))
             yield tokens
@@ -80,17 +80,18 @@ class GuidedSteps(AncestralSampler):
         temperature = batch.temperature or 1
         return [(logits / temperature).masked_fill(is_cut, -math.inf).log_softmax(-1) for logits in pair]
 
-    def log_odds(
+    def _log_odds(
         self,
         prompted: Tensor,
         unprompted: Tensor,
         z_t: Tensor,
         alpha_t: float,
         alpha_s: float,
-        mask: int | None,
+        batch: SampleBatch,
     ) -> Tensor:
-        """Returns the logits of z_s, given both log p [tokens, K]. Uniform diffusion has no `mask`."""
-        if mask is not None:
+        """Returns the logits of z_s, given both log p [tokens, K]."""
+        if batch.is_masked:
+            mask = batch.vocabulary.mask
             unmasking = prompted.new_tensor(absorbing.unmasking(alpha_t, alpha_s))
             odds = self._mix(prompted, unprompted) + unmasking.log()
             odds[:, mask] = (1 - unmasking).log()

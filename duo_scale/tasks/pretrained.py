@@ -12,6 +12,7 @@ import torch
 from duo_scale.config.recipe import Recipe
 from duo_scale.data.shards import Dataset, require_same_tokenizer
 from duo_scale.data.tokenizer import load_pretrained
+from duo_scale.diffusion.noise import derive_seed
 from duo_scale.errors import UserError
 from duo_scale.evaluation.hf_model import download, store_files
 from duo_scale.methods.base import Method
@@ -52,7 +53,7 @@ def copy_into_root(network: FromSource, recipe: Recipe, train: Dataset, root: St
     if os.path.exists(os.path.expanduser(source)) or not has_copy(network, root):
         _copy(network, store)
     record = HfModel(store, HfRecord.read(store, RECORD)).record
-    require_same_tokenizer(train, record.tokenizer, source)
+    require_same_tokenizer(train, record.tokenizer, source, may_change_template=True)
     method = method_of(recipe, record.tokenizer)
     empty = meta_network(method)
     longest = min(record.context, empty.max_positions or record.context)
@@ -93,7 +94,8 @@ def starting_weights(method: Method, seed: int, root: Store) -> WeightStream:
     store = _store(network, root)
     copy = HfModel(store, HfRecord.read(store, RECORD))
     if not isinstance(network, Pretrained):
-        return cast(HfNetwork, meta_network(method)).starting_weights(copy.stream_weights(), seed)
+        generator = torch.Generator().manual_seed(derive_seed(seed, "weights"))
+        return cast(HfNetwork, meta_network(method)).starting_weights(copy.stream_weights(), generator)
     # `convert` takes all the weights at once, so those of a large model lie in temporary files.
     with seeded_for_weights(seed), room_for(copy.record.parameters * torch.float32.itemsize):
         weights = {name: weight.to(torch.float32, copy=True) for name, weight in copy.stream_weights()}

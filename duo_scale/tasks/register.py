@@ -120,8 +120,8 @@ def require_same_network(recipe: Recipe, parent: Entry) -> None:
     """Refuses to start from a run whose network has other settings or other shapes."""
     record = parent.run.record
     key = "start_from" if recipe.start_from else "init_from"
-    ours = recipe.model.model_dump(exclude={"dropout", "plugin"})
-    theirs = record.recipe.model.model_dump(exclude={"dropout", "plugin"})
+    ours = recipe.model.as_chosen.model_dump(exclude={"dropout", "plugin"})
+    theirs = record.recipe.model.as_chosen.model_dump(exclude={"dropout", "plugin"})
     if ours != theirs:
         raise UserError(f"{key} needs the same network, but {parent.ref} has {theirs} and the recipe {ours}")
     our_shapes = parameter_shapes(method_of(recipe, record.tokenizer))

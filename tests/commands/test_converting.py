@@ -2,6 +2,7 @@
 
 import json
 import math
+import pty
 from pathlib import Path
 
 import pytest
@@ -75,8 +76,6 @@ def test_a_sample_with_a_prompt_ends_at_eos(converted):
 
 
 def test_at_a_terminal_the_text_is_shown_as_it_comes(converted):
-    import pty
-
     def stored():
         return len(converted.registry.get("convert-corpus").results(SampleResult))
 
@@ -109,7 +108,7 @@ def test_what_it_cannot_sample_is_refused(converted, options, reason):
 
 def test_before_training_blocks_of_one_score_and_write_as_the_source_does(bench):
     source = use_convert(bench, "qwen2")
-    bench.train(*settings(train__steps=0, objective__block=1, model__lora=2))
+    bench.train(*settings(train__steps=0, objective__block=1, model__lora=2, data__length=24))
     tokenizer = transformers.AutoTokenizer.from_pretrained(bench.folder / "source")
     model = duo_scale.load("tiny", bench.root)
     size = len(model.probabilities([0])[0])
@@ -132,7 +131,7 @@ def test_before_training_blocks_of_one_score_and_write_as_the_source_does(bench)
         ("bloom", {}, "which is of the type bloom: it cannot take our attention mask"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "our attention mask"),
         ("granite", {"logits_scaling": 4.0}, "it predicts otherwise"),
-        ("mistral", {"sliding_window": 8}, "reads at most 8 tokens"),
+        ("mistral", {"sliding_window": 12}, "reads at most 12 tokens"),
     ],
 )
 def test_a_model_that_does_not_suit_is_refused_by_name(bench, model_type, changes, reason):
@@ -187,6 +186,15 @@ def test_lora_stores_only_adapters_agrees_on_three_workers_and_resumes_bit_ident
     assert_same_weights(bench.weights("three"), bench.weights("whole"))
 
 
+def test_a_run_goes_on_after_its_sources_configuration_is_edited(bench):
+    use_convert(bench)
+    whole = bench.train("--name", "whole")
+    bench.train("--until", 5)
+    path = bench.folder / "source" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"activation_function": "relu"}))
+    assert bench.train()["weights_sha256"] == whole["weights_sha256"]
+
+
 def test_a_whole_model_and_its_student_agree_on_three_workers(converted):
     data = "--data", converted.text
     converted.train(*data, "--name", "three", "--workers", 3)
@@ -227,5 +235,4 @@ def test_plan_prices_a_7b_conversion_from_its_configuration_alone(bench, lora):
     transformers.LlamaConfig().save_pretrained(bench.folder / "7b")
     changes = settings(model__source=bench.folder / "7b", model__lora=lora, evaluate__judge="null")
     planned = bench.json("plan", "convert", "--data", bench.text, "--workers", 8, *changes)
-    print(planned)
     assert 6.7e9 < planned["parameters"] < 6.8e9

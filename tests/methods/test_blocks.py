@@ -18,6 +18,7 @@ from duo_scale.methods.udlm import Udlm, UniformDiffusion
 from duo_scale.models.dit import DiTShape
 from duo_scale.models.hf_causal import HfCausal
 from duo_scale.models.parameters import assign_parameters
+from duo_scale.runtime.hardware import Numerics
 from duo_scale.sampling.base import SampleBatch, Vocabulary
 from duo_scale.sampling.psi import Psi
 from tests.oracles import assert_mean, assert_rate, batch_of
@@ -44,7 +45,8 @@ def converted(kind, family, vocabulary=VOCABULARY, lora=0, **settings):
     architecture = HfCausal(source=family, config=source.config.to_json_string(), lora=lora)
     method = kind(vocabulary=vocabulary, architecture=architecture, **settings)
     network = method.network()
-    assign_parameters(network, dict(network.starting_weights(iter(source.state_dict().items()), seed=0)))
+    weights = network.starting_weights(iter(source.state_dict().items()), torch.Generator().manual_seed(0))
+    assign_parameters(network, dict(weights))
     return method, network.eval(), source
 
 
@@ -113,7 +115,9 @@ def test_one_block_has_the_curriculum_of_the_whole_row():
 def test_the_bound_is_a_true_one(kind, family):
     """Over all the rows that there are, the likelihoods that it vouches for add up to at most 1."""
     size = 2 + kind.has_mask_token
-    method, network, _ = converted(kind, family, Vocabulary(size, bos=0, mask=2, eos=0), block=3 if family == "gpt2" else 2)
+    method, network, _ = converted(
+        kind, family, Vocabulary(size, bos=0, mask=2, eos=0), block=3 if family == "gpt2" else 2
+    )
     starts = [0] if family != "dit" else [0, 1]
     total = 0.0
     for row in itertools.product(starts, *[[0, 1]] * 2):
@@ -230,6 +234,19 @@ def test_whole_prompts_are_dropped_at_the_rate_asked_for():
     trained = without_some_prompts(batch, method).tokens
     assert trained.unique(dim=0).tolist() == [[9, 0, 0, 6, 7], [9, 4, 5, 6, 7]]
     assert_rate(trained[:, 1] == 0, 0.2)
+
+
+@torch.no_grad()
+def test_tied_logits_with_a_large_offset_survive_bfloat16():
+    """GPT-2's logits lie near -100."""
+    _, network, _ = converted(Udlm, "gpt2", block=2)
+    network.body.wte.weight[:, 0] = -10
+    stream = torch.randn(1, 50, 16)
+    stream[..., 0] = 10
+    exact = network.logits(stream).at(slice(None)).log_softmax(-1)
+    network.tune(Numerics(torch.bfloat16))
+    rounded = network.logits(stream).at(slice(None)).float().log_softmax(-1)
+    assert 0 < (rounded - exact).abs().max() < 0.05
 
 
 def test_a_plugins_own_setting_called_block_keeps_its_meaning():
