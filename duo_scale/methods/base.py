@@ -76,6 +76,10 @@ def _checked(build: Callable[[Method], Network]) -> Callable[[Method], Network]:
         kind = method.architecture.kind
         require_context(network, kind, method.needs_context, f"the method {method.kind}")
         layout = method.block_layout
+        if layout and method.needs_context:
+            raise UserError(
+                f"the method {method.kind} gives the network a context, which objective.block does itself"
+            )
         if layout:
             require_context(network, kind, layout.context_fields, "objective.block")
         elif method.architecture.predicts_next_token and not method.is_causal:
@@ -207,6 +211,10 @@ class Method(Component):
         """Returns what draws whole rows with the chosen sampler or its own, or else with guidance."""
         sampler = GuidedSteps(guidance=guidance) if guidance != 1 else chosen or self.own_sampler()
         if self.block_layout:
+            if sampler.needs_context:
+                raise UserError(
+                    f"the sampler {sampler.kind} gives the network a context, which objective.block does itself"
+                )
             sampler = InBlocks(each_block=sampler, layout=self.block_layout)
         return WithAndWithoutPrompt(of_both=sampler) if guidance != 1 else sampler
 

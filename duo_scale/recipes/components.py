@@ -263,8 +263,11 @@ def suits(sampler: Choice, recipe: Recipe) -> bool:
     if sampler_mismatch(class_of(Sampler, sampler), class_of(Method, recipe.objective)):
         return False
     if needed := build(Sampler, sampler).needs_context:
+        method = method_of(recipe, Vocabulary(2))
+        # This refuses it for a model with blocks.
+        sampler_of(method, sampler)
         with torch.device("meta"):
-            network = method_of(recipe, Vocabulary(2)).network()
+            network = method.network()
         require_context(network, recipe.model.kind, needed, f"the sampler {sampler.kind}")
     return True
 
