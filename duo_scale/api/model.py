@@ -224,7 +224,7 @@ class Model:
         self,
         *,
         draws: int = 128,
-        steps: int = 32,
+        steps: int | None = None,
         seed: int = 0,
         form: FormChoice = "auto",
         max_too_long: float = MAX_TOO_LONG,
@@ -234,6 +234,7 @@ class Model:
         A diffusion model's likelihoods are bounds.
         """
         require_extra("lm_eval")
+        steps = self._run.record.method.usual_steps if steps is None else steps
         settings = validate(HarnessSettings, {"draws": draws, "steps": steps, "seed": seed}, "lm-eval")
         return self._evaluator(form, max_too_long).lm_eval_adapter(settings)
 

@@ -21,7 +21,7 @@ from duo_scale.registry.records import RunRecord
 from duo_scale.registry.results import SampleResult
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World
-from duo_scale.tasks.drawing import draw
+from duo_scale.tasks.drawing import Drawn, draw
 from duo_scale.tasks.evaluation_specs import SampleTask
 from duo_scale.tasks.networks import load_network
 
@@ -60,12 +60,12 @@ def has_cluster(options: LaunchOptions) -> bool:
 
 def draw_watched(
     entry: Entry, settings: Sampling, resources: Resources, watch: Callable[[Tensor], None]
-) -> str:
+) -> Drawn:
     """Draws one sample in this process, and gives `watch` its row after each network call."""
     world = World(choose_device(resources.device), alone=True)
     numerics = Numerics.choose(world.device, resources.precision, "none")
     network, _ = load_network(entry, world.device, numerics)
-    return draw(network, entry.run, settings, 1, world, watch=watch).texts[0]
+    return draw(network, entry.run, settings, 1, world, watch=watch)
 
 
 def run_judging(

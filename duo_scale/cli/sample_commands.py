@@ -140,6 +140,8 @@ def sample(
             new_tokens=new_tokens,
             guidance=guidance,
         )
+        if forms.usual == "pair" and not (prompt or asked or infill):
+            log.warning("%s was trained to answer; give --prompt or --prompts.", entry.ref)
         return forms.for_sampling(settings)
 
     if can_be_watched and not watch and sys.stdout.isatty() and sys.stderr.isatty():
@@ -157,8 +159,6 @@ def sample(
         entry = pipeline.registry.resolve(ref)
         forms = FormChooser.of(entry.run.record, pipeline.registry.root, form.value)
         settings = settings_for(entry, forms)
-        if forms.usual == "pair" and not (prompt or asked or infill):
-            log.warning("%s was trained to answer; give --prompt or --prompts.", entry.ref)
         result = draw_on_workers(pipeline, entry.ref, settings, resources)
     _print_samples(entry, settings, result, rows, as_json)
 

@@ -12,7 +12,7 @@ from duo_scale.api.sampling import draw_watched
 from duo_scale.config.recipe import Resources, Sampling
 from duo_scale.registry.catalog import Entry
 from duo_scale.runtime.display import printable
-from duo_scale.tasks.drawing import decode_tokens
+from duo_scale.tasks.drawing import decode_tokens, tokens_per_call
 
 # A small model would be done before the eye could follow.
 _LEAST_SECONDS = 6
@@ -48,4 +48,8 @@ def watch(entry: Entry, settings: Sampling, resources: Resources) -> str:
         shown_at = time.monotonic()
 
     with Live(console=console, auto_refresh=False, transient=True) as live:
-        return draw_watched(entry, settings, resources, show)
+        drawn = draw_watched(entry, settings, resources, show)
+    if record.method.block:
+        pace = tokens_per_call(drawn.tokens, drawn.network_calls, settings, entry.run)
+        print(f"{entry.ref}: {drawn.network_calls} network calls ({pace:.3g} tokens a call)", file=sys.stderr)
+    return drawn.texts[0]

@@ -91,6 +91,8 @@ class Framing:
     length: int
     is_left_to_right: bool
     form: FormChoice
+    # A left-to-right model's response is padded to the end of its last block.
+    block: int = 1
 
     def __call__(self, item: Item) -> list[ResponseRows]:
         prompt, responses = item
@@ -138,7 +140,9 @@ class Framing:
             )
         before = bos, *asked[-room:], *prompt_ending(self.tokenizer)
         for answer in answers:
-            ending = [eos] * (1 if self.is_left_to_right else self.length - len(before) - len(answer))
+            used = len(before) + len(answer)
+            end = used + self.block - used % self.block if self.is_left_to_right else self.length
+            ending = [eos] * (min(end, self.length) - used)
             yield ResponseRows(
                 [ItemRow(before, (*answer, *ending), (), derive_seed(prompt))],
                 len(answer) + 1,

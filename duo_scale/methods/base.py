@@ -77,9 +77,7 @@ def _checked(build: Callable[[Method], Network]) -> Callable[[Method], Network]:
         require_context(network, kind, method.needs_context, f"the method {method.kind}")
         layout = method.block_layout
         if layout and method.needs_context:
-            raise UserError(
-                f"the method {method.kind} gives the network a context, which objective.block does itself"
-            )
+            raise UserError(f"the method {method.kind} gives a context of its own, so it cannot take blocks")
         if layout:
             require_context(network, kind, layout.context_fields, "objective.block")
         elif method.architecture.predicts_next_token and not method.is_causal:
@@ -213,7 +211,7 @@ class Method(Component):
         if self.block_layout:
             if sampler.needs_context:
                 raise UserError(
-                    f"the sampler {sampler.kind} gives the network a context, which objective.block does itself"
+                    f"the sampler {sampler.kind} gives a context of its own, so it cannot take blocks"
                 )
             sampler = InBlocks(each_block=sampler, layout=self.block_layout)
         return WithAndWithoutPrompt(of_both=sampler) if guidance != 1 else sampler

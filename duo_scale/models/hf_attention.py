@@ -43,7 +43,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if getattr(module, "stays_causal", False):
+    if getattr(module, "stays_causal", False) and attention_mask is not None:
+        if causal_mask is None:
+            raise ValueError("its layers do not hand their arguments on to their attention")
         attention_mask = causal_mask
     if not kv_caches:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
@@ -81,6 +83,7 @@ def require_same_predictions(model: Any) -> None:
     positions = torch.arange(_PROBE_TOKENS).flip(0)
     context = NetworkContext(attention_mask=positions[:, None] >= positions, positions=positions)
     model.set_attn_implementation(registered_name())
+    keep_causal(model)
     try:
         hidden = run_body(model.base_model, model.get_input_embeddings()(tokens.flip(1)), context)
     # Each model fails in its own way.

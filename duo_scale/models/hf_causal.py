@@ -53,9 +53,6 @@ class HfNetwork(Network):
             head.in_features, head.out_features, norm=nn.Identity(), bias=head.bias is not None
         )
         self.output_layer.linear = head
-        # Our mask takes the place of a sliding window, so it is right only for a text that fits in one.
-        limits = (getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window"))
-        self.max_positions = min(filter(None, limits), default=None)
         self._config = config
         (self._layers_name,) = (
             name
@@ -198,6 +195,13 @@ class HfCausal(FromSource):
         if vocabulary:
             config.vocab_size = vocabulary
         return config
+
+    @property
+    def max_positions(self) -> int | None:
+        """Our mask takes the place of a sliding window, so it is right only for a text that fits in one."""
+        config = self.transformers_config()
+        limits = (getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window"))
+        return min(filter(None, limits), default=None)
 
     def build(self, vocabulary: int, causal: bool) -> Network:
         import transformers

@@ -38,8 +38,6 @@ class Network(nn.Module, ABC):
     _compile_head = False
     # The fields of a NetworkContext that `forward` honours, when it is given one as `context`.
     context_fields: frozenset[str] = frozenset()
-    # The longest text that it can read. None stands for the rows that it was trained on.
-    max_positions: int | None = None
     # Its method sets this, if it denoises a row one block after another.
     block_layout: BlockLayout | None = None
 
@@ -141,6 +139,11 @@ class Architecture(Component):
     can_be_causal: ClassVar[bool] = False
     # Whether each position predicts the next token in every form of it, as in a pretrained causal model.
     predicts_next_token: ClassVar[bool] = False
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest text that the network can read. None stands for the rows that it was trained on."""
+        return None
 
     @abstractmethod
     def build(self, vocabulary: int, causal: bool) -> Network: ...

@@ -9,7 +9,10 @@ from duo_scale.config.recipe import RUN_NAME
 from duo_scale.config.yaml_files import Tree
 from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.errors import UserError
+from duo_scale.models.hf_causal import HfCausal
 from duo_scale.recipes.notebook import is_from_notebook
+from duo_scale.recipes.plugins import load_plugin
+from duo_scale.recipes.resolve import plugins_named
 from duo_scale.registry.catalog import Entry, Registry, run_of
 from duo_scale.registry.sweeps import SweepFolder
 
@@ -18,9 +21,11 @@ log = logging.getLogger(__name__)
 
 def under_init_from(tree: Tree) -> Tree:
     """Returns a recipe without its network, tokenizer and length, which a later init_from decides."""
-    if not names_tokenizer(tree):
+    model = tree.get("model")
+    is_converted = isinstance(model, dict) and model.get("kind") == HfCausal.kind
+    if not (names_tokenizer(tree) or is_converted):
         return tree
-    data = {key: value for key, value in tree["data"].items() if key not in ("tokenizer", "length")}
+    data = {key: value for key, value in tree.get("data", {}).items() if key not in ("tokenizer", "length")}
     return {key: value for key, value in tree.items() if key != "model"} | {"data": data}
 
 
@@ -52,18 +57,20 @@ def inherit(tree: Tree, open_registry: Callable[[], Registry], teacher: str | No
     # Otherwise a copy of the parent's recipe would train its bpe:N anew, on the new text.
     if not names_tokenizer(tree) or tree["data"]["tokenizer"] == record.tokenizer.name:
         tree = merge(tree, {"data": {"tokenizer": RUN_TOKENIZER_PREFIX + parent.run.name}})
-    _unpin_what_is_named(inherited, tree)
+    loaded = [load_plugin(plugin) for plugin in plugins_named(tree, "the recipe")]
+    _unpin_what_is_named(inherited, tree, {ref.partition("@")[0] for ref in loaded})
     return merge(inherited, tree)
 
 
-def _unpin_what_is_named(inherited: Tree, own: Any) -> None:
-    """Lets a notebook's component that the recipe itself names be as it is defined now, not as it was."""
+def _unpin_what_is_named(inherited: Tree, own: Any, plugins: set[str]) -> None:
+    """Gives a component that the recipe names its code of today, from a notebook or one of these plug-ins."""
+    ref = inherited.get("plugin") or ""
     is_named = isinstance(own, str) or (isinstance(own, dict) and "kind" in own)
-    if is_named and is_from_notebook(inherited.get("plugin") or ""):
+    if is_named and (is_from_notebook(ref) or ref.partition("@")[0] in plugins):
         del inherited["plugin"]
     for key, section in inherited.items():
         if isinstance(section, dict) and isinstance(own, dict):
-            _unpin_what_is_named(section, own.get(key))
+            _unpin_what_is_named(section, own.get(key), plugins)
 
 
 def names_tokenizer(tree: Tree) -> bool:

@@ -10,7 +10,7 @@ from duo_scale.config.sweep import Sweep
 from duo_scale.config.training import Distillation
 from duo_scale.config.yaml_files import Tree
 from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
-from duo_scale.recipes.components import is_pretrained, least_samples
+from duo_scale.recipes.components import is_pretrained, least_samples, traits_of
 from duo_scale.recipes.load import baseline_of, variations_of
 
 
@@ -104,7 +104,11 @@ def scaling(recipe: Recipe, scale: Scale) -> list[Tree]:
     changes["evaluate"]["metrics"] = [metric.model_dump() for metric in metrics]
     if recipe.sweep and (metric := recipe.sweep.ranking.metric) and least_samples(metric) > samples:
         changes["sweep"]["rank"] = "bound"
-    return [changes, *_imposed_settings(recipe, size)]
+    scaled = [changes, *_imposed_settings(recipe, size)]
+    if traits_of(recipe).block:
+        # The scale's own sampling steps are for a whole row.
+        scaled.append({"evaluate": {"sample_steps": recipe.evaluate.sample_steps[:2]}})
+    return scaled
 
 
 def _limited(sources: tuple[Source, ...] | None, documents: int) -> list[Tree] | None:

@@ -53,7 +53,7 @@ class SampleBatch:
     temperature: float = 1.0
     # Whether the method's noise is `vocabulary.mask`.
     is_masked: bool = False
-    # The length of the rows that the network was trained on, where a sample may be longer.
+    # The length of the rows that the network was trained on, if the sample is to go on beyond that.
     row_length: int | None = None
 
     @property

@@ -57,8 +57,7 @@ class InBlocks(Sampler):
         for start, block in self._blocks(batch):
             end = start + block.length
             # Every training row ends in EOS, which says nothing of a longer text.
-            row_end = batch.row_length or batch.length
-            banned = batch.vocabulary.eos if start < row_end <= end and row_end < batch.length else None
+            banned = batch.vocabulary.eos if start < (batch.row_length or 0) <= end else None
             denoiser = _BlockDenoiser(model, tokens[:, :start], start, caches, banned)
             for drawn in self.each_block.sample(denoiser, block):
                 tokens = torch.cat([tokens[:, :start], block.impose(drawn), tokens[:, end:]], 1)

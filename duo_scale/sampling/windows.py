@@ -62,6 +62,12 @@ class SlidingWindows:
             seed = derive_seed(batch.seed, "window", number) if number else batch.seed
             yield replace(batch, given=tuple(map(tuple, rows)), length=length, seed=seed)
 
+    def end_at(self, stop: int) -> None:
+        """Fills the gaps of each text that has drawn `stop` with it, so that they take no more windows."""
+        for text, given in zip(self.texts, self._batch.given, strict=True):
+            if any(token == stop and asked == FREE for token, asked in zip(text, given, strict=True)):
+                text[:] = [stop if token == FREE else token for token in text]
+
     def write_back(self, tokens: Tensor) -> None:
         """Copies the current batch's finished rows into the texts."""
         for text, start, row in zip(self.texts, self._current_starts, tokens.tolist(), strict=True):

@@ -3,7 +3,7 @@
 Compiled code keeps fewer, but a run goes on uncompiled when the compiler fails, and must still fit.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from duo_scale.config.recipe import QUOTED
 from duo_scale.diffusion.latents import DENSE_CHUNK
@@ -314,7 +314,12 @@ def sampling(work: Workload, rows: int) -> Footprint:
     # Half a chunk of logits has a float64 copy and its softmax, beside the softmax of the half before.
     double_copies = 3 if tokens > chunk else 2
     per_logit = _number_bytes(work) + 8 * double_copies
-    return _inference(work, rows, min(tokens, chunk) * work.padded_vocabulary * per_logit)
+    footprint = _inference(work, rows, min(tokens, chunk) * work.padded_vocabulary * per_logit)
+    if not work.network.block_layout:
+        return footprint
+    # Every layer caches keys and values. Heads that share theirs need less.
+    cached = 2 * len(work.network.units()) * tokens * work.network.width * _number_bytes(work)
+    return replace(footprint, activations=footprint.activations + cached)
 
 
 def _inference(work: Workload, rows: int, logits: int) -> Footprint:

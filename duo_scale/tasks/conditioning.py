@@ -44,6 +44,12 @@ def ends_at_eos(settings: Sampling, run: Run) -> bool:
     return are_answers(settings, run) or bool(settings.prompt and run.record.method.block)
 
 
+def longest_row(run: Run) -> int:
+    """Returns the length of a training row or, if its network can go on in blocks beyond that, its limit."""
+    positions = method_in(run.record).architecture.max_positions if run.record.method.block else None
+    return positions or run.record.recipe.data.length
+
+
 def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
     """Returns the start of each sample: BOS and the text with FREE in its gaps, or nothing."""
     if run.record.method.is_causal and (settings.infill or settings.greedy_tail):
@@ -59,7 +65,6 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
         start_tokens = [run.record.tokenizer.bos] if settings.new_tokens else []
         return [start_tokens] * settings.count
     tokenizer = run.tokenizer()
-    length = run.record.recipe.data.length
     prompts = list(settings.prompts or [settings.prompt])
     if settings.infill:
         rows = [_encode_template(settings.infill, tokenizer)]
@@ -68,7 +73,7 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
     else:
         rows = tokenizer.encode([tokenizer.without_bos_and_eos(prompt, at_end=False) for prompt in prompts])
     if asks_as_pair(settings, run):
-        _require_room(rows, settings, length)
+        _require_room(rows, settings, longest_row(run))
     _require_few_enough(settings.count * sum(map(len, rows)))
     return [[tokenizer.bos, *tokens] for tokens in rows for _ in range(settings.count)]
 
@@ -156,10 +161,14 @@ def long_texts(rows: list[list[int]], settings: Sampling, run: Run) -> list[list
     if settings.new_tokens is None and all(len(row) - 1 <= most for row in rows):
         return None
 
+    longest = longest_row(run)
+
     def tokens_to_add(row: list[int]) -> int:
+        wanted = tokens_wanted(row)
+        return min(wanted, longest - 1 - len(row)) if asks_as_pair(settings, run) else wanted
+
+    def tokens_wanted(row: list[int]) -> int:
         left_in_row = length - 1 - len(row)
-        if asks_as_pair(settings, run):
-            return min(settings.new_tokens or left_in_row, left_in_row)
         if settings.new_tokens:
             return settings.new_tokens
         if left_in_row > 0:

@@ -19,7 +19,14 @@ from duo_scale.registry.traits import MethodTraits
 from duo_scale.runtime.world import World
 from duo_scale.sampling.base import FREE, SampleBatch, Sampler
 from duo_scale.sampling.windows import SlidingWindows, window_starts
-from duo_scale.tasks.conditioning import are_answers, asks_as_pair, conditioning_rows, ends_at_eos, long_texts
+from duo_scale.tasks.conditioning import (
+    are_answers,
+    asks_as_pair,
+    conditioning_rows,
+    ends_at_eos,
+    long_texts,
+    longest_row,
+)
 from duo_scale.tasks.networks import method_in
 from duo_scale.training.batches import Share
 
@@ -53,13 +60,16 @@ def sample_batch(
     return SampleBatch(indices, length, method.vocabulary, levels, tuple(map(tuple, given)), **options)
 
 
-def _window_length(network: Network, texts: list[list[int]] | None, row_length: int) -> int:
-    """Returns a row's length or, if the network can go on in blocks beyond that, what the texts need."""
-    layout = network.block_layout
-    if not (texts and layout and network.max_positions):
-        return row_length
-    # A window's last token is thrown away.
-    return min(network.max_positions, layout.size * layout.count(max(map(len, texts)) + 1))
+def _extent(method: Method, texts: list[list[int]] | None, run: Run) -> tuple[int, bool]:
+    """Returns the length that the sampler draws at once, and whether the texts take windows of it."""
+    if texts is None:
+        return run.record.recipe.data.length, False
+    limit = longest_row(run)
+    longest = max(map(len, texts))
+    layout = method.block_layout
+    if layout and longest < limit:
+        return min(limit, layout.size * layout.count(longest)), False
+    return limit, True
 
 
 @dataclass
@@ -70,9 +80,9 @@ class _WorkerShare:
     method: Method
     sampler: Sampler
     settings: Sampling
-    # The length of what the sampler draws at once, and that of the rows in training.
+    # These two are as in SampleBatch.
     length: int
-    row_length: int
+    row_length: int | None
     # What each sample starts as: the start of one row or, with `uses_windows`, a whole text with gaps.
     starts: list[list[int]]
     uses_windows: bool
@@ -132,6 +142,8 @@ class _WorkerShare:
         for window in windows:
             tokens = yield from self._run_sampler(window, is_watched)
             windows.write_back(tokens)
+            if self.stop is not None:
+                windows.end_at(self.stop)
             self._record(numbers, windows.texts)
 
     def _run_sampler(self, batch: SampleBatch, is_watched: bool) -> Generator[None, None, Tensor]:
@@ -184,7 +196,8 @@ def draw(
     whole_texts = long_texts(prompts, settings, run)
     stop = tokenizer.eos if ends_at_eos(settings, run) else None
     row_length = run.record.recipe.data.length
-    length = _window_length(network, whole_texts, row_length)
+    length, uses_windows = _extent(method, whole_texts, run)
+    passes_row_end = max(map(len, whole_texts or [[]])) >= row_length and longest_row(run) > row_length
     if length > row_length:
         rows_at_once = max(1, rows_at_once * row_length // length)
     share = _WorkerShare(
@@ -193,9 +206,9 @@ def draw(
         sampler=sampler,
         settings=settings,
         length=length,
-        row_length=row_length,
-        starts=whole_texts or prompts,
-        uses_windows=bool(whole_texts),
+        row_length=row_length if passes_row_end else None,
+        starts=whole_texts if whole_texts and uses_windows else prompts,
+        uses_windows=uses_windows,
         stop=stop,
         batch_size=Share.of(settings.rows, 0, world.size, rows_at_once).micro_rows,
         world=world,
@@ -209,6 +222,9 @@ def draw(
     for worker_rows in world.gather(share.rows):
         by_number.update(worker_rows)
     rows = [by_number[number] for number in range(settings.rows)]
+    if whole_texts:
+        # A last block is drawn whole.
+        rows = [row[: len(text)] for row, text in zip(rows, whole_texts, strict=True)]
     network_calls = max(world.gather(share.most_calls))
     if stop is None:
         return Drawn([tokenizer.decode(row) for row in rows], rows, network_calls)

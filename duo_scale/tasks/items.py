@@ -23,9 +23,9 @@ def framing_of(run: Run, form: FormChoice | None) -> Framing:
     """Returns how items are laid out in the run's rows: as `form` says, or else as it was trained."""
     record = run.record
     implied: Form = "pair" if record.trained_on_pairs else "text"
-    return Framing(
-        run.tokenizer(), record.recipe.data.length, record.method.is_left_to_right, form or implied
-    )
+    method = record.method
+    length = record.recipe.data.length
+    return Framing(run.tokenizer(), length, method.is_left_to_right, form or implied, method.block or 1)
 
 
 def require_few_cuts(framing: Framing, allowed: float, items: Sequence[Item], subject: str) -> int:

@@ -56,7 +56,7 @@ def copy_into_root(network: FromSource, recipe: Recipe, train: Dataset, root: St
     require_same_tokenizer(train, record.tokenizer, source, may_change_template=True)
     method = method_of(recipe, record.tokenizer)
     empty = meta_network(method)
-    longest = min(record.context, empty.max_positions or record.context)
+    longest = min(record.context, network.max_positions or record.context)
     if train.length > longest:
         raise UserError(f"{source} reads at most {longest} tokens; lower data.length")
     found = {name: weight.shape for name, weight in starting_weights(method, recipe.seed, root)}

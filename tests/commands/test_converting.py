@@ -11,7 +11,9 @@ import transformers
 import yaml
 
 import duo_scale
+from duo_scale.recipes.options import resolve_recipe
 from duo_scale.registry.results import SampleResult
+from duo_scale.tasks.items import framing_of
 from tests.commands.test_pairs import reversals
 from tests.sources import FAMILIES, save_source, source_model
 from tests.workbench import TINY, Workbench, assert_same_weights, settings
@@ -63,6 +65,7 @@ def test_a_sample_goes_beyond_the_row_in_one_cache_and_beyond_the_positions_in_w
     drawn = converted.json(*sample, "--new-tokens", 30)
     assert (len(drawn["tokens"]), drawn["network_calls"]) == (31, 2 * 8)
     assert drawn["tokens_per_call"] == 30 / 16
+    assert converted.json(*sample, "--new-tokens", 3)["network_calls"] == 2
     assert len(converted.json(*sample, "--new-tokens", 70)["tokens"]) == 71
 
 
@@ -72,7 +75,8 @@ def test_a_sample_with_a_prompt_ends_at_eos(converted):
     network.output_layer._frozen[1][model.encode("")[-1]] = 100
     (sample,) = model.sample(prompt="the teacher", new_tokens=20)
     assert sample.text == "<|endoftext|>the teacher"
-    assert len(model.denoise(prompt="the teacher", new_tokens=20)) == 4
+    for new_tokens in (20, 200):
+        assert len(model.denoise(prompt="the teacher", new_tokens=new_tokens)) == 4
 
 
 def test_at_a_terminal_the_text_is_shown_as_it_comes(converted):
@@ -84,7 +88,7 @@ def test_at_a_terminal_the_text_is_shown_as_it_comes(converted):
     with open(end, "w") as stream, open(terminal, "rb", buffering=0) as screen:
         converted.run("sample", "convert-corpus", "--prompt", "the", "--new-tokens", 8, terminal=stream)
         shown = screen.read(2**16).decode(errors="replace")
-    assert shown.count("<|endoftext|>the") > 4 and stored() == before
+    assert shown.count("<|endoftext|>the") > 4 and "tokens a call" in shown and stored() == before
 
 
 def test_the_entropy_bounded_sampler_reports_its_tokens_for_each_call(converted):
@@ -130,6 +134,7 @@ def test_before_training_blocks_of_one_score_and_write_as_the_source_does(bench)
     [
         ("bloom", {}, "which is of the type bloom: it cannot take our attention mask"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "our attention mask"),
+        ("nemotron", {}, "our attention mask"),
         ("granite", {"logits_scaling": 4.0}, "it predicts otherwise"),
         ("mistral", {"sliding_window": 12}, "reads at most 12 tokens"),
     ],
@@ -186,6 +191,14 @@ def test_lora_stores_only_adapters_agrees_on_three_workers_and_resumes_bit_ident
     assert_same_weights(bench.weights("three"), bench.weights("whole"))
 
 
+def test_a_rehearsal_and_a_further_run_keep_what_suits_the_blocks(converted):
+    data = str(converted.text)
+    further = resolve_recipe("convert", ["init_from=convert-corpus"], data=data, root=converted.root)
+    assert further.data.length == 14
+    source = f"model.source={further.model.settings['source']}"
+    assert resolve_recipe("convert", [source], data=data, scale="small").evaluate.sample_steps == (1, 2)
+
+
 def test_a_run_goes_on_after_its_sources_configuration_is_edited(bench):
     use_convert(bench)
     whole = bench.train("--name", "whole")
@@ -210,13 +223,17 @@ def test_a_whole_model_and_its_student_agree_on_three_workers(converted):
 def test_a_chat_model_learns_to_answer_with_and_without_its_prompt(bench):
     use_convert(bench, "llama", chat_template=CHAT_TEMPLATE)
     pairs = reversals(bench.folder / "pairs.jsonl", 60)
-    changes = settings(data__length=36, objective__kind="mdlm", objective__prompt_dropout=0.3)
+    changes = settings(data__length=30, objective__kind="mdlm", objective__prompt_dropout=0.3)
     bench.train("--data", pairs, "--name", "chat", *changes)
     model = duo_scale.load("chat", bench.root)
     plain, same, guided = (
         model.sample(prompts=["abc", "c"], **more) for more in ({}, {"guidance": 1}, {"guidance": 9})
     )
     assert plain == same != guided
+    (long,) = model.sample(prompt="abc" * 5, new_tokens=50)
+    assert len(long.tokens) == 39
+    ((layout,),) = map(framing_of(bench.registry.get("chat"), None), [("abc", ("c",))])
+    assert len(layout.rows[0].tokens) % 4 == 0 and len(layout.rows[0].tokens) < 30
     assert math.isfinite(model.score_each(["cba"], prompts="abc", draws=4)[0].nll)
 
 

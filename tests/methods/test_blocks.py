@@ -208,7 +208,7 @@ def test_a_longer_sample_does_not_end_where_every_training_row_did():
     network.output_layer.linear.bias = torch.nn.Parameter(100.0 * (torch.arange(12) == 0))
     (row,) = sample(method, network, count=1, length=10, steps=1, row_length=6)[-1]
     assert (row != 0).nonzero().flatten().tolist() == [4, 5]
-    assert not sample(method, network, count=1, length=6, steps=1, row_length=6)[-1].any()
+    assert not sample(method, network, count=1, length=6, steps=1)[-1].any()
 
 
 @EITHER_PROCESS

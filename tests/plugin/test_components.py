@@ -58,6 +58,16 @@ def test_an_optimizer_of_whole_matrices_resumes_and_reshards(bench):
     assert "was trained with factored" in refused.err
 
 
+def test_fine_tuning_takes_the_edited_file_that_its_recipe_names(bench):
+    source = "@ext.register('own')\nclass Own(ext.UniformDiffusion):\n    pass\n"
+    named = "--set", plugin(bench.folder, source), "--set", "objective={kind: own}"
+    bench.train(*named, *settings(train__steps=2))
+    plugin(bench.folder, source + "# An edit.\n")
+    bench.train(*named, *settings(train__steps=2, init_from="tiny"), "--name", "tuned")
+    old, new = (bench.registry.get(name).record.recipe for name in ("tiny", "tuned"))
+    assert old.objective.plugin != new.objective.plugin == new.plugins[0]
+
+
 def test_a_schedule_sets_the_rate_and_a_callback_changes_nothing(bench, caplog):
     named = plugin(bench.folder, """
         @ext.register("falling")
