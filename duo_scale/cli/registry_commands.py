@@ -191,7 +191,7 @@ def prune(
 
 @registry_app.command()
 def delete(
-    runs: Annotated[list[str], Argument(metavar="RUN...", show_default=False)],
+    runs: Annotated[list[str], Argument(metavar="RUN", show_default=False)],
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go, or why it cannot.")] = False,
     root: o.Root = None,
     as_json: o.Json = False,

@@ -23,6 +23,7 @@ from duo_scale.storage.store import open_store
 from duo_scale.training.state import TrainState
 from tests.backends.clusters.scenes import latest_launch
 from tests.sweeps.scenes import write_sweep
+from tests.tools.convert.files import DUO
 from tests.workbench import flip_a_byte, settings
 
 FAMILY = ["tiny", "tiny-dcd1", "tiny-dcd2"]
@@ -281,6 +282,11 @@ def test_the_name_of_a_run_that_crashed_at_step_0_is_free(bench, change):
     assert len(bench.registry.get("tiny").launches) == 1
     # Once it has saved, the name is taken.
     assert "already exists" in train(bench, *SHORT).err
+
+
+def test_an_import_may_take_such_a_name_too(bench):
+    crash_at_step_0(bench)
+    assert bench.json("import", DUO, "--name", "tiny")["ref"] == "tiny@0"
 
 
 def test_a_run_at_step_0_stays_for_the_same_recipe_for_a_dry_run_and_while_it_is_live(bench):
