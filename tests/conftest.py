@@ -19,7 +19,8 @@ from tests.minio import Minio, Relay
 from tests.workbench import LONG, Workbench
 
 # Nothing in the tests may reach a cloud, or borrow the developer's settings.
-for name in [name for name in os.environ if name.startswith(("AWS_", "DUO_SCALE_", "RAY_"))]:
+_OWN_SETTINGS = "AWS_", "AZURE_", "DUO_SCALE_", "FSSPEC_", "GCE_", "GOOGLE_", "RAY_", "WANDB_"
+for name in [name for name in os.environ if name.startswith(_OWN_SETTINGS)]:
     del os.environ[name]
 # Where the plug-ins that a user has named are remembered.
 _DATA_HOME = tempfile.TemporaryDirectory()
@@ -30,6 +31,13 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test-secret",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    CLOUDSDK_CONFIG=_DATA_HOME.name,
+    NO_GCE_CHECK="true",
+    GCSFS_NO_TELEMETRY="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     # Tests run side by side, and bit-identical results need one thread count everywhere.
@@ -45,8 +53,8 @@ botocore.session.create_loader = functools.cache(botocore.session.create_loader)
 typer.main.get_command = functools.cache(typer.main.get_command)
 children.Spawner = Forker
 
-# These start MinIO, Ray or SLURM, or a network namespace.
-SYSTEM_HELPERS = {"Minio", "minio_program", "Cluster", "confinement", "isolation"}
+# These start Azurite, MinIO, Ray or SLURM, or a network namespace.
+SYSTEM_HELPERS = {"Azurite", "Minio", "minio_program", "Cluster", "confinement", "isolation"}
 
 
 @pytest.fixture(autouse=True, scope="module")

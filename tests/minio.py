@@ -143,7 +143,7 @@ class _Forwarder(BaseHTTPRequestHandler):
 
     def _answer(self, status, headers, content):
         self.send_response_only(status)
-        headers = {name: value for name, value in headers if name != "Transfer-Encoding"}
+        headers = {name.title(): value for name, value in headers if name != "Transfer-Encoding"}
         for name, value in {"Content-Length": str(len(content)), **headers}.items():
             self.send_header(name, value)
         self.end_headers()

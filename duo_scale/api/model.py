@@ -34,12 +34,12 @@ from duo_scale.evaluation.bound import (
     without_repeats,
 )
 from duo_scale.evaluation.items import Item
+from duo_scale.extras import require_extra
 from duo_scale.models.head import Logits
 from duo_scale.recipes.notebook import running_definitions
 from duo_scale.recipes.plugins import load_plugin
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.results import ItemScore
-from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.hardware import Numerics, choose_device
 from duo_scale.runtime.world import World
 from duo_scale.storage.store import Store, open_root

@@ -9,12 +9,12 @@ from duo_scale.api.sampling import draw_on_workers, without_needless_steps
 from duo_scale.config.recipe import Form, FormChoice, HarnessSettings, ItemScoring, Resources, Sampling
 from duo_scale.errors import UserError
 from duo_scale.evaluation.items import Item, form_of
+from duo_scale.extras import require_extra
 from duo_scale.pipeline.evaluation import ItemsRequest
 from duo_scale.pipeline.run import Pipeline
 from duo_scale.registry.links import entry_sha256
 from duo_scale.registry.results import HarnessResult, ItemScore
 from duo_scale.registry.run import Run
-from duo_scale.runtime.extras import require_extra
 from duo_scale.runtime.processes import torchrun_rank
 from duo_scale.storage.records import digest
 from duo_scale.tasks.evaluation_specs import ItemsTask

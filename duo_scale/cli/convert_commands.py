@@ -66,7 +66,7 @@ def import_(
 
 def export(
     ref: o.Ref,
-    out: Annotated[str, Option(metavar="DIR", help="A new or empty folder, an earlier export, or s3://….")],
+    out: Annotated[str, Option(metavar="DIR", help="A new or empty folder, an earlier export, or a URL.")],
     root: o.Root = None,
     as_json: o.Json = False,
     plugins: o.Plugins = None,

@@ -27,7 +27,7 @@ Root = Annotated[
     Option(
         envvar="DUO_SCALE_ROOT",
         metavar="URL",
-        help="The folder or s3:// URL that holds everything.",
+        help="The folder or bucket (s3://, gs://, az://) that holds everything.",
         show_default="duo-store",
     ),
 ]

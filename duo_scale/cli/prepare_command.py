@@ -30,7 +30,7 @@ def prepare(
     sources: Annotated[
         list[str] | None, Argument(metavar="SOURCE...", help="Files, folders, globs, URLs or hub:ORG/NAME.")
     ] = None,
-    out: Annotated[str | None, Option(metavar="URL", help="The folder or s3:// URL to write to.")] = None,
+    out: Annotated[str | None, Option(metavar="URL", help="The folder or bucket's URL to write to.")] = None,
     tokenizer: Annotated[
         str | None,
         Option(

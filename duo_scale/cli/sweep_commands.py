@@ -1,6 +1,7 @@
 """The commands `sweep` and `tensorboard`."""
 
 import dataclasses
+import json
 import os
 import shlex
 import sys
@@ -109,14 +110,17 @@ def tensorboard(
     from duo_scale.registry.catalog import TENSORBOARD
 
     logs = o.open_registry(root).root.child(TENSORBOARD)
-    # s3fs would otherwise keep its first listing for ever, and no curve would grow.
-    os.environ["FSSPEC_S3"] = '{"use_listings_cache": false}'
+    if logs.local_path is None:
+        # fsspec would otherwise keep its first listing for ever, and no curve would grow.
+        variable = f"FSSPEC_{logs.url.partition('://')[0].upper()}"
+        options = json.loads(os.environ.get(variable) or "{}")
+        os.environ[variable] = json.dumps(options | {"use_listings_cache": False})
     flags = [
         f"--logdir={logs.url}",
         "--host=127.0.0.1",
         f"--port={port}",
         f"--reload_interval={5 if logs.local_path else 15}",
-        # The fast loader reads no S3, and listens on a port of its own.
+        # The fast loader reads few kinds of bucket, and listens on a port of its own.
         "--load_fast=false",
     ]
     os.execv(sys.executable, [sys.executable, "-m", "tensorboard.main", *flags])

@@ -9,7 +9,16 @@ from duo_scale.errors import UserError
 PATIENCE_VARIABLE = "DUO_SCALE_STORE_PATIENCE"
 STALL_VARIABLE = "DUO_SCALE_STALL_SECONDS"
 CHECKSUM_VARIABLE = "AWS_REQUEST_CHECKSUM_CALCULATION"
-SECRET_NAME = re.compile(r"(SECRET|SECRET_ACCESS_KEY|SECRET_KEY|TOKEN|PASSWORD|API_KEY|ACCESS_KEY_ID)$")
+SECRET_NAME = re.compile(
+    r"(SECRET|TOKEN|PASSWORD|ACCESS_KEY_ID|CONNECTION_STRING|(SECRET_ACCESS|SECRET|API|ACCOUNT|STORAGE)_KEY)$"
+)
+# Azure's keys and signatures, and Google's tokens and private keys. These may be a part of a variable, or
+# come from a file or a service, so they are known by their form.
+_SECRET_FORM = re.compile(
+    r"((?<=AccountKey=)|(?<=\bsig=))[\w+/=%]{16,}|\bya29\.[\w.-]{16,}"
+    r"|-----BEGIN PRIVATE KEY-----.*?-----END PRIVATE KEY-----",
+    re.DOTALL,
+)
 # A secret in a component's settings is moved into a variable whose name begins so.
 SECRET_PREFIX = "DUO_SCALE_SECRET_"
 # Anything shorter would match ordinary words.
@@ -54,4 +63,4 @@ def redact(text: str) -> str:
     """Takes secrets out of text that is to be stored. A library's error may quote what it was given."""
     for value in secret_values():
         text = text.replace(value, "[secret]")
-    return text
+    return _SECRET_FORM.sub("[secret]", text)

@@ -17,7 +17,8 @@ from duo_scale.errors import UserError
 _REFERENCE = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)")
 _ALWAYS_SECRET = re.compile(
     r"(api|access|secret|private|auth|license|licence|subscription|account|wandb)_?key(_?id)?$"
-    r"|(api|access|auth|bearer|bot|refresh|session|secret|hf|hub|github|slack|wandb)_?token$"
+    r"|(api|access|auth|bearer|bot|refresh|session|secret|hf|hub|github|slack|wandb|sas)_?token$"
+    r"|connection_?string$"
     r"|(secret|password|passwd|passphrase|credential|authorization|webhook(_?url)?|dsn)s?$|^auth$",
     re.IGNORECASE,
 )

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from duo_scale.config.base import Settings, Url
-from duo_scale.config.environment import SECRET_NAME, secret_values
+from duo_scale.config.environment import SECRET_NAME, redact
 from duo_scale.config.overrides import apply_overrides
 from duo_scale.config.validation import validate
 from duo_scale.config.yaml_files import read_mapping
@@ -54,7 +54,7 @@ def _option_name(name: str) -> str:
 
 def _without_secrets(line: str) -> str:
     assigned = re.findall(r"""\b(\w+)=["']?[^\s"'$`]""", line)
-    if any(map(SECRET_NAME.search, assigned)) or any(value in line for value in secret_values()):
+    if any(map(SECRET_NAME.search, assigned)) or redact(line) != line:
         raise ValueError(
             "this would write a secret into the job files; export it before submitting, as jobs inherit "
             "the environment, or `source` a private file"

@@ -17,6 +17,7 @@ from duo_scale.errors import UserError
 from duo_scale.old_formats import packing_v1
 from duo_scale.runtime.progress import ProgressSink
 from duo_scale.storage.records import Part
+from duo_scale.storage.schemes import is_bucket
 from duo_scale.storage.store import Store, locate, open_store
 
 
@@ -56,7 +57,7 @@ class PlannedData:
 def find_prepared(sources: Sequence[Source]) -> Dataset | None:
     """Returns the prepared data set that `sources` names, or None if they name text."""
     for source in sources:
-        if "://" in source.url and not source.url.lower().startswith(("s3://", "file://")):
+        if "://" in source.url.removeprefix("file://") and not is_bucket(source.url):
             continue
         store = open_store(source.url)
         if not store.exists(MANIFEST) or Manifest.FORMAT.encode() not in store.read(MANIFEST, (0, 200)):

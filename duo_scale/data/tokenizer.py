@@ -18,6 +18,7 @@ from duo_scale.data.numerals import is_numerals, refuse_words
 from duo_scale.data.tokenizer_backends import END_OF_TEXT, PADDING
 from duo_scale.errors import DownloadError, UserError, first_line
 from duo_scale.storage.records import Blob, Part, digest
+from duo_scale.storage.schemes import is_bucket
 from duo_scale.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -296,7 +297,7 @@ def load_pretrained(name: str, add_padding: bool = True) -> Tokenizer:
     """Loads a hub tokenizer, a folder saved by transformers, or a tokenizer.json. No code of it is run."""
     if fixed := fixed_vocabulary(name):
         return fixed
-    is_file = name.startswith("s3://") or os.path.isfile(os.path.expanduser(name))
+    is_file = is_bucket(name) or os.path.isfile(os.path.expanduser(name))
     try:
         if is_file:
             backend, settings = tokenizer_backends.from_file(name)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from duo_scale.config.components import Component, register, setting
 from duo_scale.evaluation.counts import entropies
-from duo_scale.runtime.extras import require_extra
+from duo_scale.extras import require_extra
 
 
 @dataclass(frozen=True)

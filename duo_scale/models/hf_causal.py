@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from duo_scale.config.components import register, setting
 from duo_scale.errors import UserError, first_line
+from duo_scale.extras import require_extra
 from duo_scale.models import hf_attention
 from duo_scale.models.context import CONTEXT_FIELDS, NetworkContext
 from duo_scale.models.head import Logits, pad_vocabulary
@@ -18,7 +19,6 @@ from duo_scale.models.layers import KVCache, SoftTokens
 from duo_scale.models.network import FromSource, Network
 from duo_scale.models.output_layer import OutputLayer
 from duo_scale.models.parameters import WeightStream
-from duo_scale.runtime.extras import require_extra
 
 # An adapter's output is multiplied by this, whatever its rank.
 LORA_SCALE = 2

@@ -20,14 +20,15 @@ from duo_scale.recipes.finetuning import inherit, names_tokenizer
 from duo_scale.recipes.load import load_recipe
 from duo_scale.recipes.scale import scaling
 from duo_scale.registry.catalog import Registry
+from duo_scale.storage.schemes import is_bucket
 from duo_scale.storage.store import open_root, open_store
 
 
 def _load_recipe(
     recipe: str | Tree, changes: list[str | dict[str, Any]], complete: Callable[[Tree], Tree]
 ) -> Recipe:
-    """Loads a recipe that may also be in S3, as a sweep leaves its winner in the root."""
-    if not isinstance(recipe, str) or not recipe.lower().startswith("s3://"):
+    """Loads a recipe that may also be in a bucket, as a sweep leaves its winner in the root."""
+    if not isinstance(recipe, str) or not is_bucket(recipe):
         return load_recipe(recipe, changes, None, complete)
     store = open_store(recipe)
     store.check()

@@ -179,7 +179,7 @@ class Launch:
             return cls(root, id, record)
         raise UserError(
             f"launch {id} is not in {root.url} as this node sees it; every node needs the same root, "
-            "so use an s3:// URL or a shared file system"
+            "so use a bucket or a shared file system"
         )
 
     @classmethod

@@ -12,6 +12,7 @@ from duo_scale.errors import StoreOutageError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 20
 # When each request that is still unanswered began.

@@ -9,11 +9,11 @@ from botocore.parsers import ResponseParserError
 
 from duo_scale.config.environment import redact
 from duo_scale.errors import CredentialsError, StoreError, StoreRefusedError, UserError
+from duo_scale.storage.retries import TRANSIENT_STATUSES
 
 # What s3fs and the clients below it raise when a request fails.
 CLIENT_ERRORS = (OSError, boto.BotoCoreError, aiohttp.ClientError)
 
-_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _TRANSIENT_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
 _DAMAGED_UPLOAD_CODES = {"IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
 _CONFLICT = 409
@@ -53,7 +53,7 @@ def explain(verb: str, url: str, error: BaseException) -> Exception:
     if refusal := _refused_connection(error):
         return StoreRefusedError(f"cannot {verb} {url}: {refusal}")
     if code == "NoSuchBucket":
-        bucket = url.removeprefix("s3://").partition("/")[0]
+        bucket = url.split("/")[2]
         return UserError(f"the bucket {bucket} does not exist; create it first")
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(url)
@@ -95,7 +95,7 @@ def is_transient(error: BaseException) -> bool:
     """Says whether the failure looks like an outage, which is worth waiting out."""
     status, code = status_and_code(error)
     if status:
-        return status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
+        return status in TRANSIENT_STATUSES or code in _TRANSIENT_CODES
     if _refused_connection(error):
         return False
     return isinstance(error, _BROKEN_CONNECTION) or isinstance(error.__cause__, _BROKEN_CONNECTION)
@@ -131,6 +131,6 @@ def _refused_connection(error: BaseException) -> str | None:
                 f"the server does not speak this client's TLS ({reason}); check the scheme and the "
                 "port in AWS_ENDPOINT_URL"
             )
-        if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status not in _TRANSIENT_STATUSES:
+        if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status not in TRANSIENT_STATUSES:
             return f"the proxy refused (HTTP {cause.status}); check https_proxy and no_proxy"
     return None

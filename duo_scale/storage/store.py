@@ -1,4 +1,4 @@
-"""A folder or an S3 prefix, seen as named objects that appear whole or not at all."""
+"""A folder or a prefix of a bucket, seen as named objects that appear whole or not at all."""
 
 import os
 from abc import ABC, abstractmethod
@@ -79,19 +79,17 @@ def require_no_credentials(url: str) -> None:
 
 
 def open_store(url: str) -> Store:
-    """Opens a folder or an s3:// URL, without checking that it can be used."""
+    """Opens a folder or a bucket's URL, without checking that it can be used."""
     if url.startswith(OVERLAY):
         from duo_scale.storage.overlay import OverlayStore
 
         return OverlayStore(*map(open_store, url.removeprefix(OVERLAY).split("|", 1)))
     require_no_credentials(url)
     scheme, separator, rest = url.partition("://")
-    if separator and scheme.lower() == "s3":
-        from duo_scale.storage.s3 import S3Store
-
-        return S3Store.connect(rest)
     if separator and scheme != "file":
-        raise UserError(f"{url} cannot hold a store: use a folder or an s3:// URL")
+        from duo_scale.storage.schemes import open_bucket
+
+        return open_bucket(url)
     from duo_scale.storage.folder import FolderStore
 
     return FolderStore(Path(rest if separator else url).expanduser().resolve())

@@ -50,8 +50,8 @@ _KINDS = {
 
 def run(root: Store, entries: int, command: Command) -> Iterator[tuple[str, Figures]]:
     """Yields each command's figures. The runs go to a folder in the root, and are removed afterwards."""
-    if root.local_path:
-        raise UserError("--case requests counts HTTP requests, so it needs an s3:// --root")
+    if not root.url.startswith("s3://"):
+        raise UserError("--case requests counts S3's requests, so it needs an s3:// --root")
     root.check(writable=True)
     store = root.child(f"bench-{uuid.uuid4().hex[:8]}")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from duo_scale.data.downloads import download_from_hub
 from duo_scale.errors import DownloadError, UserError, first_line
+from duo_scale.storage.schemes import is_bucket
 from duo_scale.storage.store import Store, open_store, require_no_credentials
 from duo_scale.tools.convert.hub import CONFIG, EXPORT_KEY, INDEX, WEIGHT_FILES, read_json, shard_names
 from duo_scale.tools.convert.vocabulary import TOKENIZER_FILES
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<model>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_ENDINGS = (".ckpt", ".safetensors", ".bin", ".pt", ".pth", ".json")
-_ADVICE = "give a folder, a .safetensors or .ckpt file, an s3:// URL, or a hub name such as s-sahoo/duo"
+_ADVICE = "give a folder, a .safetensors or .ckpt file, a bucket's URL, or a hub name such as s-sahoo/duo"
 
 # A getter puts the file of that name in the folder, and says whether there was one.
 Getter = Callable[[str], bool]
@@ -32,9 +33,8 @@ def fetched(source: str) -> Iterator[Path]:
     if source and os.path.exists(path):
         yield path
         return
-    is_in_bucket = source.lower().startswith("s3://")
     hub_name = _HUB_NAME.fullmatch(source)
-    if not is_in_bucket and (hub_name is None or _looks_local(source)):
+    if not is_bucket(source) and (hub_name is None or _looks_local(source)):
         raise UserError(f"there is no model at {source!r}; {_ADVICE}")
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch)
@@ -71,7 +71,7 @@ def _from_store(store: Store, folder: Path) -> Path:
     """Downloads a folder or one file of a bucket, with what describes it, and returns the path to read."""
     store.check()
     above, _, name = store.url.rpartition("/")
-    is_file = not store.list("") and above != "s3:/" and store.exists("")
+    is_file = not store.list("") and not above.endswith(":/") and store.exists("")
     home = open_store(above) if is_file else store
 
     def get(name: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
+from duo_scale.config.recipe import Recipe
 from duo_scale.errors import DuoScaleError
 from duo_scale.runtime.compiler import missing_tool
 from duo_scale.storage.store import Store, open_root
@@ -74,18 +75,26 @@ def check_store(url: str | None) -> Iterator[Diagnosis]:
 
 
 def _check_bucket(root: Store) -> Iterator[Diagnosis]:
-    from duo_scale.storage.s3 import S3Store
+    from duo_scale.storage.bucket import BucketStore
 
-    assert isinstance(root, S3Store)
+    assert isinstance(root, BucketStore)
     if root.has_expiring_keys():
         text = "its keys are temporary, and a run stops when they expire"
-        fix = "use a role or a profile that renews itself, or keep them fresh in ~/.aws/credentials"
-        yield Diagnosis("store", "note", text, fix)
+        yield Diagnosis("store", "note", text, root.RENEWAL_ADVICE)
     if root.keeps_deleted_objects():
         text = (
             "the bucket is versioned, so pruned checkpoints stay and are billed: 2.7 TB for the paper's run"
         )
         yield Diagnosis("store", "note", text, "add a lifecycle rule that expires noncurrent versions")
+
+
+def check_tracker(recipe: Recipe) -> Iterator[Diagnosis]:
+    from duo_scale.training.weights_and_biases import require_tracker
+
+    try:
+        require_tracker(recipe)
+    except DuoScaleError as error:
+        yield Diagnosis.of_error("tracker", error)
 
 
 def check_gpus() -> Iterator[Diagnosis]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from duo_scale.config.recipe import HarnessSettings, ItemScoring, Sampling
+from duo_scale.extras import require_extra
 from duo_scale.models.network import Cost
-from duo_scale.runtime.extras import require_extra
 from duo_scale.sampling.base import FREE
 from duo_scale.sampling.windows import overlap, window_starts
 from duo_scale.sizing.workload import Workload
