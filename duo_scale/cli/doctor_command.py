@@ -41,6 +41,8 @@ def doctor(
         with display():
             findings += machine.check_store(root)
             store = open_root(root) if findings[-1].state != "problem" else None
+            if resolved:
+                findings += machine.check_tracker(resolved)
             findings += machine.check_gpus()
             if "ray" in backends:
                 findings += check_ray(cluster_address(profile), store, resources)

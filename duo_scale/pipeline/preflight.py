@@ -43,6 +43,7 @@ from duo_scale.tasks.items import require_scorable
 from duo_scale.tasks.pretrained import copy_into_root, has_copy, pretrained_in
 from duo_scale.tasks.register import register, require_same_network
 from duo_scale.tasks.specs import Task, TrainTask, TrialTask, whole_trials
+from duo_scale.training.weights_and_biases import require_tracker
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ def check_request(request: Request, registry: Registry) -> None:
             _require_samplers_used(request)
         _require_same_runs(request.runs, request, registry)
     for task in request.runs.values():
+        require_tracker(task.recipe)
         if task.recipe.init_from and task.parent and not task.round:
             require_same_network(task.recipe, registry.resolve(task.parent))
     if judge_ref := _judge_ref(request):

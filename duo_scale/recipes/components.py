@@ -28,7 +28,8 @@ import duo_scale.sampling.entropy_bounded
 import duo_scale.sampling.psi
 import duo_scale.training.callbacks
 import duo_scale.training.muon
-import duo_scale.training.schedules  # noqa: F401
+import duo_scale.training.schedules
+import duo_scale.training.weights_and_biases  # noqa: F401
 from duo_scale.config.base import Settings
 from duo_scale.config.choice import Choice, shortened
 from duo_scale.config.components import NOT_A_SETTING, REGISTERED, Component

@@ -1,6 +1,7 @@
 """What follows a run as it trains: its callbacks and its TensorBoard log."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from duo_scale.config.recipe import Cadence, Recipe
@@ -12,11 +13,15 @@ from duo_scale.tasks.specs import TrainTask
 from duo_scale.training.callbacks import Callback, GradientVariance, Outcome, notify
 from duo_scale.training.state import TrainState
 from duo_scale.training.tensorboard_logger import TensorBoardLogger
+from duo_scale.training.weights_and_biases import WeightsAndBiases
 
 
-def callbacks_of(cadence: Cadence) -> list[Callback]:
+def callbacks_of(run: Run, cadence: Cadence) -> list[Callback]:
     variance = [GradientVariance(batches=cadence.variance_batches)] if cadence.variance_batches else []
-    return [*variance, *(build(Callback, choice) for choice in cadence.callbacks)]
+    return [
+        dataclasses.replace(callback, run=run) if isinstance(callback, WeightsAndBiases) else callback
+        for callback in (*variance, *(build(Callback, choice) for choice in cadence.callbacks))
+    ]
 
 
 @contextlib.contextmanager

@@ -89,7 +89,7 @@ class Training:
         else:
             self._origin.begin(state)
         checkpointer.store_frozen(state)
-        callbacks = callbacks_of(self._recipe.cadence)
+        callbacks = callbacks_of(self._run, self._recipe.cadence)
         with announced(self._run, self._recipe, state, callbacks if self._world.is_leader else []):
             self._train(state, checkpointer, callbacks)
 

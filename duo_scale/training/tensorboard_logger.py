@@ -7,30 +7,12 @@ from pathlib import Path
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
-from duo_scale.registry.student_samples import SAMPLE_KEYS
 from duo_scale.registry.tensorboard_logs import log_store
 from duo_scale.storage.store import Store
+from duo_scale.training.tags import tagged
 
 # An object cannot be appended to, so a remote log is uploaded whole each time, and kept short.
 _REMOTE_FILE_BYTES = 2**18
-# The HParams table shows the first few tags of the alphabet, and the bound must be among them.
-_TAGS = {
-    "loss": "train/loss",
-    "loss_variance": "train/loss_variance",
-    "grad_norm": "train/grad_norm",
-    "grad_variance": "train/grad_variance",
-    "grad_noise_ratio": "train/grad_noise_ratio",
-    "lr": "train/lr",
-    "tokens_per_second": "speed/tokens_per_second",
-    "flop_utilisation": "speed/flop_utilisation",
-    "data_wait_seconds": "speed/data_wait_seconds",
-    "validation_nll": "bound/validation_nll",
-    "validation_stderr": "bound/validation_stderr",
-    "validation_padding": "bound/validation_padding",
-    "validation_rows": "bound/validation_rows",
-    **{name: f"schedule/{name}" for name in ("tau", "alpha_low", "alpha_high", "delta")},
-    **{name: f"student/{name}" for name in SAMPLE_KEYS},
-}
 
 
 class TensorBoardLogger:
@@ -57,11 +39,8 @@ class TensorBoardLogger:
         if self._writer is None:
             self._writer = self._open()
         step = int(row["step"])
-        for name, value in row.items():
-            if name != "step":
-                # A mixture's source follows the slash.
-                group = "bound" if name.startswith("validation_nll/") else "custom"
-                self._writer.add_scalar(_TAGS.get(name, f"{group}/{name}"), value, step)
+        for tag, value in tagged(row).items():
+            self._writer.add_scalar(tag, value, step)
         for number, text in enumerate(texts, 1):
             # Indented, it is a block of code to TensorBoard's Markdown, and stays text.
             indented = "".join(f"    {line}\n" for line in text.splitlines())
