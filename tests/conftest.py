@@ -53,8 +53,8 @@ botocore.session.create_loader = functools.cache(botocore.session.create_loader)
 typer.main.get_command = functools.cache(typer.main.get_command)
 children.Spawner = Forker
 
-# These start Azurite, MinIO, Ray or SLURM, or a network namespace.
-SYSTEM_HELPERS = {"Azurite", "Minio", "minio_program", "Cluster", "confinement", "isolation"}
+# These start MinIO, Ray or SLURM, or a network namespace.
+SYSTEM_HELPERS = {"Minio", "minio_program", "Cluster", "confinement", "isolation"}
 
 
 @pytest.fixture(autouse=True, scope="module")

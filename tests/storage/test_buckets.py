@@ -84,12 +84,13 @@ def test_it_sees_what_another_client_writes_and_deletes(cloud):
     assert reader.list("") == ["run-2"] and reader.list("run") == []
 
 
+@on_azure
 def test_large_racing_creates_are_one_request_each_and_do_not_mix(cloud):
-    # Both clients would cut an object of this size into parts.
+    # Azure's client would cut an object of this size into blocks.
     contents = [bytes([number]) * (64 * 2**20 + 1) for number in range(2)]
     with ThreadPoolExecutor(2) as racers:
         won = list(racers.map(lambda content: open_store(cloud.root).create("large", content), contents))
-    assert [method for method, *_ in cloud.relay.requests] == [UPLOAD[cloud.scheme]] * 2
+    assert [method for method, *_ in cloud.relay.requests] == ["PUT", "PUT"]
     is_intact = open_store(cloud.root).read("large") == contents[won.index(True)]
     assert sum(won) == 1 and is_intact
 

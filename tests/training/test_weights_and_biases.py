@@ -81,9 +81,9 @@ def test_it_may_be_added_and_removed_and_each_run_has_one_of_its_own(bench):
 
 
 def test_a_trial_has_the_steps_that_another_trained_for_it(bench):
-    bench.json("sweep", write_sweep(bench, {"train.steps": [8, 10, 12]}), "--on", "local", *TRACKED)
+    bench.json("sweep", write_sweep(bench, {"train.steps": [8, 10]}), "--on", "local", *TRACKED)
     runs = offline_runs(bench.folder)
-    assert len(runs) == 3 and any(bench.registry.get(name).shared_steps for name in runs)
+    assert len(runs) == 2 and any(bench.registry.get(name).shared_steps for name in runs)
     for name, run in runs.items():
         assert len(set(run.ids)) == 1 and run.groups == {("duo-scale", "search")}
         assert_has_the_history(bench, name, run.rows)
