@@ -81,14 +81,14 @@ def export(
         registry = o.open_registry(root)
         entry = registry.resolve(ref)
         store = open_store(out)
-        exported = export_model(registry, entry, store, o.load_plugins(plugins))
+        weights_sha256 = export_model(registry, entry, store, o.load_plugins(plugins))
     o.emit(
         as_json,
         {
             "ref": entry.ref,
             "out": store.url,
-            "weights_sha256": exported.weights_sha256,
-            "method": exported.objective.kind,
+            "weights_sha256": weights_sha256,
+            "method": entry.run.record.recipe.objective.kind,
         },
         f"Exported {entry.ref} to {store.url}",
     )

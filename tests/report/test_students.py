@@ -176,7 +176,7 @@ def test_a_students_card_says_how_it_was_distilled_and_how_to_sample_it(root):
     assert "distilled" not in teacher and "--steps" not in teacher
     assert "with DCD, round 2 (10,000 training steps of 128 rows a round" in dcd and "--steps 8" in dcd
     assert "with moment matching (300 training steps" in matching and "17 network calls" in matching
-    assert "steps=16" in with_transformers(runs["mm1"].record, "The")
+    assert "steps=16" in with_transformers(runs["mm1"].record, "The", "MaskedLM")
     assert (
         _lineage_row(root.registry.resolve("owt-mm1"))[1]
         == "distilled from owt@1000000, with moment matching"

@@ -1,5 +1,6 @@
 """The model card of an export. It is meant to be published, so it names no one's folders."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 from duo_scale.config.source import portable
@@ -19,6 +20,7 @@ from duo_scale.report.settings import (
 from duo_scale.storage.store import Store
 from duo_scale.tools.convert.kinds.base import ExportKind
 from duo_scale.tools.convert.layout import ExportRecord
+from duo_scale.tools.convert.source_model import is_on_hub, source_of
 
 _SOURCES_SHOWN = 5
 
@@ -39,13 +41,19 @@ def model_card(
         "Tokenizer": f"{exported.tokenizer.name}, {record.tokenizer.size:,} tokens",
         "Weights": f"float32, weights_sha256 {exported.weights_sha256}",
     }
+    if record.method.block:
+        facts["Method"] += f", in blocks of {record.method.block}"
     introduction = 'A language model exported by duo-scale, a reproduction of "The Diffusion Duality".'
     if any(ancestor.run.record.recipe.scale for ancestor in lineage):
         introduction += " It is a scaled-down rehearsal, and cannot be compared with the paper."
-    tag = exported.objective.kind
+    metadata = f"library_name: duo-scale\npipeline_tag: text-generation\ntags:\n- {exported.objective.kind}"
+    if source := source_of(record.recipe.model):
+        introduction += f" It was made from {escape(portable(source))}, whose licence still applies."
+        if is_on_hub(source):
+            metadata += f"\nbase_model: {json.dumps(source)}"
     measurements = [*_bounds(entry, root), *_lm_eval_results(entry)]
     parts = [
-        f"---\nlibrary_name: duo-scale\npipeline_tag: text-generation\ntags:\n- {tag}\n---",
+        f"---\n{metadata}\n---",
         f"# {escape(entry.ref)}",
         introduction,
         _table(("", ""), facts.items()),
@@ -68,6 +76,8 @@ def _lineage_row(entry: Entry) -> tuple[str, ...]:
         origin = f"distilled from {record.parent}{number}, with {distiller_title(record)}"
     elif record.parent:
         origin = f"{record.relation} from {record.parent}"
+    elif source := source_of(record.recipe.model):
+        origin = f"trained from {portable(source)}"
     else:
         origin = "trained from scratch"
     data = _describe_data(record.train_data) if record.train_data else "unknown"

@@ -18,13 +18,17 @@ from duo_scale.storage.outputs import is_unedited, require_replaceable, with_che
 from duo_scale.storage.records import Blob, InnerName
 from duo_scale.storage.store import Store
 from duo_scale.tools.convert.hub import CODE, CONFIG, EXPORT_KEY, UNFINISHED, WEIGHTS
-from duo_scale.tools.convert.layout import PREFIX, ROTARY, Files
+from duo_scale.tools.convert.layout import PREFIX, ROTARY, Files, FileStream
 
 _CARD = "README.md"
 _CARD_MARK = b"library_name: duo-scale"
 _CARD_CHECKSUM = b"\n<!-- `duo-scale export` replaces this card only while it has the SHA-256 ", b" -->\n"
 # The cards of export versions 1 and 2 have no checksum to show an edit, so they are kept under this name.
 _EARLIER_CARD = "README.earlier.md"
+
+# Returns the card and config.json of an export whose network has these files.
+Describe = Callable[[list[Blob]], tuple[str, bytes]]
+_Others = Callable[[list[Blob]], Files]
 
 
 def require_room(out: Store) -> None:
@@ -38,19 +42,22 @@ def require_room(out: Store) -> None:
     require_replaceable(out, _CARD, "an export's unedited model card", _is_replaceable_card)
 
 
-def write_export(out: Store, network: Files, tokenizer: Files, card: str, config: bytes) -> None:
-    """Writes the files, and removes those of an earlier export's network. Files that the user added stay."""
-    files = {
-        **_earlier_card(out),
-        **network,
-        **tokenizer,
-        _CARD: with_checksum(card.encode(), *_CARD_CHECKSUM),
-        CONFIG: config,
-    }
+def write_export(out: Store, network: FileStream, tokenizer: Files, describe: Describe) -> None:
+    """Writes the files, and removes those of an earlier export's network. Files that the user added stay.
+
+    The network's files are held one at a time. `describe` is called when they have all been made.
+    """
+    earlier_card = _earlier_card(out)
+
+    def others(network_files: list[Blob]) -> Files:
+        card, config = describe(network_files)
+        checked_card = with_checksum(card.encode(), *_CARD_CHECKSUM)
+        return {**earlier_card, **tokenizer, _CARD: checked_card, CONFIG: config}
+
     if out.local_path:
-        _into_folder(out, out.local_path, files, network.keys())
+        _into_folder(out, out.local_path, network, others)
     else:
-        _into_bucket(out, files, network.keys())
+        _into_bucket(out, network, others)
 
 
 def _is_replaceable_card(card: bytes) -> bool:
@@ -115,17 +122,18 @@ def _earlier_network(out: Store) -> set[str]:
     return names
 
 
-def _replace(
-    out: Store, names: Collection[str], network: Collection[str], put: Callable[[str], None]
-) -> None:
-    """Puts the files in place. config.json goes first and comes last, so no kill leaves a mixture to load."""
-    earlier = _earlier_network(out)
-    out.write(UNFINISHED, json.dumps(sorted({*earlier, *network})).encode())
+def _begin(out: Store, network: Collection[str]) -> None:
+    """Makes way for these files. config.json goes first and comes last, so a kill leaves nothing to load."""
+    out.write(UNFINISHED, json.dumps(sorted({*_earlier_network(out), *network})).encode())
     out.delete(CONFIG)
-    for name in names:
+
+
+def _complete(out: Store, network: Collection[str], others: Files, put: Callable[[str], None]) -> None:
+    """Puts the other files beside the network's, and removes what is left of an earlier network."""
+    for name in others:
         if name != CONFIG:
             put(name)
-    for name in earlier.difference(names):
+    for name in _earlier_network(out).difference(network, others):
         _remove(out, name)
     put(CONFIG)
     out.delete(UNFINISHED)
@@ -143,7 +151,7 @@ def _remove(out: Store, name: str) -> None:
                 (out.local_path / folder).rmdir()
 
 
-def _into_folder(out: Store, folder: Path, files: Files, network: Collection[str]) -> None:
+def _into_folder(out: Store, folder: Path, network: FileStream, make_others: _Others) -> None:
     """Writes all the files to the disk before it replaces any."""
     is_new = not os.path.exists(folder)
     home = folder.parent if is_new else folder
@@ -160,32 +168,50 @@ def _into_folder(out: Store, folder: Path, files: Files, network: Collection[str
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(staging / name, folder / name)
 
+    def stage(name: str, content: bytes) -> Blob:
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        with open(staging / name, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        return Blob.of(name, content)
+
     try:
-        for name, content in files.items():
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            with open(staging / name, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+        staged = [stage(name, content) for name, content in network]
+        others = make_others(staged)
+        for name, content in others.items():
+            stage(name, content)
         if is_new:
             staging.rename(folder)
-        else:
-            _replace(out, files, network, move)
+            return
+        names = [file.name for file in staged]
+        _begin(out, names)
+        for name in names:
+            move(name)
+        _complete(out, names, others, move)
     except OSError as error:
         raise StoreError(f"cannot write {folder}: {error.strerror}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _into_bucket(out: Store, files: Files, network: Collection[str]) -> None:
+def _into_bucket(out: Store, network: FileStream, make_others: _Others) -> None:
     """Writes the files in place, as a bucket cannot rename them."""
     # An earlier export's weights may be their only copy, and stay until the new ones have taken their place.
     is_new = not any(map(out.exists, _earlier_network(out)))
+    names: list[str] = []
+    others: Files = {}
     try:
-        _replace(out, files, network, lambda name: out.write(name, files[name]))
+        written = []
+        for name, content in network:
+            names.append(name)
+            _begin(out, [name])
+            written.append(Blob.write(out, name, content))
+        others = make_others(written)
+        _complete(out, names, others, lambda name: out.write(name, others[name]))
     except BaseException:
         with contextlib.suppress(DuoScaleError):
             if is_new and not out.exists(CONFIG):
-                for name in reversed(files):
+                for name in reversed([*names, *others]):
                     out.delete(name)
         raise

@@ -6,10 +6,11 @@ from typing import Any
 
 from duo_scale.config.source import portable
 from duo_scale.errors import UserError
+from duo_scale.models.parameters import WeightStream
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.links import lineage
 from duo_scale.registry.run import Run
-from duo_scale.registry.weights import read_weights, weights_sha256
+from duo_scale.registry.weights import WeightsDigest, stream_weights
 from duo_scale.storage.records import Blob
 from duo_scale.storage.store import Store
 from duo_scale.tasks.forms import pair_share_of
@@ -18,30 +19,40 @@ from duo_scale.tools.convert.destination import require_room, write_export
 from duo_scale.tools.convert.hub import EXPORT_KEY
 from duo_scale.tools.convert.kinds.authors import AuthorsExport
 from duo_scale.tools.convert.kinds.base import ExportKind
+from duo_scale.tools.convert.kinds.hf import HfExport
 from duo_scale.tools.convert.kinds.plugin import PluginExport
-from duo_scale.tools.convert.layout import ExportedTokenizer, ExportRecord, Files, Weights
+from duo_scale.tools.convert.layout import ExportedTokenizer, ExportRecord
+from duo_scale.tools.convert.source_model import without_paths
 from duo_scale.tools.convert.vocabulary import tokenizer_files
 
 # A model is exported as the first of these that suits it.
-KINDS: tuple[type[ExportKind], ...] = (PluginExport, AuthorsExport)
+KINDS: tuple[type[ExportKind], ...] = (HfExport, PluginExport, AuthorsExport)
 
 
-def export_model(registry: Registry, entry: Entry, out: Store, plugins: Sequence[str] = ()) -> ExportRecord:
+def export_model(registry: Registry, entry: Entry, out: Store, plugins: Sequence[str] = ()) -> str:
     """Writes a checkpoint's averaged weights, its tokenizer and a model card to `out`.
 
-    `plugins` are the refs of files into which a notebook's components have been moved.
+    `plugins` are the refs of files into which a notebook's components have been moved. It returns the
+    checkpoint's `weights_sha256`.
     """
     require_room(out)
     kind = _kind_of(entry.run, registry.root, plugins)
-    weights = read_weights(entry)
-    network = kind.files(weights)
-    exported = _export_record(kind, weights, network)
-    parameters = sum(tensor.numel() for tensor in weights.values())
-    card = model_card(lineage(registry, entry), kind, exported, parameters, registry.root)
-    config = kind.config() | {EXPORT_KEY: exported.model_dump(mode="json")}
-    tokenizer = tokenizer_files(kind.tokenizer)
-    write_export(out, network, tokenizer, card, json.dumps(config, indent=1).encode())
-    return exported
+    ancestors = lineage(registry, entry)
+    digest = WeightsDigest()
+
+    def weights() -> WeightStream:
+        for name, weight in stream_weights(entry):
+            digest.add(name, weight)
+            yield name, weight
+
+    def describe(network: list[Blob]) -> tuple[str, bytes]:
+        exported = _export_record(kind, digest.sha256, network)
+        card = model_card(ancestors, kind, exported, kind.parameters(digest.parameters), registry.root)
+        config = kind.config() | {EXPORT_KEY: exported.model_dump(mode="json")}
+        return card, json.dumps(config, indent=1).encode()
+
+    write_export(out, kind.files(weights()), tokenizer_files(kind.tokenizer), describe)
+    return digest.sha256
 
 
 def _kind_of(run: Run, root: Store, plugins: Sequence[str]) -> ExportKind:
@@ -55,19 +66,19 @@ def _kind_of(run: Run, root: Store, plugins: Sequence[str]) -> ExportKind:
     )
 
 
-def _export_record(kind: ExportKind, weights: Weights, network: Files) -> ExportRecord:
+def _export_record(kind: ExportKind, weights_sha256: str, network: list[Blob]) -> ExportRecord:
     record = kind.record
     tokenizer = record.tokenizer
     pair_share = pair_share_of(record, kind.root)
     since_version_4: dict[str, Any] = {
         "seed": record.recipe.seed,
         "token_counts": record.token_counts,
-        "files": [Blob.of(name, content) for name, content in network.items()],
+        "files": network,
     }
     return ExportRecord(
         version=kind.version,
         objective=record.recipe.objective,
-        model=record.recipe.model,
+        model=without_paths(record.recipe.model),
         vocabulary=kind.vocabulary,
         tokenizer=ExportedTokenizer(
             name=portable(tokenizer.name),
@@ -76,7 +87,7 @@ def _export_record(kind: ExportKind, weights: Weights, network: Files) -> Export
             pad=tokenizer.pad,
             chat_template=tokenizer.chat_template,
         ),
-        weights_sha256=weights_sha256(weights),
+        weights_sha256=weights_sha256,
         trained_on_pairs=record.trained_on_pairs,
         pair_share=pair_share if 0 < pair_share < 1 else None,
         **(since_version_4 if kind.version >= 4 else {}),

@@ -12,7 +12,15 @@ from duo_scale.data.downloads import download_from_hub
 from duo_scale.errors import DownloadError, UserError, first_line
 from duo_scale.storage.schemes import is_bucket
 from duo_scale.storage.store import Store, open_store, require_no_credentials
-from duo_scale.tools.convert.hub import CONFIG, EXPORT_KEY, INDEX, WEIGHT_FILES, read_json, shard_names
+from duo_scale.tools.convert.hub import (
+    CONFIG,
+    EXPORT_KEY,
+    INDEX,
+    WEIGHT_FILES,
+    read_json,
+    require_importable,
+    shard_names,
+)
 from duo_scale.tools.convert.vocabulary import TOKENIZER_FILES
 
 log = logging.getLogger(__name__)
@@ -83,11 +91,13 @@ def _from_store(store: Store, folder: Path) -> Path:
 
     log.info("Downloading %s.", store.url)
     is_weights_file = is_file and name not in (CONFIG, INDEX)
+    get(CONFIG)
     if is_weights_file:
         get(name)
     else:
+        require_importable(folder)
         _get_weights(get, folder, store.url)
-    for other in (CONFIG, *TOKENIZER_FILES):
+    for other in TOKENIZER_FILES:
         get(other)
     return folder / name if is_weights_file else folder
 
@@ -118,6 +128,7 @@ def _from_hub(model: str, revision: str | None, folder: Path) -> None:
     # The layout is checked before gigabytes are fetched.
     if not read_json(folder / CONFIG).keys() & {"n_blocks", EXPORT_KEY}:
         raise UserError(f"{model} is not in the authors' layout: its {CONFIG} has no n_blocks")
+    require_importable(folder)
     log.info("Downloading %s.", model)
     _get_weights(get, folder, model)
     for name in TOKENIZER_FILES:

@@ -11,6 +11,7 @@ from duo_scale.config.validation import validate
 from duo_scale.errors import UserError
 from duo_scale.tools.convert.layout import ExportRecord, ModelFiles, StatedSettings, Weights, sha256_of
 from duo_scale.tools.convert.lightning import read_checkpoint
+from duo_scale.tools.convert.source_model import source_of
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -20,6 +21,7 @@ UNFINISHED = ".unfinished-export"
 EXPORT_KEY = "duo_scale"
 # The file of an export in which transformers finds the model's classes.
 CODE = "modeling_duo_scale.py"
+PLUGIN_MODEL_TYPE = "duo_scale_plugin"
 # These are looked for in this order.
 WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin")
 
@@ -47,12 +49,25 @@ def read_model(path: Path, averaged: bool) -> ModelFiles:
         file = path
     if (file.parent / UNFINISHED).exists() and not (file.parent / CONFIG).exists():
         raise UserError(f"the export to {file.parent} was cut short; run that export again")
-    if file.name.endswith(".index.json"):
-        return _with_config(_read_safetensors(_shards(file)), file.parent)
-    if not _start_of(file).startswith(_ZIP_SIGNATURE):
-        return _with_config(_read_safetensors([file]), file.parent)
+    is_index = file.name.endswith(".index.json")
+    if is_index or not _start_of(file).startswith(_ZIP_SIGNATURE):
+        require_importable(file.parent)
+        return _with_config(_read_safetensors(_shards(file) if is_index else [file]), file.parent)
     found = read_checkpoint(file, averaged)
     return _with_config(found, file.parent) if file.name in WEIGHT_FILES else found
+
+
+def require_importable(folder: Path) -> None:
+    """Refuses an export of the network `hf` by its config.json, before its weights are fetched or read."""
+    path = folder / CONFIG
+    config = read_json(path) if path.exists() else {}
+    if EXPORT_KEY in config and source_of(read_export_record(config[EXPORT_KEY], path).model):
+        is_plain = config.get("model_type") != PLUGIN_MODEL_TYPE
+        advice = "To train it further, name it in `convert` with --set model.source. " if is_plain else ""
+        raise UserError(
+            f"{folder} is an export of the network hf, which cannot be imported: it does not keep adapters "
+            f"and frozen weights as a run does. {advice}To use the run itself, share its root"
+        )
 
 
 def _weights_in(folder: Path) -> Path:

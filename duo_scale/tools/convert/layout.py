@@ -1,7 +1,7 @@
 """What the authors' two layouts have in common, and what reading either of them gives."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -20,6 +20,8 @@ from duo_scale.storage.records import Blob
 Weights = dict[str, Tensor]
 # Each file's content, by its name in the export.
 Files = dict[str, bytes]
+# The same, with each file made as it is asked for.
+FileStream = Iterator[tuple[str, bytes]]
 
 PREFIX = "backbone."
 EMBEDDING = "vocab_embed.embedding"

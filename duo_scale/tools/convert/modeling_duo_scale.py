@@ -3,10 +3,8 @@
 Tensors have the names that the authors of "The Diffusion Duality" gave them.
 """
 
-import math
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +12,11 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput, MaskedLMOutput
 
+from duo_scale.tools.convert.generation import Request, ancestral_step, generate_rows, noised, refuse_options
+
 LEAST_ALPHA = 0.001
 TIME_FEATURES = 256
 
-# These options of transformers' `generate` and `forward` change nothing here, whatever their values.
-WITHOUT_EFFECT = {
-    "use_cache",
-    "cache_position",
-    "token_type_ids",
-    "tokenizer",
-    "transformers_version",
-    "_from_model_config",
-}
-# With these values, an option asks for what is done anyway.
-NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "typical_p": 1, "top_k": 0, "logits_to_keep": 0}
 # transformers ignores these unless it is also told to sample.
 FOR_SAMPLING = "temperature", "top_p", "top_k", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"
 
@@ -155,134 +144,6 @@ class DuoScaleBackbone(nn.Module):
         if states is not None:
             states.append(stream)
         return head.linear(stream)
-
-
-def refuse_options(function: str, options: dict[str, Any]) -> None:
-    """Raises TypeError if any of these options asks for something, as nothing is going to heed them."""
-    for name, value in sorted(options.items()):
-        is_off = value is None or value is False
-        is_neutral = isinstance(value, int | float) and value == NEUTRAL.get(name)
-        if not (is_off or is_neutral or name in WITHOUT_EFFECT):
-            raise TypeError(f"this model's {function} has no option {name}")
-
-
-class Request(NamedTuple):
-    """What `generate` was asked to draw."""
-
-    # Each sample's start, without padding.
-    prompts: list[list[int]]
-    steps: int
-    temperature: float
-    top_p: float
-    # None stands for torch's own random numbers.
-    seed: int | None
-    length: int
-    # How many tokens follow each prompt, or None to fill one row of `length`.
-    new_tokens: int | None
-
-
-def with_generation_configs(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options, with what the model's own generation_config and then a given one add to them."""
-    options = dict(options)
-    merged = model.generation_config.to_diff_dict()
-    # transformers copies this from config.json, and a row of packed text goes on after an EOS.
-    if merged.get("eos_token_id") == model.config.eos_token_id:
-        del merged["eos_token_id"]
-    if given := options.pop("generation_config", None):
-        # In transformers 4 this is false by default, and so is not among the differences.
-        merged |= given.to_diff_dict() | {"do_sample": given.do_sample}
-    asked = {name: value for name, value in options.items() if value is not None}
-    if asked.keys() & {"max_length", "max_new_tokens"}:
-        merged |= {"max_length": None, "max_new_tokens": None}
-    return {name: value for name, value in (merged | asked).items() if value is not None}
-
-
-def take_count(options: dict[str, Any], name: str, default: Any = None, least: int = 1) -> Any:
-    """Removes an option that must be a whole number, and returns it."""
-    count = options.pop(name, default)
-    if count is not None and (not isinstance(count, int) or count < least):
-        raise ValueError(f"{name} must be a whole number of at least {least}, and not {count!r}")
-    return count
-
-
-def take_request(options: dict[str, Any], prompts: list[list[int]], config: Any) -> Request:
-    """Removes the options that say what to draw, and checks them."""
-    temperature = options.pop("temperature", 1.0)
-    top_p = options.pop("top_p", 1.0)
-    if not (0 <= temperature < math.inf and 0 < top_p <= 1):
-        raise ValueError("temperature must be at least 0, and top_p above 0 and at most 1")
-    seed = take_count(options, "seed", least=0)
-    if not options.pop("do_sample", True):
-        # Diffusion has noise whichever tokens it takes, and the same call must now give the same text.
-        temperature = 0
-        seed = seed or 0
-    length = take_count(options, "max_length")
-    new_tokens = take_count(options, "max_new_tokens")
-    if length and new_tokens:
-        raise ValueError("give max_new_tokens or max_length, and not both")
-    length = length or config.model_length
-    if new_tokens:
-        prompts = [prompt or [config.bos_token_id] for prompt in prompts]
-    elif (longest := max(map(len, prompts))) >= length:
-        raise ValueError(
-            f"a prompt of {longest} tokens leaves no room in a row of {length}; give max_new_tokens"
-        )
-    copies = take_count(options, "num_return_sequences", 1)
-    prompts = [prompt for prompt in prompts for _ in range(copies)]
-    return Request(prompts, take_count(options, "steps", 32), temperature, top_p, seed, length, new_tokens)
-
-
-@torch.no_grad()
-def generate_rows(
-    model: Any,
-    draw: Callable[[Request], list[list[int]]],
-    input_ids: Tensor | None,
-    attention_mask: Tensor | None,
-    options: dict[str, Any],
-) -> Tensor:
-    """Does the work of `generate` for a sampler that is not transformers'. `draw` returns whole texts."""
-    config = model.config
-    options = with_generation_configs(model, options)
-    prompts: list[list[int]] = [[]]
-    if input_ids is not None:
-        if input_ids.dim() != 2:
-            raise ValueError("input_ids must have the shape [rows, tokens]")
-        present = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        prompts = [
-            ids[is_present.bool()].tolist() for ids, is_present in zip(input_ids, present, strict=True)
-        ]
-    request = take_request(options, prompts, config)
-    record = config.duo_scale
-    gives_answers = record.get("trained_on_pairs") and "pair_share" not in record and all(prompts)
-    eos = options.pop("eos_token_id", config.eos_token_id if gives_answers else [])
-    ends = torch.as_tensor(eos).reshape(-1).tolist()
-    padding = options.pop("pad_token_id", ends[0] if ends else None)
-    if options.pop("bos_token_id", config.bos_token_id) != config.bos_token_id:
-        raise ValueError(f"this model's rows begin with the bos_token_id {config.bos_token_id}")
-    refuse_options("generate", options)
-
-    starts = request.prompts
-    if request.new_tokens and input_ids is not None and input_ids.numel():
-        # As in transformers, the new tokens follow the input as it was given, with its padding.
-        starts = input_ids.repeat_interleave(len(starts) // len(input_ids), 0).tolist()
-    rows = []
-    for start, prompt, text in zip(starts, request.prompts, draw(request), strict=True):
-        new = text[len(prompt) :]
-        kept = next((count for count, token in enumerate(new, 1) if token in ends), len(new))
-        rows.append(start + new[:kept] + [padding] * (len(new) - kept))
-    return torch.tensor(rows, device=model.device)
-
-
-def distribution(logits: Tensor, request: Request) -> Tensor:
-    """Returns the network's p at the request's temperature, and then cut to its nucleus."""
-    if request.temperature == 0:
-        return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
-    p = ((logits - logits.amax(-1, keepdim=True)) / request.temperature).softmax(-1)
-    if request.top_p == 1:
-        return p
-    ranked, order = p.sort(dim=-1, descending=True, stable=True)
-    ranked = ranked * (ranked.cumsum(-1) - ranked < request.top_p)
-    return p.scatter(-1, order, ranked / ranked.sum(-1, keepdim=True))
 
 
 class DuoScaleModel(PreTrainedModel):
@@ -428,50 +289,14 @@ class DuoScaleForMaskedLM(DuoScaleModel, GenerationMixin):
         self, starts: list[list[int]], request: Request, generator: torch.Generator | None
     ) -> list[list[int]]:
         """Returns a whole row for each start."""
-        config = self.config
         # This holds the starts, and −1 wherever a token is to be drawn.
         padded = [start + [-1] * (request.length - len(start)) for start in starts]
         fixed = torch.tensor(padded, device=self.device)
-        if config.mask_token_id is None:
-            noise = torch.randint(config.vocab_size, fixed.shape, generator=generator, device=self.device)
-            posterior = self._resampling
-        else:
-            noise = torch.full_like(fixed, config.mask_token_id)
-            posterior = self._unmasking
-        tokens = torch.where(fixed < 0, noise, fixed)
+        tokens = noised(fixed, self.config, generator)
         times = torch.linspace(1, 1e-5, request.steps + 1, dtype=torch.float64)
         for alpha_t, alpha_s in pairwise([*(1 - 0.999 * times).tolist(), 1.0]):
             sigma = -torch.full((len(tokens),), max(alpha_t, LEAST_ALPHA), device=self.device).log()
-            # A row at a time and in float64: less precision quietly lowers the temperature.
-            for row, logits in enumerate(self(tokens, sigma, return_dict=True).logits):
-                weights = posterior(logits.double(), tokens[row, :, None], alpha_t, alpha_s, request)
-                weights.cumsum_(-1)
-                draws = weights.new_empty(len(weights), 1).uniform_(generator=generator) * weights[:, -1:]
-                drawn = torch.searchsorted(weights, draws, right=True)[:, 0]
-                tokens[row] = torch.where(fixed[row] < 0, drawn, fixed[row])
+            logits = self(tokens, sigma, return_dict=True).logits
+            drawn = ancestral_step(logits, tokens, alpha_t, alpha_s, request, self.config, generator)
+            tokens = torch.where(fixed < 0, drawn, fixed)
         return tokens.tolist()
-
-    def _unmasking(
-        self, logits: Tensor, current: Tensor, alpha_t: float, alpha_s: float, request: Request
-    ) -> Tensor:
-        """Returns the weights of each token's next value under masked diffusion."""
-        mask = self.config.mask_token_id
-        chance = (alpha_s - alpha_t) / (1 - alpha_t)
-        logits[:, mask] = -torch.inf
-        moving = (current == mask).double() * chance
-        return (distribution(logits, request) * moving).scatter_add_(-1, current, 1 - moving)
-
-    def _resampling(
-        self, logits: Tensor, current: Tensor, alpha_t: float, alpha_s: float, request: Request
-    ) -> Tensor:
-        """Returns the weights of each token's next value under uniform diffusion: the paper's Eq. 3."""
-        size = logits.shape[-1]
-        kept = alpha_t / alpha_s
-        if self.config.output == "scores":
-            p = (logits.scatter(-1, current, 0).softmax(-1) - (1 - alpha_t) / size) / alpha_t
-            if (request.temperature, request.top_p) != (1, 1):
-                p = distribution(p.clamp(min=0).log(), request)
-        else:
-            p = distribution(logits, request)
-        weights = (alpha_s * p + (1 - alpha_s) / size).clamp_(min=0)
-        return weights.scatter_(-1, current, weights.gather(-1, current) * (1 + size * kept / (1 - kept)))

@@ -1,4 +1,4 @@
-"""A plug-in's exported model, in transformers. It runs the network and the sampler that duo-scale runs.
+"""An export that needs duo-scale, in transformers. It runs the network and the sampler that duo-scale runs.
 
 Exports extend PluginConfig, PluginForMaskedLM and PluginForCausalLM, so these names and this module's are
 part of their format.
@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ from transformers.utils import cached_file
 from duo_scale.config.recipe import Recipe, Sampling
 from duo_scale.config.validation import validate
 from duo_scale.methods.base import Method
+from duo_scale.models.hf_causal import HfNetwork
 from duo_scale.models.network import Network
 from duo_scale.models.parameters import assign_parameters, low_precision_names
 from duo_scale.recipes.components import method_of, sampler_of
@@ -32,15 +34,13 @@ from duo_scale.sampling.windows import SlidingWindows
 from duo_scale.storage.store import Store, open_store
 from duo_scale.tasks.drawing import sample_batch
 from duo_scale.tasks.networks import empty_network
-from duo_scale.tools.convert.hub import CONFIG, read_export_record
+from duo_scale.tools.convert.generation import Request, generate_rows, refuse_options
+from duo_scale.tools.convert.hub import CONFIG, PLUGIN_MODEL_TYPE, read_export_record
 from duo_scale.tools.convert.layout import PREFIX
 from duo_scale.tools.convert.modeling_duo_scale import (
     DuoScaleForCausalLM,
     DuoScaleForMaskedLM,
     DuoScaleModel,
-    Request,
-    generate_rows,
-    refuse_options,
 )
 
 # The options of `from_pretrained` that say where a model's files are.
@@ -48,7 +48,7 @@ _LOCATING = ("cache_dir", "force_download", "proxies", "token", "revision", "loc
 
 
 class PluginConfig(PretrainedConfig):
-    model_type = "duo_scale_plugin"
+    model_type = PLUGIN_MODEL_TYPE
     attribute_map: ClassVar = {"max_position_embeddings": "model_length"}
 
 
@@ -95,6 +95,9 @@ class PluginModel(DuoScaleModel):
         ids = Vocabulary(record.vocabulary, record.tokenizer.bos, self.config.mask_id, record.tokenizer.eos)
         self._method: Method = method_of(self._recipe, ids, record.token_counts)
         network = self._method.network()
+        if isinstance(network, HfNetwork) and getattr(network.body.config, "tie_word_embeddings", False):
+            # While transformers loads a model, those that it builds do not tie their own weights.
+            network.output_layer.linear.weight = network.body.get_input_embeddings().weight
         first_names = {weight: name for name, weight in network.named_parameters()}
         self._tied_weights_keys = {
             PREFIX + name: PREFIX + first_names[weight]
@@ -135,6 +138,8 @@ class PluginModel(DuoScaleModel):
     ) -> Tensor:
         if self._method.has_continuous_latents:
             raise TypeError(f"the network of {self._method.title} reads no tokens, so it has only generate")
+        if states is not None and self._method.block_layout:
+            raise TypeError("a model with blocks reads each token twice, so it gives no hidden_states")
         alpha = None if sigma is None else sigma.double().neg().exp()
         if present is None or present.all():
             logits, *hidden = self._outputs(tokens, alpha, states is not None)
@@ -150,7 +155,13 @@ class PluginModel(DuoScaleModel):
         with contextlib.ExitStack() as hooks:
             for unit in self.backbone.units() if with_states else ():
                 hooks.enter_context(unit.register_forward_pre_hook(lambda _, given: states.append(given[0])))
-            logits = self.backbone(tokens) if alpha is None else self.backbone(tokens, alpha)
+            if alpha is None:
+                logits = self.backbone(tokens)
+            elif layout := self._method.block_layout:
+                # Each block is denoised with the tokens before it taken as clean.
+                logits = layout.predict(self.backbone, tokens, tokens, alpha[:, None].expand(tokens.shape))
+            else:
+                logits = self.backbone(tokens, alpha)
         if with_states:
             states.append(logits.hidden)
         return [logits.at(slice(None)).unflatten(0, tokens.shape), *states]
@@ -183,14 +194,29 @@ class PluginModel(DuoScaleModel):
         settings = validate(
             Sampling, {**options, "count": 1, "seed": seed, "greedy_tail": greedy_tail}, "generate"
         )
-        starts = [prompt + [FREE] * (request.new_tokens or 0) for prompt in request.prompts]
-        indices = torch.arange(len(starts), device=self.device)
-        batch = sample_batch(self._method, settings, indices, request.length, starts)
+        method = self._method
+        layout = method.block_layout
+        stop = request.ends[0] if request.ends and layout else None
+        indices = torch.arange(len(request.prompts), device=self.device)
+        batch = sample_batch(method, settings, indices, request.length, request.prompts, stop)
         if request.new_tokens is None:
             return self._run_sampler(sampler, batch).tolist()
+
+        texts = [prompt + [FREE] * request.new_tokens for prompt in request.prompts]
+        longest = max(map(len, texts))
+        # With blocks, a network may go on beyond the rows that it was trained on.
+        limit = (layout and method.architecture.max_positions) or request.length
+        row_length = request.length if request.length <= longest and request.length < limit else None
+        if layout and longest < limit:
+            length = min(limit, layout.size * layout.count(longest))
+            rows = self._run_sampler(sampler, replace(batch, length=length, row_length=row_length)).tolist()
+            return [row[: len(text)] for row, text in zip(rows, texts, strict=True)]
+        batch = replace(batch, given=tuple(map(tuple, texts)), length=limit, row_length=row_length)
         windows = SlidingWindows(batch, self.causal)
         for window in windows:
             windows.write_back(self._run_sampler(sampler, window))
+            if stop is not None:
+                windows.end_at(stop)
         return windows.texts
 
     def _run_sampler(self, sampler: Sampler, batch: SampleBatch) -> Tensor:
@@ -213,7 +239,7 @@ class PluginForCausalLM(PluginModel, DuoScaleForCausalLM):
 
     def generate(self, *arguments: Any, **options: Any) -> Any:
         """Uses transformers' own `generate`, unless there is a `seed` or another sampler than the usual."""
-        is_usual = type(self._method.own_sampler()) is LeftToRight
+        is_usual = type(self._method.row_sampler()) is LeftToRight
         if is_usual and not options.keys() & {"seed", "sampler"}:
             return super().generate(*arguments, **options)
         refuse_options("generate", {name: options.get(name) for name in ("steps", "greedy_tail")})

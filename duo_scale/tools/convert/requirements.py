@@ -10,9 +10,9 @@ from duo_scale.registry.plugins import PluginCode
 _ALWAYS = ("torch", "transformers")
 
 
-def requirements_of(plugins: Iterable[PluginCode]) -> tuple[list[str], list[str]]:
+def requirements_of(plugins: Iterable[PluginCode], also: Iterable[str] = ()) -> tuple[list[str], list[str]]:
     """Returns NAME==VERSION of each library that is installed here, and the names of the other imports."""
-    modules = {module for code in plugins for module in _imports(code)}
+    modules = {module for code in plugins for module in _imports(code)}.union(also)
     modules -= {"duo_scale", *_ALWAYS, *sys.stdlib_module_names}
     # This reads the record of every installed package.
     providers = metadata.packages_distributions() if modules else {}

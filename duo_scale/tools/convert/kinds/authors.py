@@ -1,17 +1,17 @@
 """A built-in method on the DiT, in the authors' layout and with code that needs only transformers."""
 
-from pathlib import Path
 from typing import Any
 
 from duo_scale.config.recipe import QUOTED
 from duo_scale.methods.base import Method
 from duo_scale.models.dit import DiTShape
+from duo_scale.models.parameters import WeightStream
 from duo_scale.recipes.components import build, class_of
 from duo_scale.registry.records import RunRecord
 from duo_scale.tools.convert.examples import example_text, with_duo_scale, with_transformers
 from duo_scale.tools.convert.hub import CODE, EXPORT_KEY, WEIGHTS
-from duo_scale.tools.convert.kinds.base import ExportKind, backbone_file
-from duo_scale.tools.convert.layout import ROTARY, Files, Weights, rotary_frequencies
+from duo_scale.tools.convert.kinds.base import ExportKind, backbone_file, standalone_code
+from duo_scale.tools.convert.layout import ROTARY, FileStream, rotary_frequencies
 
 _MODEL_TYPES = {"duo": "DUO", "ar": "DUO"}
 
@@ -23,7 +23,12 @@ class AuthorsExport(ExportKind):
 
     @staticmethod
     def suits(record: RunRecord) -> bool:
-        return record.recipe.objective.kind not in QUOTED and record.recipe.model.kind == DiTShape.kind
+        recipe = record.recipe
+        return (
+            recipe.objective.kind not in QUOTED
+            and recipe.model.kind == DiTShape.kind
+            and not record.method.block
+        )
 
     @property
     def _shape(self) -> DiTShape:
@@ -34,11 +39,10 @@ class AuthorsExport(ExportKind):
         """Whether the exported code can run the network, which it cannot with continuous latents."""
         return not self.record.method.has_continuous_latents
 
-    def files(self, weights: Weights) -> Files:
-        files = {WEIGHTS: backbone_file(weights | {ROTARY: rotary_frequencies(self._shape)})}
+    def files(self, weights: WeightStream) -> FileStream:
+        yield WEIGHTS, backbone_file(dict(weights) | {ROTARY: rotary_frequencies(self._shape)})
         if self._has_code:
-            files[CODE] = (Path(__file__).parents[1] / CODE).read_bytes()
-        return files
+            yield CODE, standalone_code(CODE).encode()
 
     def config(self) -> dict[str, Any]:
         method = self.record.recipe.objective
@@ -76,7 +80,7 @@ class AuthorsExport(ExportKind):
         parts = [with_duo_scale(self.record)]
         if self._has_code:
             parts.append(f"Or, after `pip install torch transformers`, with the folder's own `{CODE}`:")
-            parts.append(with_transformers(self.record, example_text(self.tokenizer)))
+            parts.append(with_transformers(self.record, example_text(self.tokenizer), self.auto_kind))
         else:
             parts.append("`transformers` loads its tokenizer, but not its network.")
         return "\n\n".join(parts)

@@ -1,16 +1,19 @@
 """What `export` asks of a kind of export. The tokenizer, the card and the destination are shared."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import safetensors.torch
 
+from duo_scale.models.parameters import WeightStream
 from duo_scale.registry.records import RunRecord
 from duo_scale.registry.run import Run
 from duo_scale.storage.store import Store
 from duo_scale.tools.convert.hub import CODE
-from duo_scale.tools.convert.layout import PREFIX, Files, Weights
+from duo_scale.tools.convert.layout import PREFIX, FileStream, Weights
 
 
 class ExportKind(ABC):
@@ -31,8 +34,8 @@ class ExportKind(ABC):
     def suits(record: RunRecord) -> bool: ...
 
     @abstractmethod
-    def files(self, weights: Weights) -> Files:
-        """Returns the weights and the code that runs them. A name may have folders in it."""
+    def files(self, weights: WeightStream) -> FileStream:
+        """Yields the weights and the code that runs them. A name may have folders in it."""
 
     @abstractmethod
     def config(self) -> dict[str, Any]:
@@ -45,6 +48,10 @@ class ExportKind(ABC):
     @abstractmethod
     def usage(self) -> str:
         """Returns the card's Markdown on what to install, and on how to load and sample the model."""
+
+    def parameters(self, in_checkpoint: int) -> int:
+        """Returns how many parameters the export has."""
+        return in_checkpoint
 
     @property
     def vocabulary(self) -> int:
@@ -73,6 +80,17 @@ class ExportKind(ABC):
             "mask_token_id": tokenizer.mask if self.record.method.has_mask_token else None,
             "use_cache": False,
         }
+
+
+def standalone_code(file: str) -> str:
+    """Returns the source of a module of this package's parent, with generation.py in place of its import."""
+    folder = Path(__file__).parents[1]
+    source = (folder / file).read_text("utf-8")
+    before, after = re.split(r"from duo_scale\S+\.generation import (?:\([^)]*\)|.*)\n", source)
+    *_, shared = (folder / "generation.py").read_text("utf-8").split('"""\n', 1)
+    imported = {line for line in before.splitlines() if line.startswith(("import ", "from "))}
+    lines = [line for line in shared.splitlines() if line not in imported]
+    return before + "\n".join(lines).strip() + "\n\n" + after
 
 
 def backbone_file(weights: Weights) -> bytes:

@@ -1,4 +1,4 @@
-"""A model whose method or network is a plug-in's. The export holds that code, and duo-scale runs it."""
+"""A model that only duo-scale can run: a plug-in's, whose code the export holds, or one with blocks."""
 
 import shlex
 from collections.abc import Sequence
@@ -8,21 +8,29 @@ from duo_scale.config.choice import Choice, shortened
 from duo_scale.config.secrets import is_reference
 from duo_scale.errors import UserError
 from duo_scale.markdown import escape
+from duo_scale.models.parameters import WeightStream
 from duo_scale.recipes.notebook import defined_among, is_from_notebook
 from duo_scale.recipes.plugins import code_of, components_in
 from duo_scale.registry.plugins import PluginCode, folder_of
 from duo_scale.registry.records import RunRecord
 from duo_scale.registry.run import Run
 from duo_scale.storage.store import Store
-from duo_scale.tools.convert.examples import IMPORT_COMMAND, example_text, with_duo_scale, with_transformers
-from duo_scale.tools.convert.hub import CODE, WEIGHTS
+from duo_scale.tools.convert.examples import (
+    IMPORT_COMMAND,
+    distillation_advice,
+    example_text,
+    with_duo_scale,
+    with_transformers,
+)
+from duo_scale.tools.convert.hub import CODE, PLUGIN_MODEL_TYPE, WEIGHTS
 from duo_scale.tools.convert.kinds.base import ExportKind, backbone_file
-from duo_scale.tools.convert.layout import Files, Weights
+from duo_scale.tools.convert.layout import Files, FileStream
 from duo_scale.tools.convert.requirements import requirements_of
+from duo_scale.tools.convert.source_model import source_of
 from duo_scale.version import source_version
 
 # The hashes are in the code and not only in config.json, so that pinning the code's revision pins them too.
-_CODE = '''"""A model exported by duo-scale, for transformers. Its own code is in the folder `plugins`."""
+_CODE = '''"""A model exported by duo-scale, for transformers. Any code of its own is in `plugins`."""
 
 from duo_scale.tools.convert import plugin_model
 
@@ -58,23 +66,28 @@ class PluginExport(ExportKind):
 
     @staticmethod
     def suits(record: RunRecord) -> bool:
-        return bool(record.recipe.objective.plugin or record.recipe.model.plugin)
+        return bool(record.recipe.objective.plugin or record.recipe.model.plugin or record.method.block)
 
-    def files(self, weights: Weights) -> Files:
-        classes = _CODE.format(kind=self.auto_kind, plugins=tuple(self._code))
-        files = {WEIGHTS: backbone_file(weights), CODE: classes.encode()}
+    def files(self, weights: WeightStream) -> FileStream:
+        yield WEIGHTS, backbone_file(dict(weights))
+        yield CODE, _CODE.format(kind=self.auto_kind, plugins=tuple(self._code)).encode()
+        files: Files = {}
         for code in self._code.values():
             files |= code.stored_files()
-        return files
+        yield from files.items()
 
     def config(self) -> dict[str, Any]:
-        return self.remote_code_keys() | {
-            "model_type": "duo_scale_plugin",
+        method = self.record.method
+        config = self.remote_code_keys() | {
+            "model_type": PLUGIN_MODEL_TYPE,
             "vocab_size": self.vocabulary,
             # A method is told this id even if it has no mask token.
             "mask_id": self.record.tokenizer.mask,
             "model_length": self.record.recipe.data.length,
         }
+        if method.block:
+            config["blocks"] = {"size": method.block, "steps": method.usual_steps}
+        return config
 
     def describe_network(self) -> str:
         network = self.record.recipe.model
@@ -84,18 +97,30 @@ class PluginExport(ExportKind):
 
     def usage(self) -> str:
         listed = [f"- {escape(ref.partition('@')[0])}, in `{folder_of(ref)}`" for ref in sorted(self._code)]
-        parts = [
+        own_code = [
             "The folder holds this model's own code. Loading the model runs that code, so read it first:",
             "\n".join(listed),
-            *self._installation(),
-            with_transformers(self.record, example_text(self.tokenizer)),
-            "With `seed=`, `generate` draws what `duo-scale sample --seed` does. To use the commands:",
-            with_duo_scale(self.record, self._import_command()),
         ]
+        parts = [
+            *(own_code if listed else []),
+            *self._installation(),
+            with_transformers(self.record, example_text(self.tokenizer), self.auto_kind),
+        ]
+        with_seed = "With `seed=`, `generate` draws what `duo-scale sample --seed` does."
+        if source_of(self.record.recipe.model):
+            # `import` does not take it.
+            parts += [with_seed, *distillation_advice(self.record)]
+        else:
+            parts += [
+                f"{with_seed} To use the commands:",
+                with_duo_scale(self.record, self._import_command()),
+            ]
         return "\n\n".join(parts)
 
     def _installation(self) -> list[str]:
-        pins, unknown = requirements_of(self._code.values())
+        network = self.record.recipe.model
+        has_adapters = source_of(network) and network.settings.get("lora")
+        pins, unknown = requirements_of(self._code.values(), ["peft"] if has_adapters else [])
         parts = [
             "Install duo-scale and these libraries. DUO_SCALE stands for its checkout, its wheel or "
             f"`git+URL`, at version {source_version()} or later. The versions are those that the export was "
