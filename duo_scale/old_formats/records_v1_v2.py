@@ -3,7 +3,7 @@
 A format that has only gained fields needs nothing here, because a missing field takes its default.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Fields = dict[str, Any]
@@ -20,6 +20,8 @@ _METHODS_V1 = {
     "d3pm-uniform": ("D3PM Uniform", "uniform", None),
     "plaid": ("Plaid", "gaussian", None),
 }
+# The keys under which a launch's request can name a run that it only reads.
+_KEYS_OF_RUNS = {"ref", "teacher", "judge", "rows_of", "start_from", "init_from", "tokenizer"}
 
 
 def _with_method(run: Fields) -> Fields:
@@ -46,6 +48,20 @@ def _as_unusable(bookmark: Fields) -> Fields:
     return {**bookmark, "tokenizer": ""}
 
 
+def _with_reads(launch: Fields) -> Fields:
+    """Lists the runs that the launch only reads, as it may still be queued when one of them is deleted."""
+    return {**launch, "reads": sorted(set(_runs_named(launch["request"])) - set(launch["runs"]))}
+
+
+def _runs_named(tree: Fields) -> Iterator[str]:
+    """Yields what may be the names of runs. One that is a hub's model or tokenizer does no harm."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _runs_named(value)
+        elif isinstance(value, str) and key in _KEYS_OF_RUNS:
+            yield value.removeprefix("run:").partition("@")[0]
+
+
 # Each of these leads from a format's old version straight to its present one.
 _UPGRADES: dict[tuple[str, int], Callable[[Fields], Fields]] = {
     ("duo-scale/run", 1): _with_method,
@@ -53,6 +69,8 @@ _UPGRADES: dict[tuple[str, int], Callable[[Fields], Fields]] = {
     ("duo-scale/bound", 2): _as_unweighted,
     ("duo-scale/outside-score", 1): _as_unweighted,
     ("duo-scale/packing-bookmark", 1): _as_unusable,
+    ("duo-scale/launch", 1): _with_reads,
+    ("duo-scale/launch", 2): _with_reads,
 }
 
 

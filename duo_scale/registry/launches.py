@@ -60,7 +60,7 @@ class LaunchRecord(Record):
     # The runs that it trains, and the name that it goes by. If it trains none, that is the run that it reads.
     runs: list[str]
     subject: str
-    # The runs that it only reads, such as a teacher and a judge. Format versions 1 and 2 lack them.
+    # The runs that it only reads, such as a teacher and a judge.
     reads: list[str] = Field(default_factory=list)
     request: dict[str, Any]
     ray: RaySite
