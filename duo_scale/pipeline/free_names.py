@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 def is_free(run: Run, registry: Registry, own_launch: str | None = None) -> bool:
     """Says whether the run has saved nothing, and nothing else uses it."""
-    return not run.has_saved and not obstacles(registry, [run.name], own_launch)
+    if run.has_saved or obstacles(registry, [run.name], own_launch):
+        return False
+    # A launch that was being stopped may have saved and ended between those two looks.
+    return not run.has_saved
 
 
 def give_up(run: Run, registry: Registry, own_launch: str | None = None) -> None:

@@ -97,6 +97,7 @@ class Pipeline:
                 if not kinds:
                     raise
                 log.warning("Falling back to SLURM, which goes on from the last checkpoint: %s.", error)
+                self.registry.forget_unsaved()
 
     def supervise(self, backend: Backend, request: Request) -> Outcome:
         """Runs a launch from this process: prepares its data, starts its workers and writes its report."""

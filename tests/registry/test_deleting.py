@@ -1,5 +1,6 @@
 """`registry delete`, and the name of a run that has saved nothing."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,17 +9,19 @@ from unittest import mock
 import pytest
 
 import duo_scale
-from duo_scale.errors import DuoScaleError, UserError
-from duo_scale.pipeline import deletion
+from duo_scale.backends.ray.jobs import RayJobBackend
+from duo_scale.backends.slurm.backend import SlurmBackend
+from duo_scale.errors import DuoScaleError, RayUnavailableError, UserError
+from duo_scale.pipeline import deletion, free_names
 from duo_scale.registry.catalog import Registry
 from duo_scale.registry.deletions import Deletion
-from duo_scale.registry.launches import Launch
+from duo_scale.registry.launches import Launch, LaunchRecord
 from duo_scale.registry.retention import find_damage
 from duo_scale.registry.sweeps import SweepFolder
 from duo_scale.registry.tensorboard_logs import delete_log, log_store
 from duo_scale.runtime.progress import ignore_progress
 from duo_scale.storage.folder import FolderStore
-from duo_scale.storage.records import now
+from duo_scale.storage.records import digest, now
 from duo_scale.storage.store import open_store
 from duo_scale.training.state import TrainState
 from tests.backends.clusters.scenes import latest_launch
@@ -195,6 +198,17 @@ def test_a_launch_keeps_the_runs_that_it_trains_will_train_or_reads(copied):
     assert "uses tiny-dcd2" in refusal(copied, "tiny-dcd2")
 
 
+def test_a_queued_launch_of_the_release_keeps_the_runs_that_it_reads(copied):
+    launch = latest_launch(copied)
+    request = {"teacher": "tiny-dcd2@8", "recipe": {"data": {"tokenizer": "run:tiny"}}}
+    old = launch.record.model_dump(mode="json", exclude={"reads", "cap"})
+    old |= {"format": LaunchRecord.FORMAT, "version": 2, "created": now()}
+    old |= {"title": "distill new", "subject": "new", "runs": ["new-dcd1"], "request": request}
+    queued = Launch.draft(launch.root, launch.record)
+    queued.store.write(LaunchRecord.NAME, json.dumps({**old, "checksum": digest(old)}).encode())
+    assert "uses tiny, tiny-dcd2." in refusal(copied, *FAMILY)
+
+
 def test_a_launch_that_begins_just_before_the_mark_keeps_its_run(copied):
     record = latest_launch(copied).record.model_copy(update={"created": now()})
     mark = Deletion.mark
@@ -282,6 +296,37 @@ def test_the_name_of_a_run_that_crashed_at_step_0_is_free(bench, change):
     assert len(bench.registry.get("tiny").launches) == 1
     # Once it has saved, the name is taken.
     assert "already exists" in train(bench, *SHORT).err
+
+
+def test_a_run_that_saves_while_its_launch_is_looked_for_keeps_its_name(bench):
+    crash_at_step_0(bench, *SHORT)
+    registry = bench.registry
+
+    def save_and_look(*arguments):
+        bench.train(*SHORT)
+        return deletion.obstacles(*arguments)
+
+    with mock.patch.object(free_names, "obstacles", save_and_look):
+        assert not free_names.is_free(registry.get("tiny"), registry)
+
+
+def test_the_fall_back_goes_on_with_the_run_that_took_a_free_name_on_ray(bench):
+    crash_at_step_0(bench, *SHORT)
+    other = *SHORT, *settings(data__hold_out=0.2, data__length=8)
+
+    def train_and_fail(backend, *_):
+        backend.launch.end(RayUnavailableError("the head is gone"))
+        bench.train(*other)
+
+    with (
+        mock.patch.object(RayJobBackend, "check"),
+        mock.patch.object(RayJobBackend, "shares_files", True),
+        mock.patch.object(RayJobBackend, "start", train_and_fail),
+        mock.patch.object(SlurmBackend, "check"),
+    ):
+        site = settings(site__ray__address="http://127.0.0.1:1")
+        outcome = bench.run("train", bench.recipe, "--on", "ray,slurm", *site, *other)
+    assert outcome.code == 0 and "Falling back" in outcome.err, outcome.err
 
 
 def test_an_import_may_take_such_a_name_too(bench):
