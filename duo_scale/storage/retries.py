@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from duo_scale.config.environment import PATIENCE_VARIABLE, store_patience
+from duo_scale.config.environment import PATIENCE_VARIABLE, redact, store_patience
 from duo_scale.errors import StoreOutageError
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,8 @@ def retry_through_outage(
         waited = time.monotonic() - started
         if waited >= (patience or store_patience()):
             limit = "" if patience else f" ({PATIENCE_VARIABLE})"
-            message = f"cannot {purpose} after trying for {waited:.0f} s{limit}: {error}"
+            # A client may quote its request's URL, which holds Azure's SAS token.
+            message = f"cannot {purpose} after trying for {waited:.0f} s{limit}: {redact(str(error))}"
             raise StoreOutageError(message) from error
         if backoff > 1 and not patience:
             log.warning("The store is not answering; retrying.")

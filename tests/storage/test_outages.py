@@ -12,7 +12,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import botocore.session
 import pytest
 
-from duo_scale.errors import CredentialsError
+from duo_scale.errors import CredentialsError, StoreOutageError
+from duo_scale.storage.retries import retry_through_outage
 from duo_scale.storage.store import open_root, open_store
 
 OPERATIONS = {
@@ -49,6 +50,15 @@ def test_only_an_outage_is_waited_for_and_not_for_ever(tmp_path):
     assert "StoreOutageError: cannot read" in away.stderr and "Input/output error" in away.stderr
     full = with_failing_calls(tmp_path, "create", "error=ENOSPC")
     assert "StoreError: cannot write" in full.stderr and full.stderr.count("(INJECTED)") == 1
+
+
+def test_an_outage_does_not_quote_the_signature_in_a_requests_url():
+    def time_out():
+        # aiohttp words it so.
+        raise TimeoutError("Connection timeout to host https://store.invalid/a?sig=0123456789abcdef%3D")
+
+    with pytest.raises(StoreOutageError, match=r"/a\?sig=\[secret\]$"):
+        retry_through_outage(time_out, lambda _: True, "read a", patience=1e-9)
 
 
 def test_a_garbled_listing_is_asked_for_again(bucket, relay):
