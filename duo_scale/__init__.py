@@ -1,6 +1,7 @@
 """Train, distil and evaluate Duo diffusion language models.
 
-The names in `__all__` and the command line are the public interface. Every submodule is private.
+The names in `__all__`, `duo_scale.ext` and the command line are the public interface. Every other
+submodule is private.
 """
 
 import importlib

@@ -1,5 +1,6 @@
 """What `compare` finds. The fields are the keys of its JSON, and the text is what it prints."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,6 @@ from duo_scale.evaluation.contrast import Contrast, Treatment
 from duo_scale.report.formatting import change_span, format_count
 from duo_scale.report.settings import format_value
 from duo_scale.runtime.display import table
-
-_MOST_SETTINGS_PRINTED = 6
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,6 @@ class Difference:
     settings: dict[str, tuple[Any, Any]]
 
     def __str__(self) -> str:
-        if self.verdict == "cannot tell":
-            headline = f"Cannot tell {self.name} from {self.baseline}"
-        else:
-            headline = f"{self.name} is {self.verdict} than {self.baseline}"
         nats = f"{self.nll:+.4f} nats a token"
         margin = None
         if self.interval:
@@ -57,10 +52,23 @@ class Difference:
             nats += f" ({low:+.4f} to {high:+.4f})"
             margin = (high - low) / 2
         change = change_span(Contrast(self.nll, margin, self.seeds)).text.replace("−", "-")
-        lines = [f"{headline}: {nats}, or {change} in perplexity.", f"  {self._coverage}"]
+        lines = [f"{self._headline}: {nats}, or {change} in perplexity.", f"  {self._coverage}"]
         if self.settings:
-            lines.append(f"  Settings: {self._changes}.")
+            rows = [[key, *map(format_value, values)] for key, values in self.settings.items()]
+            changes = table(["setting", self.name, self.baseline], rows)
+            lines += ["", textwrap.indent(changes, "  ")]
         return "\n".join(lines)
+
+    @property
+    def _headline(self) -> str:
+        if self.training == "not covered":
+            if self.verdict == "cannot tell":
+                return f"Cannot tell {self.name} from {self.baseline}"
+            return f"{self.name} is {self.verdict} than {self.baseline}"
+        # A group has the name of its first run, and the verdict is not on that run alone.
+        if self.verdict == "cannot tell":
+            return f"Cannot tell the recipe of {self.name} from that of {self.baseline}"
+        return f"The recipe of {self.name} is {self.verdict} than that of {self.baseline}"
 
     @property
     def _coverage(self) -> str:
@@ -79,16 +87,6 @@ class Difference:
             training = "training (unpaired, as fewer than two seeds are shared)"
         scoring = "but not rows and noise" if self.scoring == "not covered" else "rows and noise"
         return f"The 95% interval covers {training}, {scoring}."
-
-    @property
-    def _changes(self) -> str:
-        changes = [
-            f"{key} {format_value(own)} against {format_value(other)}"
-            for key, (own, other) in self.settings.items()
-        ]
-        if len(changes) > _MOST_SETTINGS_PRINTED:
-            changes[_MOST_SETTINGS_PRINTED:] = [f"and {len(changes) - _MOST_SETTINGS_PRINTED} more"]
-        return "; ".join(changes)
 
 
 @dataclass(frozen=True)

@@ -223,7 +223,10 @@ def _notes(groups: list[_Seeds], bounds: dict[str, BoundResult], protocol: str) 
             for side, other in ((rival, baseline), (baseline, rival)):
                 for seeds, contender in side.members.items():
                     if seeds not in other.members:
-                        yield f"{contender.name} is not set against {other.name}, which lacks its seed."
+                        yield (
+                            f"{contender.name} is left out of the difference, as neither {other.name} nor "
+                            "a run grouped with it has that seed."
+                        )
     for group in groups:
         for contender in group.members.values():
             yield from head_to_head.own_caveats(contender)

@@ -1,6 +1,7 @@
 """Deleting runs, for Python and for `registry delete`."""
 
 import contextlib
+import fnmatch
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -57,6 +58,10 @@ def _require_runs(registry: Registry, names: list[str]) -> None:
                 "or remove its old checkpoints with `duo-scale registry prune`"
             )
         if name not in known:
+            if matches := fnmatch.filter(sorted(known), name):
+                raise UserError(
+                    f"runs are deleted by name, and {name!r} is a pattern. It matches {' '.join(matches)}"
+                )
             raise registry.no_such_run(name)
         # This refuses a later release's run, which may have links that this one does not know of.
         with contextlib.suppress(DamagedError):

@@ -25,7 +25,8 @@ _PANEL = "Where it runs"
 On = Annotated[
     BackendOption | None,
     Option(
-        help="ray,slurm falls back from the one to the other.",
+        help="ray,slurm falls back from the one to the other. Without this option, a command that trains "
+        "nothing may stay on this machine, unless it is given several workers.",
         show_default="what the site has, or a private Ray",
         rich_help_panel=_PANEL,
     ),

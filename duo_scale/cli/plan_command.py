@@ -83,7 +83,7 @@ def plan(
     *,
     reading: Reading,
 ) -> None:
-    """Show a recipe's tasks, tokens, storage, GPU memory and GPU hours. Needs no GPU and no network."""
+    """Show a recipe's tasks, tokens, storage, GPU memory and GPU hours. Needs no GPU, and fetches no data."""
     from duo_scale.config.recipe import HarnessSettings, ItemScoring
     from duo_scale.config.site import load_site
     from duo_scale.config.validation import validate

@@ -139,7 +139,8 @@ def verify(
         chosen = _chosen_runs(registry, runs) if repair else []
         repaired = [line for run in chosen for line in repairs.repair(registry, run)]
         damage = find_damage(o.open_registry(root), names, report)
-    lines = [*repaired, *(damage or [f"No damage in {len(names)} run(s)."])]
+    runs_read = "1 run" if len(names) == 1 else f"{len(names)} runs"
+    lines = [*repaired, *(damage or [f"No damage in {runs_read}."])]
     o.emit(as_json, {"runs": names, "damage": damage, "repaired": repaired}, "\n".join(lines))
     raise typer.Exit(1 if damage else 0)
 
@@ -191,7 +192,7 @@ def prune(
 
 @registry_app.command()
 def delete(
-    runs: Annotated[list[str], Argument(metavar="RUN", show_default=False)],
+    runs: Annotated[list[str], Argument(metavar="RUN", help="Each run by its whole name.")],
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go, or why it cannot.")] = False,
     root: o.Root = None,
     as_json: o.Json = False,
@@ -205,7 +206,8 @@ def delete(
     lines = [f"{verb} {name}, {size / 1e6:,.1f} MB" for name, size in sizes.items()]
     lines += [f"{verb} the sweep {name}, except any winner.yaml" for name in deletion.sweeps]
     if deletion.launches:
-        lines.append(f"{verb} the logs of {len(deletion.launches)} launch(es)")
+        launches = "1 launch" if len(deletion.launches) == 1 else f"{len(deletion.launches)} launches"
+        lines.append(f"{verb} the logs of {launches}")
     deleted = [{"run": name, "bytes": size} for name, size in sizes.items()]
     value = {"dry_run": dry_run, "deleted": deleted, "sweeps": deletion.sweeps, "launches": deletion.launches}
     o.emit(as_json, value, "\n".join(lines))

@@ -96,8 +96,11 @@ class Registry:
 
     def no_such_run(self, name: str) -> UserError:
         others = [other for other in self.names() if other != name]
-        close = difflib.get_close_matches(name, others, n=1)
-        advice = f"did you mean {close[0]}?" if close else "check --root, or see `duo-scale registry list`"
+        close = difflib.get_close_matches(name, others)
+        # The seeds of one recipe may be equally close, and then it would mislead to pick one.
+        likeness = {other: difflib.SequenceMatcher(None, other, name).ratio() for other in close}
+        closest = " or ".join(sorted(other for other in close if likeness[other] == likeness[close[0]]))
+        advice = f"did you mean {closest}?" if close else "check --root, or see `duo-scale registry list`"
         return UserError(f"there is no run {name!r} in {self.root.url}; {advice}")
 
     def has_record(self, name: str) -> bool:

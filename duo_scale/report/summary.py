@@ -22,11 +22,13 @@ from duo_scale.report.stats import average_seeds
 from duo_scale.report.table import Cell, Span, Table, TableRow
 from duo_scale.report.variants import Variant, without_earlier_rounds
 
-_HEADER = ["Runs", "Perplexity", "Unigram", "Model", "Steps", "Gen. ppl of samples", "After distillation"]
+_SAMPLE_COLUMNS = ["Gen. ppl of samples", "After distillation"]
+_HEADER = ["Runs", "Perplexity", "Unigram", "Model", "Steps", *_SAMPLE_COLUMNS]
 _NOTE = (
     "Lower is better. Perplexity is on held-out text, and an upper bound for diffusion; it compares only "
-    "under one heading. Samples are judged at the fewest steps drawn, with their entropy in brackets."
+    "under one heading."
 )
+_NOTE_ON_SAMPLES = "Samples are judged at the fewest steps drawn, with their entropy in brackets."
 
 
 class SampleTexts(NamedTuple):
@@ -55,7 +57,9 @@ def summary_table(comparisons: list[Comparison]) -> Table:
     rows = [
         TableRow(*(cells[column] or MISSING for column in kept), group=group) for group, cells in contents
     ]
-    return Table([_HEADER[column] for column in kept], rows, "Summary", note=_NOTE, style="summary")
+    header = [_HEADER[column] for column in kept]
+    note = f"{_NOTE} {_NOTE_ON_SAMPLES}" if set(header) & set(_SAMPLE_COLUMNS) else _NOTE
+    return Table(header, rows, "Summary", note=note, style="summary")
 
 
 def _cells(variant: Variant, held_out: _HeldOut, comparison: Comparison) -> list[Cell | Span | str]:

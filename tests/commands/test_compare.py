@@ -49,11 +49,19 @@ def test_seeds_are_grouped_and_paired_and_scored_only_once(study):
     again = duo_scale.compare("slow-*", ["quick-2", "quick-0", "quick-1"], root=study.root)
     assert json.loads(json.dumps(dataclasses.asdict(again))) == found
     assert study.registry.root.list("launches") == launches
+    headline, *_, header, setting = str(again.differences[0]).splitlines()
+    assert "recipe of quick-2" in headline and "that of slow-0" in headline
+    assert header.split() == ["setting", "quick-2", "slow-0"]
+    assert setting.split() == ["train.lr", "0.03", "0.001"]
 
     # The report takes quick-0 as its baseline, so it has the same interval the other way round.
     (section,) = Report(study.registry, ["slow-*", "quick-*"]).sections
     in_report = section.rivals[0].rows[-1].cells[1].spans[0].text
     assert in_report == f"{-difference['nll']:+.3f} ({-high:+.3f} to {-low:+.3f})"
+
+
+def test_a_name_that_is_as_close_to_several_runs_is_offered_them_all(study):
+    assert "did you mean quick-0 or quick-1 or quick-2?" in study.run("compare", "slow-0", "quick").err
 
 
 def test_one_seed_says_what_its_interval_leaves_out_and_pairing_narrows_it(study):
@@ -74,7 +82,7 @@ def test_budgets_and_seeds_that_differ_are_named_on_given_text(study):
     assert [group["name"] for group in found["groups"]] == ["slow-0@4", "slow-0@2"]
     notes = "\n".join(found["notes"])
     assert "budgets differ: slow-0@2 had 168 tokens in 2 steps, and slow-0@4 336 in 4" in notes
-    assert "slow-2 is not set against slow-0@2, which lacks its seed" in notes
+    assert "slow-2 is left out of the difference, as neither slow-0@2 nor" in notes
     assert found["text"].endswith("other.txt") and found["differences"][0]["seeds"] == 2
 
 

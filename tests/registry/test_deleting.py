@@ -272,7 +272,8 @@ def test_work_that_has_lost_its_record_is_neither_adopted_nor_thrown_away(copied
 def test_names_that_are_no_runs_delete_nothing(copied):
     Path(copied.root, "runs/linked").symlink_to(f"{copied.root}/runs/tiny")
     causes = {"tiny-dcd3": "did you mean", "tiny@12": "only whole runs", "..": "no run", "": "no run"}
-    for name, cause in (causes | {"linked": "is a link"}).items():
+    causes |= {"linked": "is a link", "tiny-*": "It matches tiny-dcd1 tiny-dcd2"}
+    for name, cause in causes.items():
         assert cause in refusal(copied, "tiny-dcd2", name)
     assert copied.registry.names() == ["linked", *FAMILY]
 

@@ -58,6 +58,7 @@ def model_card(
         introduction,
         _table(("", ""), facts.items()),
         "## Use",
+        "FOLDER stands for the path of this folder.",
         kind.usage(),
         "## Lineage",
         _table(("Checkpoint", "Origin", "Training data", "Code"), map(_lineage_row, lineage)),
