@@ -38,7 +38,8 @@ def linear_levels(steps: int, time_power: float = 1) -> list[float]:
     Evenly spaced times are raised to `time_power`, so above 1 the first steps are the longest.
     """
     times = torch.linspace(1, _LAST_SAMPLED_TIME, steps + 1, dtype=torch.float64)
-    times = (times**time_power).clamp(min=_LAST_SAMPLED_TIME)
+    if time_power != 1:
+        times = times**time_power * (1 - _LAST_SAMPLED_TIME) + _LAST_SAMPLED_TIME
     return [*linear_alpha(times).tolist(), 1.0]
 
 

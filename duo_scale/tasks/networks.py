@@ -1,7 +1,6 @@
 """Builds networks, and loads them from the registry, without holding a large one whole on the host."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -27,8 +26,7 @@ from duo_scale.runtime.scratch import fits_on_host, room_for
 
 
 def method_in(record: RunRecord) -> Method:
-    method = method_of(record.recipe, record.tokenizer, record.token_counts)
-    return dataclasses.replace(method, student_time_power=record.time_power)
+    return method_of(record.recipe, record.tokenizer, record.token_counts, record.time_power)
 
 
 def meta_network(method: Method) -> Network:
