@@ -11,7 +11,7 @@ objective: {kind: udlm, training_loss: cross-entropy, block: 4}
 
 train: {steps: 2000, batch: 8, lr: 2.0e-4, warmup: 20, betas: [0.9, 0.99], ema: 0.95, schedule: wsd}
 
-distill: {kind: moment-matching, steps: 300, batch: 4, lr: 2.0e-5, warmup: 10, ema: 0.9, schedule: wsd}
+distill: {kind: moment-matching, steps: 300, batch: 4, lr: 5.0e-5, warmup: 10, ema: 0.9, schedule: wsd}
 
 # These steps are for each block.
 evaluate: {draws: 2, sample_steps: [1, 2, 4], samples: 32}
