@@ -32,14 +32,9 @@ def linear_alpha(t: Tensor) -> Tensor:
     return 1 + LINEAR_SLOPE * t
 
 
-def linear_levels(steps: int, time_power: float = 1) -> list[float]:
-    """Returns a sampler's α. The steps end just short of clean text, and one more removes the rest.
-
-    Evenly spaced times are raised to `time_power`, so above 1 the first steps are the longest.
-    """
+def linear_levels(steps: int) -> list[float]:
+    """Returns a sampler's α. The steps end just short of clean text, and one more removes the rest."""
     times = torch.linspace(1, _LAST_SAMPLED_TIME, steps + 1, dtype=torch.float64)
-    if time_power != 1:
-        times = times**time_power * (1 - _LAST_SAMPLED_TIME) + _LAST_SAMPLED_TIME
     return [*linear_alpha(times).tolist(), 1.0]
 
 

@@ -148,8 +148,6 @@ class Method(Component):
 
     vocabulary: Vocabulary = field(default=Vocabulary(0), metadata=NOT_A_SETTING)
     architecture: Architecture = field(default=DiTShape(), metadata=NOT_A_SETTING)
-    # How a student spaces its sampling steps, as its distiller's `time_power` has it.
-    student_time_power: float = field(default=1.0, metadata=NOT_A_SETTING)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -220,7 +218,7 @@ class Method(Component):
 
     def sampling_levels(self, steps: int) -> list[float]:
         """Returns the values of α that a sampler passes through."""
-        return linear_levels(steps, self.student_time_power)
+        return linear_levels(steps)
 
     def training_cost(self, distilling: bool) -> Cost:
         """Returns one row's work in training. A backward pass costs two forward ones, and a teacher one."""

@@ -50,11 +50,6 @@ class Distiller(Component):
         together, so each must have a gradient only for its own network.
         """
 
-    @property
-    def time_power(self) -> float:
-        """Its student samples at evenly spaced times raised to this power."""
-        return 1.0
-
     def cost(self) -> Cost:
         """Returns the work of one update on one row, for all the networks together."""
         return self.method.training_cost(distilling=True)

@@ -160,11 +160,6 @@ class MomentMatching(Distiller):
         """The other methods of these processes, such as D3PM, have noise schedules of their own."""
         return super().suits(method) and (method.distiller is not None or cls.kind in method.distillers)
 
-    @property
-    def time_power(self) -> float:
-        """A uniform student drafts a row in one long step, and does best to spend the rest on mending it."""
-        return 1.0 if self.method.has_mask_token or self.method.block_layout else 3.0
-
     def losses(self, networks: Mapping[str, Denoiser], batch: Batch) -> dict[str, Tensor]:
         process = self._process()
         alpha_t, alpha_s = self._levels(batch)

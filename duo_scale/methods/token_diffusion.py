@@ -34,5 +34,4 @@ class TokenDiffusion(Method):
         """A block takes just `steps` calls. One more, for the last trace of noise, could double its cost."""
         if self.block_layout is None:
             return super().sampling_levels(steps)
-        times = torch.linspace(1, 0, steps + 1, dtype=torch.float64)
-        return linear_alpha(times**self.student_time_power).tolist()
+        return linear_alpha(torch.linspace(1, 0, steps + 1, dtype=torch.float64)).tolist()

@@ -208,17 +208,11 @@ def vocabulary_of(method: type[Method], ids: TokenIds, counts: tuple[int, ...] =
     return Vocabulary(size, ids.bos, ids.mask, ids.eos, counts)
 
 
-def method_of(recipe: Recipe, ids: TokenIds, counts: tuple[int, ...] = (), time_power: float = 1.0) -> Method:
+def method_of(recipe: Recipe, ids: TokenIds, counts: tuple[int, ...] = ()) -> Method:
     """Builds the recipe's method, with its vocabulary and its network's settings."""
     vocabulary = vocabulary_of(class_of(Method, recipe.objective), ids, counts)
     architecture = build(Architecture, recipe.model)
-    return build(
-        Method,
-        recipe.objective,
-        vocabulary=vocabulary,
-        architecture=architecture,
-        student_time_power=time_power,
-    )
+    return build(Method, recipe.objective, vocabulary=vocabulary, architecture=architecture)
 
 
 def is_pretrained(recipe: Recipe) -> bool:

@@ -107,8 +107,6 @@ class RunRecord(Record):
     token_counts: tuple[int, ...] = omit_if_default(())
     # The rules by which its sources became its rows. It keeps them for as long as it goes on.
     packing_version: int = omit_if_default(1)
-    # It samples at evenly spaced times raised to this power, which a student has from its distiller.
-    time_power: float = omit_if_default(1.0)
 
     @property
     def relation(self) -> str:

@@ -26,7 +26,7 @@ from duo_scale.runtime.scratch import fits_on_host, room_for
 
 
 def method_in(record: RunRecord) -> Method:
-    return method_of(record.recipe, record.tokenizer, record.token_counts, record.time_power)
+    return method_of(record.recipe, record.tokenizer, record.token_counts)
 
 
 def meta_network(method: Method) -> Network:

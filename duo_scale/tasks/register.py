@@ -8,7 +8,7 @@ from duo_scale.data.tokenizer import RUN_TOKENIZER_PREFIX
 from duo_scale.errors import DamagedError, DivergedError, UserError
 from duo_scale.evaluation.counts import token_counts
 from duo_scale.methods.base import Method
-from duo_scale.recipes.components import class_of, distiller_of, method_of, traits_of
+from duo_scale.recipes.components import class_of, method_of, traits_of
 from duo_scale.registry.blow_ups import blow_up
 from duo_scale.registry.catalog import Entry, Registry
 from duo_scale.registry.identity import require_same_run
@@ -57,9 +57,6 @@ def register(task: TrainTask, registry: Registry) -> Run:
         pair_share=train.pair_share if 0 < train.pair_share < 1 else None,
         token_counts=counts,
         packing_version=task.data.packing_version,
-        time_power=distiller_of(task.recipe, method_of(task.recipe, tokenizer, counts)).time_power
-        if task.round
-        else 1.0,
     )
     run = existing or registry.create(wanted)
     require_same_run(run.record, wanted, registry.root)

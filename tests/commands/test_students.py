@@ -1,13 +1,11 @@
 """Students through the real commands: moment matching beside DCD, and validation by samples."""
 
-import math
 import shutil
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-import transformers.dynamic_module_utils
 import yaml
 
 import duo_scale
@@ -86,23 +84,6 @@ def test_the_student_has_its_lineage_and_its_export_samples_as_it_does(copied, t
         for run in ("tiny", "tiny-mm1", "back")
     }
     assert tokens["back"] == tokens["tiny-mm1"] != tokens["tiny"]
-
-
-def test_only_a_moment_matching_student_takes_its_longest_step_first(distilled, tmp_path, monkeypatch):
-    def levels(network, sample):
-        seen = []
-        network.register_forward_pre_hook(lambda _, inputs: seen.append(float(inputs[1][0])))
-        sample(steps=2)
-        return seen
-
-    for run, halfway in {"tiny": 0.5, "tiny-dcd1": 0.5, "tiny-mm1": 0.875}.items():
-        model = duo_scale.load(run, distilled.root)
-        assert levels(model.network, model.sample) == pytest.approx([0.001, halfway, 1], abs=1e-3)
-    distilled.json("export", "tiny-mm1", "--out", tmp_path / "out")
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    exported = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
-    sigmas = levels(exported, exported.generate)
-    assert [math.exp(-sigma) for sigma in sigmas] == pytest.approx([0.001, 0.875, 1], abs=1e-3)
 
 
 def test_student_and_critic_resume_bit_identically(copied):

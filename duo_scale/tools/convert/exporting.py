@@ -76,7 +76,7 @@ def _export_record(kind: ExportKind, weights_sha256: str, network: list[Blob]) -
         "files": network,
     }
     return ExportRecord(
-        version=kind.version if record.time_power == 1 else 4,
+        version=kind.version,
         objective=record.recipe.objective,
         model=without_paths(record.recipe.model),
         vocabulary=kind.vocabulary,
@@ -88,7 +88,6 @@ def _export_record(kind: ExportKind, weights_sha256: str, network: list[Blob]) -
             chat_template=tokenizer.chat_template,
         ),
         weights_sha256=weights_sha256,
-        time_power=record.time_power,
         trained_on_pairs=record.trained_on_pairs,
         pair_share=pair_share if 0 < pair_share < 1 else None,
         **(since_version_4 if kind.version >= 4 else {}),

@@ -111,7 +111,6 @@ def _read(path: Path, source: str, name: str, choices: ImportOptions) -> Importe
         trained_on_pairs=exported.trained_on_pairs if exported else False,
         pair_share=exported.pair_share if exported else None,
         token_counts=token_counts,
-        time_power=exported.time_power if exported else 1.0,
     )
     if found.layout == "lightning" and choices.averaged and found.averages is None:
         log.warning("%s has no moving average, so its raw weights are used.", source)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from duo_scale.config.base import Settings
@@ -51,8 +51,6 @@ class ExportRecord(Settings):
     weights_sha256: str
     trained_on_pairs: bool = False
     pair_share: Fraction | None = omit_if_default(None)
-    # As in a run's record. Any other value than 1 needs version 4.
-    time_power: PositiveFloat = omit_if_default(1.0)
     # A plug-in's network may need these two to be built.
     seed: NonNegativeInt = omit_if_default(0)
     token_counts: tuple[int, ...] = omit_if_default(())

@@ -294,9 +294,6 @@ class DuoScaleForMaskedLM(DuoScaleModel, GenerationMixin):
         fixed = torch.tensor(padded, device=self.device)
         tokens = noised(fixed, self.config, generator)
         times = torch.linspace(1, 1e-5, request.steps + 1, dtype=torch.float64)
-        # A student may take its longest steps first.
-        if (power := self.config.duo_scale.get("time_power", 1)) != 1:
-            times = times**power * (1 - 1e-5) + 1e-5
         for alpha_t, alpha_s in pairwise([*(1 - 0.999 * times).tolist(), 1.0]):
             sigma = -torch.full((len(tokens),), max(alpha_t, LEAST_ALPHA), device=self.device).log()
             logits = self(tokens, sigma, return_dict=True).logits

@@ -93,7 +93,7 @@ class PluginModel(DuoScaleModel):
         tree = {"name": "exported", "data": data, "objective": record.objective, "model": record.model}
         self._recipe = validate(Recipe, tree | {"seed": record.seed, "plugins": self.plugins}, CONFIG)
         ids = Vocabulary(record.vocabulary, record.tokenizer.bos, self.config.mask_id, record.tokenizer.eos)
-        self._method: Method = method_of(self._recipe, ids, record.token_counts, record.time_power)
+        self._method: Method = method_of(self._recipe, ids, record.token_counts)
         network = self._method.network()
         if isinstance(network, HfNetwork) and getattr(network.body.config, "tie_word_embeddings", False):
             # While transformers loads a model, those that it builds do not tie their own weights.

@@ -33,7 +33,6 @@ class ImportedModel:
     trained_on_pairs: bool
     pair_share: float | None = None
     token_counts: tuple[int, ...] = ()
-    time_power: float = 1.0
 
 
 def require_free_or_imported(run: Run | None, registry: Registry) -> None:
@@ -74,7 +73,6 @@ def _create(registry: Registry, model: ImportedModel) -> Run:
         trained_on_pairs=model.trained_on_pairs,
         pair_share=model.pair_share,
         token_counts=model.token_counts,
-        time_power=model.time_power,
     )
     return registry.create(record)
 
