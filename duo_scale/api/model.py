@@ -88,7 +88,7 @@ class Model:
     def sample(
         self,
         *,
-        steps: int | None = None,
+        steps: int = 32,
         count: int = 1,
         prompt: str = "",
         prompts: Sequence[str] = (),
@@ -120,7 +120,7 @@ class Model:
         )
         return self._draw(settings)
 
-    def denoise(self, *, steps: int | None = None, **options: Any) -> list[Sample]:
+    def denoise(self, *, steps: int = 32, **options: Any) -> list[Sample]:
         """Returns one sample's row after each network call. It takes `sample`'s options, except `count`."""
         rows: list[list[int]] = []
         self._draw(self._sampling(steps=steps, count=1, **options), lambda row: rows.append(row.tolist()))
@@ -224,7 +224,7 @@ class Model:
         self,
         *,
         draws: int = 128,
-        steps: int | None = None,
+        steps: int = 32,
         seed: int = 0,
         form: FormChoice = "auto",
         max_too_long: float = MAX_TOO_LONG,
@@ -234,7 +234,6 @@ class Model:
         A diffusion model's likelihoods are bounds.
         """
         require_extra("lm_eval")
-        steps = self._run.record.method.usual_steps if steps is None else steps
         settings = validate(HarnessSettings, {"draws": draws, "steps": steps, "seed": seed}, "lm-eval")
         return self._evaluator(form, max_too_long).lm_eval_adapter(settings)
 

@@ -31,15 +31,15 @@ def sampling_settings(
 ) -> Sampling:
     """Checks the sampling options against a run's method, and returns them as settings."""
     chosen = choose_sampler(sampler, record.recipe, plugins)
-    if options.get("steps") is None:
-        options["steps"] = record.method.usual_steps
     return without_needless_steps(validate(Sampling, {**options, "sampler": chosen}, "sample"), record)
 
 
 def without_needless_steps(settings: Sampling, record: RunRecord) -> Sampling:
-    """Sets one step for a left-to-right model, which ignores steps, so that all numbers share a result."""
+    """Sets the steps that a left-to-right model really takes, so that all larger numbers share a result."""
     if record.method.is_causal:
         return settings.model_copy(update={"steps": 1})
+    if record.method.block:
+        return settings.model_copy(update={"steps": min(settings.steps, record.method.block)})
     return settings
 
 
@@ -102,12 +102,9 @@ def run_judging(
         record = entry.run.record
         loaded = [load_plugin(plugin) for plugin in plugins]
         chosen_metrics = tuple(choose_metric(metric, record.recipe, loaded) for metric in metrics)
-        # The paper's steps, up to 1,024, are for a whole row.
-        is_usual = steps is None and record.method.block
-        step_counts = [record.method.usual_steps] if is_usual else plan.sample_steps
         draws = [
             sampling_settings(record, sampler, loaded, steps=step_count, **point, **common)
-            for sampler, step_count, point in itertools.product(samplers or [None], step_counts, points)
+            for sampler, step_count, point in itertools.product(samplers or [None], plan.sample_steps, points)
         ]
         return JudgeRequest(
             ref=entry.ref,

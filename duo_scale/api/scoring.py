@@ -76,7 +76,6 @@ class ModelOnWorkers:
         # The precision of the latest scores or answers.
         self._precision: str | None = None
         self.ref = entry.ref
-        self.usual_steps = self._record.method.usual_steps
         self.is_causal = self._record.method.is_causal
         forms = FormChooser.of(self._record, pipeline.registry.root, form)
         self.evaluator = Evaluator(entry.run, forms, max_too_long, self._score, self._answer)

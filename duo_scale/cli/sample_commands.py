@@ -71,9 +71,7 @@ def _read_prompts(url: str | None, reading: Reading) -> "list[PromptRow]":
 @with_reading_options
 def sample(
     ref: o.Ref,
-    steps: Annotated[
-        int | None, Option(min=1, help=_STEPS, show_default="32, or a smaller block's size")
-    ] = None,
+    steps: Annotated[int, Option(min=1, help=_STEPS)] = 32,
     count: Annotated[int, Option(min=1, help="How many samples.")] = 1,
     prompt: Annotated[str, Option(help="Text that every sample begins with.")] = "",
     infill: Annotated[

@@ -90,12 +90,7 @@ def lm_eval(
     shots: Shots = None,
     limit: Limit = None,
     draws: Draws = 128,
-    steps: Annotated[
-        int | None,
-        Option(
-            min=1, help="Sampling steps, for answers and for the greedy test.", show_default="as for sample"
-        ),
-    ] = None,
+    steps: Annotated[int, Option(min=1, help="Sampling steps, for answers and for the greedy test.")] = 32,
     form: o.Form = o.FormOption.auto,
     max_too_long: o.MaxTooLong = 0.01,
     seed: o.Seed = 0,
@@ -113,12 +108,12 @@ def lm_eval(
     from duo_scale.config.recipe import HarnessSettings
     from duo_scale.config.validation import validate
 
-    wanted = {"draws": draws, "seed": seed, "shots": shots, "limit": limit}
+    wanted = {"draws": draws, "steps": steps, "seed": seed, "shots": shots, "limit": limit}
+    settings = validate(HarnessSettings, wanted, "lm-eval")
     options = LaunchOptions(root, workers, on, site, overrides)
     with options.pipeline() as pipeline:
         o.load_plugins(plugins)
         model = ModelOnWorkers(pipeline, ref, options.resources(), form.value, max_too_long)
-        settings = validate(HarnessSettings, wanted | {"steps": steps or model.usual_steps}, "lm-eval")
         results = model.run_harness(tasks, settings)
     rows = []
     for result in results:

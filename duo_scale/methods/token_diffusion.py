@@ -31,7 +31,11 @@ class TokenDiffusion(Method):
         return self.prompt_dropout if self._is_ours("prompt_dropout") else 0.0
 
     def sampling_levels(self, steps: int) -> list[float]:
-        """A block takes just `steps` calls. One more, for the last trace of noise, could double its cost."""
+        """A block takes just `steps` calls. One more, for the last trace of noise, could double its cost.
+
+        It takes no more than it has tokens, as a causal model would then be cheaper.
+        """
         if self.block_layout is None:
             return super().sampling_levels(steps)
+        steps = min(steps, self.block_layout.size)
         return linear_alpha(torch.linspace(1, 0, steps + 1, dtype=torch.float64)).tolist()

@@ -25,6 +25,7 @@ def filled(tokenizer, template, word):
             "tokenizer.return_value": tokenizer,
             "record.recipe.data.length": 64,
             "record.method.is_causal": False,
+            "record.method.block": None,
         }
     )
     (given,) = conditioning_rows(Sampling(steps=1, count=1, infill=template), run)

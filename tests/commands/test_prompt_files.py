@@ -87,5 +87,5 @@ def test_every_command_that_reads_a_source_has_every_option_that_an_error_advise
     code = "".join(path.read_text() for path in (Path(duo_scale.__file__).parent / "data").rglob("*.py"))
     advised = {f"--{name.replace('_', '-')}" for name in re.findall(r"\boption\(['\"](\w+)", code)}
     readers = [flags for flags in probes.flags().values() if flags.keys() & {"--data", "--prompts"}]
-    assert "--column" in advised and len(readers) == 9
-    assert [advised - flags.keys() for flags in readers] == [set()] * 9
+    assert "--column" in advised and len(readers) == 10
+    assert [advised - flags.keys() for flags in readers] == [set()] * 10

@@ -29,6 +29,7 @@ IN_THE_KEY = {
     "top_p": 0.5,
     "temperature": 0.5,
     "new_tokens": 3,
+    "guidance": 2.0,
     "greedy_tail": True,
     "sampler": "tweedie",
     "form": "pair",
@@ -47,6 +48,8 @@ WITHOUT_EFFECT = {
     *("workers", "min_workers", "micro_batch", "compile", "activation_checkpointing", "device"),
     # They say which task this is and when it runs, or whose folder holds the result.
     *("kind", "baseline", "model"),
+    # It decides only whether the task runs.
+    "max_gpu_hours",
     # It decides only whether having no result is an error.
     "is_optional",
 }

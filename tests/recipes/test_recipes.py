@@ -9,8 +9,12 @@ from duo_scale.recipes.scale import scaling
 
 
 @pytest.mark.parametrize("name", [path.stem for path in PACKAGED.glob("*.yaml")])
-def test_packaged_recipes_load(name):
-    recipe = load_recipe(name, ["data={train: mine.txt, tokenizer: bytes, length: 8}"])
+def test_packaged_recipes_load(name, tmp_path):
+    changes = ["data={train: mine.txt, tokenizer: bytes, length: 8}"]
+    if name == "convert":
+        (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+        changes = ["data.train=mine.txt", f"model.source={tmp_path}"]
+    recipe = load_recipe(name, changes)
     assert recipe.name == name
     assert type(recipe).model_validate_json(recipe.model_dump_json()) == recipe
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from duo_scale.registry.run import Run
 from tests.release import probes
 from tests.release.comparing import differences, recorded
 
@@ -24,6 +25,12 @@ def begun(study):
         Path(command).rename(probes.ROOT)
 
     return begin
+
+
+@pytest.fixture(autouse=True)
+def as_if_they_had_saved(monkeypatch):
+    """The archive has only the runs' records, and a run that has saved nothing would give up its name."""
+    monkeypatch.setattr(Run, "has_saved", True)
 
 
 @pytest.mark.parametrize("command", RELEASE)

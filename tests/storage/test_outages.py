@@ -55,7 +55,7 @@ def test_only_an_outage_is_waited_for_and_not_for_ever(tmp_path):
 def test_an_outage_does_not_quote_the_signature_in_a_requests_url():
     def time_out():
         # aiohttp words it so.
-        raise TimeoutError("Connection timeout to host https://store.invalid/a?sig=0123456789abcdef%3D")
+        raise TimeoutError("Connection timeout to host https://store.invalid/a?sig=kQ7vXw2LmZp9TfYc%3D")
 
     with pytest.raises(StoreOutageError, match=r"/a\?sig=\[secret\]$"):
         retry_through_outage(time_out, lambda _: True, "read a", patience=1e-9)

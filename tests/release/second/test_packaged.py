@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from duo_scale.registry.run import Run
 from tests.release import probes
 from tests.release.comparing import differences, recorded
 from tests.release.second.probes import HERE
@@ -20,6 +21,12 @@ def begin(command):
     """Adds a command's runs to the root, as if the release had begun them."""
     probes.unpack(HERE / "packaged.tar.xz")
     shutil.copytree(command, probes.ROOT, dirs_exist_ok=True)
+
+
+@pytest.fixture(autouse=True)
+def as_if_they_had_saved(monkeypatch):
+    """The archive has only the runs' records, and a run that has saved nothing would give up its name."""
+    monkeypatch.setattr(Run, "has_saved", True)
 
 
 @pytest.mark.parametrize("command", RELEASE)
