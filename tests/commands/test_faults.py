@@ -69,7 +69,7 @@ def test_everything_works_on_s3_and_gives_what_a_folder_gives(reproduced, bench,
     ]
 
     root = open_store(bench.root)
-    for key in root._objects(""):
+    for key in root._fs.find(root._key("")):
         content = root._fs.cat_file(key)
         assert os.environ["AWS_SECRET_ACCESS_KEY"].encode() not in content
 
