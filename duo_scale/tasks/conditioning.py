@@ -79,14 +79,15 @@ def conditioning_rows(settings: Sampling, run: Run) -> list[list[int]]:
 
 
 def _require_guidable(settings: Sampling, run: Run) -> None:
-    if not (run.record.trained_on_pairs and method_in(run.record).dropped_prompt_share):
+    method = method_in(run.record)
+    if not (run.record.trained_on_pairs and method.dropped_prompt_share):
         raise UserError(
             f"guidance needs a model that has learnt to answer without its prompt too, and {run.name} has "
             "not. Train on prompts and responses with --set objective.prompt_dropout=0.1"
         )
     if not (settings.prompt or settings.prompts) or not asks_as_pair(settings, run):
         raise UserError("guidance needs a prompt, in the form of a pair")
-    if settings.sampler or method_in(run.record).output != "logits":
+    if settings.sampler or method.output != "logits":
         raise UserError("guidance works only with the ancestral samplers, on a network that gives logits")
 
 

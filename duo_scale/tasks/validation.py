@@ -23,6 +23,8 @@ from duo_scale.training.batches import Share
 from duo_scale.training.callbacks import Callback, TrainingView
 from duo_scale.training.state import TrainingLoss, TrainState
 
+_SAMPLING_STEPS = 32
+
 
 def _padding(data: Dataset) -> float:
     """Returns the positions that a bound pays for, padding included, for each token that is counted."""
@@ -116,7 +118,7 @@ class Validation:
         count = self.recipe.cadence.sample_texts
         if not count:
             return []
-        settings = Sampling(steps=self.run.record.method.usual_steps, count=count)
+        settings = Sampling(steps=_SAMPLING_STEPS, count=count)
         world = self.world
         if self.state.layout.frees_gathered:
             # Every call of the network then needs all workers, and samples differ in how many calls they
